@@ -1,0 +1,45 @@
+"""Record-and-replay differential testing for machine learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tracediff.errors import TracediffError
+from tracediff.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from tracediff.capture.api import log, record, step
+    from tracediff.pipeline import assert_close, compare
+    from tracediff.trace.opening import open
+
+__all__ = [
+    "TracediffError",
+    "__version__",
+    "assert_close",
+    "compare",
+    "log",
+    "open",
+    "record",
+    "step",
+]
+
+# Loaded on first use, so that a model which only calls `log` pays nothing for the differ.
+_HOMES = {
+    "assert_close": "tracediff.pipeline",
+    "compare": "tracediff.pipeline",
+    "log": "tracediff.capture.api",
+    "open": "tracediff.trace.opening",
+    "record": "tracediff.capture.api",
+    "step": "tracediff.capture.api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tracediff' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

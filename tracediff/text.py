@@ -1,0 +1,32 @@
+"""Small helpers for text that people read."""
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a tensor's name cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 4) -> str:
+    """The first few items, and how many more there are."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def dotted(*parts: object) -> str:
+    """Join the parts of a path, of which some may be empty."""
+    return ".".join(filter(None, map(str, parts)))
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

@@ -1,0 +1,70 @@
+"""Claims the path of a new trace without losing what was there."""
+
+import shutil
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from tracediff.errors import TracediffError
+from tracediff.trace.locks import is_locked
+from tracediff.trace.reader import journals
+from tracediff.trace.writer import TraceWriter
+
+
+@dataclass(frozen=True)
+class Destination:
+    writer: TraceWriter
+    previous: Path | None
+    """Where the trace that is being replaced waits until the new one is complete."""
+
+    def complete(self) -> None:
+        self.writer.close()
+        if self.previous:
+            shutil.rmtree(self.previous)
+
+    def abandon(self) -> None:
+        """Remove the new trace, and put back the one that it would have replaced."""
+        self.writer.close("abandoned")
+        shutil.rmtree(self.writer.folder)
+        if self.previous:
+            self.previous.rename(self.writer.folder)
+
+
+def claim(path: Path, *, force: bool) -> Destination:
+    # Resolved now, because the recorded program may change its working directory.
+    folder = path.resolve()
+    try:
+        previous = _set_aside(path, force) if _is_occupied(folder) else None
+        return Destination(TraceWriter(folder), previous)
+    except FileExistsError:
+        raise _busy(path) from None
+    except OSError as error:
+        raise TracediffError(
+            f"cannot write a trace at {path}: {error.strerror}. Choose another path."
+        ) from None
+
+
+def _is_occupied(folder: Path) -> bool:
+    return folder.exists() and not (folder.is_dir() and not any(folder.iterdir()))
+
+
+def _set_aside(path: Path, force: bool) -> Path:
+    folder = path.resolve()
+    parts = journals(folder)
+    if not parts:
+        raise TracediffError(
+            f"{path} exists and is not a trace, so it is never replaced. Choose another path."
+        )
+    if any(map(is_locked, parts)):
+        raise _busy(path)
+    if not force:
+        raise TracediffError(
+            f"there is already a trace at {path}. "
+            "Choose another path, or replace it with --force (force=True)."
+        )
+    names = (f"{folder.name}.previous{f'-{n}' if n > 1 else ''}" for n in count(1))
+    return folder.rename(next(p for p in map(folder.with_name, names) if not p.exists()))
+
+
+def _busy(path: Path) -> TracediffError:
+    return TracediffError(f"another recording is writing to {path}. Wait, or choose another path.")

@@ -1,0 +1,29 @@
+"""Tells a running recording from one that died, whose lock the system has freed."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+if sys.platform == "win32":
+    # Windows itself refuses to move a folder while a file in it is open.
+
+    def hold_lock(file: BinaryIO) -> None: ...
+
+    def is_locked(path: Path) -> bool:
+        return False
+
+else:
+    import fcntl
+
+    def hold_lock(file: BinaryIO) -> None:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_EX)
+
+    def is_locked(path: Path) -> bool:
+        with path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+        return False

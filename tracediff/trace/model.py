@@ -1,0 +1,164 @@
+"""What a trace holds: entries, the calls that they belong to, and notes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from tracediff.errors import TracediffError
+from tracediff.trace.dtypes import Array, as_values
+from tracediff.trace.stages import Stage
+
+Setting = bool | int | float | str | None | list[Any]
+Settings = Mapping[str, Setting]
+
+
+class Role(StrEnum):
+    """What a tensor is to the module, parameter or step that it belongs to."""
+
+    INPUT = "input"
+    OUTPUT = "output"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    LOSS = "loss"
+    GRADIENT = "gradient"
+    OUTPUT_GRADIENT = "output_gradient"
+    STATE = "state"
+    NAMED = "named"
+
+
+class Data(Protocol):
+    """Where an entry's bits are kept."""
+
+    def bits(self) -> Array:
+        """The bits in the entry's shape, read-only and, where possible, not yet in memory."""
+
+    def verify(self) -> None:
+        """Raise DamagedTraceError unless the bits are those that were recorded."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Entry:
+    """One recorded tensor. `docs/format.md` describes every field."""
+
+    id: int
+    name: str
+    stage: Stage
+    step: int
+    dtype: str
+    shape: tuple[int, ...]
+    role: Role
+    root: str = ""
+    path: str = ""
+    slot: str = ""
+    occurrence: int = 0
+    call: int | None = None
+    origin: int | None = None
+    cached: bool = False
+    after_draw: bool = False
+    rank: int = 0
+    placement: Mapping[str, Any] | None = None
+    packing: Mapping[str, Any] | None = None
+    replaces: int | None = None
+    checksum: str | None = None
+    data: Data | None = field(default=None, repr=False)
+
+    @property
+    def absent(self) -> bool:
+        """Whether the framework had no value here, as for a parameter with no gradient."""
+        return self.data is None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def label(self) -> str:
+        """The name, numbered where one step holds it several times."""
+        return f"{self.name}#{self.occurrence + 1}" if self.occurrence else self.name
+
+    def read(self) -> Array:
+        """The tensor in its true type, checked against its checksum."""
+        if self.data is None:
+            raise TracediffError(
+                f"{self.name!r} was absent at step {self.step}, so it has no values. "
+                "Check `entry.absent` before reading."
+            )
+        self.data.verify()
+        return as_values(np.array(self.data.bits(), order="C"), self.dtype)
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Call:
+    """One run of a module or kernel. Ids count up in the order in which calls began."""
+
+    id: int
+    parent: int | None
+    step: int
+    root: str
+    path: str
+    type: str
+    kind: str = "module"
+    occurrence: int = 0
+    settings: Settings = field(default_factory=dict)
+    source: str = ""
+    precision: str = ""
+    rank: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OptimizerRun:
+    """One update by one optimizer, or by one of its parameter groups."""
+
+    step: int
+    type: str
+    settings: Settings
+    parameters: Sequence[str] = ()
+    rank: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Trace:
+    """A trace opened for reading. Iterating gives its entries in the order recorded."""
+
+    path: str
+    complete: bool
+    entries: Sequence[Entry] = field(repr=False)
+    calls: Mapping[int, Call] = field(default_factory=dict, repr=False)
+    optimizer_runs: Sequence[OptimizerRun] = field(default=(), repr=False)
+    notes: Sequence[str] = field(default=(), repr=False)
+    """What could not be captured, and where recording may have changed the run."""
+    environment: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    ending: str = ""
+    """Why an incomplete trace stopped."""
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def tensors_of(self, call: Call, role: Role) -> Sequence[Entry]:
+        """A call's inputs or outputs, in order."""
+        return self._by_call.get((call.id, role), ())
+
+    def lineage(self, call: int | None) -> Iterator[Call]:
+        """A call, then its parent, and so on up to its root."""
+        while call is not None:
+            yield self.calls[call]
+            call = self.calls[call].parent
+
+    @cached_property
+    def by_id(self) -> Mapping[int, Entry]:
+        return {entry.id: entry for entry in self.entries}
+
+    @cached_property
+    def _by_call(self) -> Mapping[tuple[int | None, Role], Sequence[Entry]]:
+        grouped: dict[tuple[int | None, Role], list[Entry]] = {}
+        for entry in self.entries:
+            grouped.setdefault((entry.call, entry.role), []).append(entry)
+        return grouped

@@ -1,0 +1,143 @@
+"""Reads a trace's journals. A trace may come from anyone, so every field is checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tracediff.errors import DamagedTraceError, TracediffError
+from tracediff.trace.arrays import CHUNK_KEY, Chunk
+from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JOURNAL_PATTERN, read_journal
+from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
+from tracediff.trace.stages import Stage
+
+_IDS_PER_RANK = 1 << 40
+_IDS = ("id", "call", "parent", "origin", "replaces")
+_NONE = type(None)
+_SHARED = {"step": int, "root": str, "path": str, "occurrence": int, "id": int}
+_FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
+    "begin": {"format": int, "rank": int, "ranks": int},
+    "call": _SHARED
+    | dict.fromkeys(["type", "kind", "source", "precision"], str)
+    | {"parent": (int, _NONE), "settings": dict},
+    "entry": _SHARED
+    | dict.fromkeys(["name", "stage", "dtype", "role", "slot", "checksum", "chunk"], str)
+    | dict.fromkeys(["call", "origin", "replaces"], int)
+    | {"shape": list, "cached": bool, "after_draw": bool, "placement": dict, "packing": dict},
+    "withdraw": {"id": int},
+    "optimizer": {"step": int, "type": str, "settings": dict, "parameters": list},
+    "note": {"text": str},
+    "end": {"complete": bool, "reason": str},
+}
+
+
+def journals(folder: Path) -> list[Path]:
+    """The journal of each rank. A folder that has none is not a trace."""
+    return sorted((folder / INDEX_FOLDER).glob(JOURNAL_PATTERN))
+
+
+def read_trace(folder: Path) -> Trace:
+    parts = sorted((_read_part(folder, path) for path in journals(folder)), key=lambda p: p.rank)
+    endings = [part.ending for part in parts if part.ending]
+    if (present := len({part.rank for part in parts})) < (ranks := max(p.ranks for p in parts)):
+        endings.append(f"it holds {present} of its {ranks} ranks")
+    return Trace(
+        path=str(folder),
+        complete=not endings,
+        ending=endings[0] if endings else "",
+        entries=[entry for part in parts for entry in part.entries.values()],
+        calls={call.id: call for part in parts for call in part.calls.values()},
+        optimizer_runs=[run for part in parts for run in part.optimizer_runs],
+        notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+        environment=parts[0].environment,
+    )
+
+
+@dataclass
+class _Part:
+    """What one rank's journal has said so far."""
+
+    folder: Path
+    rank: int = 0
+    ranks: int = 1
+    ending: str = "the recording was killed, is still running, or was copied in part"
+    entries: dict[int, Entry] = field(default_factory=dict)
+    calls: dict[int, Call] = field(default_factory=dict)
+    optimizer_runs: list[OptimizerRun] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    def apply(self, kind: str, record: dict[str, Any]) -> None:
+        if kind == "environment":
+            self.environment |= record
+            return
+        known = self._known_fields(kind, record)
+        match kind:
+            case "begin":
+                self._check_version(known["format"])
+                self.rank, self.ranks = known["rank"], known["ranks"]
+            case "call":
+                self._check_call(known["parent"])
+                if known["id"] in self.calls:
+                    raise ValueError("two calls share an id")
+                self.calls[known["id"]] = Call(rank=self.rank, **known)
+            case "entry":
+                self._check_call(known.get("call"))
+                self.entries[known["id"]] = self._entry(known)
+            case "withdraw":
+                del self.entries[known["id"]]
+            case "optimizer":
+                self.optimizer_runs.append(OptimizerRun(rank=self.rank, **known))
+            case "note":
+                self.notes.append(known["text"])
+            case "end":
+                self.ending = "" if known["complete"] else known["reason"] or "it was stopped"
+
+    def _known_fields(self, kind: str, record: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields that this version knows, with ids made unique across ranks."""
+        types = _FIELD_TYPES.get(kind, {})
+        known = {key: value for key, value in record.items() if key in types}
+        for key, value in known.items():
+            if not isinstance(value, types[key]):
+                raise ValueError(f"the {key} of a {kind} record is of the wrong type")
+            if key in _IDS and value is not None:
+                known[key] += self.rank * _IDS_PER_RANK
+        return known
+
+    def _entry(self, known: dict[str, Any]) -> Entry:
+        name, shape = known["name"], tuple(known["shape"])
+        if not all(isinstance(size, int) and size >= 0 for size in shape):
+            raise ValueError(f"{name!r} has an impossible shape")
+        data = None
+        if (key := known.pop("chunk", None)) is not None:
+            if not CHUNK_KEY.fullmatch(key):
+                raise ValueError(f"the data of {name!r} is said to lie outside the trace")
+            data = Chunk(self.folder, key, name, known["dtype"], shape, known["checksum"])
+        known |= {"shape": shape, "stage": Stage(known["stage"]), "role": Role(known["role"])}
+        return Entry(rank=self.rank, data=data, **known)
+
+    def _check_call(self, call: int | None) -> None:
+        if call is not None and call not in self.calls:
+            raise ValueError("a record names a call that has not begun")
+
+    def _check_version(self, version: int) -> None:
+        if version > FORMAT_VERSION:
+            raise TracediffError(
+                f"{self.folder} is in trace format {version}, and this tracediff reads up to "
+                f"format {FORMAT_VERSION}. Upgrade tracediff to open it."
+            )
+
+
+def _read_part(folder: Path, journal: Path) -> _Part:
+    part = _Part(folder)
+    try:
+        if journal.is_symlink() or journal.parent.is_symlink() or not journal.is_file():
+            raise ValueError("it is a link or a device, not a plain file")
+        with journal.open("rb") as file:
+            for kind, record in read_journal(file):
+                part.apply(kind, record)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedTraceError(folder, f"in {INDEX_FOLDER}/{journal.name}, {error}") from None
+    except OSError as error:
+        raise TracediffError(f"cannot read {journal}: {error.strerror}.") from None
+    return part

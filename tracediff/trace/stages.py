@@ -1,0 +1,23 @@
+"""The stages of a training step, in the order of cause."""
+
+from enum import StrEnum
+
+from tracediff.errors import unknown
+
+
+class Stage(StrEnum):
+    INPUTS = "inputs"
+    PARAMETERS = "parameters"
+    ACTIVATIONS = "activations"
+    LOGITS = "logits"
+    LOSS = "loss"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    UPDATES = "updates"
+
+    @classmethod
+    def parse(cls, text: str) -> "Stage":
+        try:
+            return cls(str(text).strip().lower())
+        except ValueError:
+            raise unknown("stage", text, map(str, cls)) from None

@@ -1,0 +1,99 @@
+"""Writes one rank's part of a trace. Every tensor is on disk before its call returns."""
+
+import shutil
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracediff.trace import arrays
+from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JournalWriter, journal_path
+from tracediff.trace.locks import hold_lock
+from tracediff.trace.model import Call, Entry, OptimizerRun
+
+
+class TraceWriter:
+    def __init__(self, folder: Path, *, rank: int = 0, ranks: int = 1) -> None:
+        """Begin writing into `folder`. Raises FileExistsError if this rank's part is taken."""
+        (folder / INDEX_FOLDER).mkdir(parents=True, exist_ok=True)
+        self._file = journal_path(folder, rank).open("xb")
+        hold_lock(self._file)
+        self.folder = folder
+        self.entry_count = 0
+        self.bytes_written = 0
+        self._rank = rank
+        self._call_count = 0
+        self._chunks: dict[str, str] = {}
+        self._users: Counter[str] = Counter()
+        arrays.write_group(folder, {"tracediff": {"format": FORMAT_VERSION}})
+        # Zarr warns about strange files in a group, but not about those inside an array.
+        arrays.write_array(folder / INDEX_FOLDER, np.array(FORMAT_VERSION, np.uint8), {})
+        self._journal = JournalWriter(self._file)
+        self._journal.append("begin", {"format": FORMAT_VERSION, "rank": rank, "ranks": ranks})
+
+    def add_entry(
+        self, tensor: HostTensor | None, digest: str | None = None, **about: Any
+    ) -> Entry:
+        """Store a tensor, or with None its absence. `about` holds the other fields of Entry."""
+        stored: dict[str, str] = {}
+        if tensor is not None:
+            bits = np.asarray(tensor.bits, order="C")
+            digest = digest or arrays.checksum(arrays.raw_bytes(bits))
+            if digest not in self._chunks:
+                self._chunks[digest] = self._write_array(HostTensor(bits, tensor.dtype), about)
+            self._users[digest] += 1
+            stored = {"chunk": self._chunks[digest]}
+            about |= {"dtype": tensor.dtype, "shape": bits.shape, "checksum": digest}
+        entry = Entry(id=self.entry_count, **about)
+        self._journal.append("entry", _without_defaults(entry) | stored)
+        self.entry_count += 1
+        return entry
+
+    def withdraw(self, entry: Entry) -> None:
+        """Take back an entry that a later one supersedes, and free its space."""
+        self._journal.append("withdraw", {"id": entry.id})
+        if entry.checksum is not None:
+            self._users[entry.checksum] -= 1
+            if not self._users[entry.checksum]:
+                shutil.rmtree((self.folder / self._chunks.pop(entry.checksum)).parent)
+
+    def add_call(self, **about: Any) -> Call:
+        call = Call(id=self._call_count, **about)
+        self._journal.append("call", _without_defaults(call))
+        self._call_count += 1
+        return call
+
+    def add_optimizer_run(self, run: OptimizerRun) -> None:
+        self._journal.append("optimizer", _without_defaults(run))
+
+    def add_note(self, text: str) -> None:
+        self._journal.append("note", {"text": text})
+
+    def add_environment(self, facts: Mapping[str, Any]) -> None:
+        self._journal.append("environment", facts)
+
+    def close(self, failure: str | None = None) -> None:
+        """End the trace: complete, unless a `failure` says why not."""
+        with self._file:
+            self._journal.append("end", {"complete": failure is None, "reason": failure or ""})
+
+    def _write_array(self, tensor: HostTensor, about: Mapping[str, Any]) -> str:
+        folder = self.folder / arrays.folder_name(self._rank, self.entry_count, about["name"])
+        attributes = {key: about[key] for key in ("name", "stage", "step")}
+        folder.mkdir()
+        try:
+            key = arrays.write_array(folder, tensor.bits, attributes | {"dtype": tensor.dtype})
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self.bytes_written += tensor.bits.nbytes
+        return key
+
+
+def _without_defaults(record: Entry | Call | OptimizerRun) -> dict[str, Any]:
+    values = ((field, getattr(record, field.name)) for field in fields(record))
+    return {f.name: value for f, value in values if f.default is MISSING or value != f.default}
