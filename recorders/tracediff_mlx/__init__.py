@@ -1,0 +1,12 @@
+"""The MLX recorder."""
+
+from tracediff.capture.recorder import Recorder
+
+RECORDER = Recorder(
+    hooks={
+        "mlx.core": "tracediff_mlx.hooks:install",
+        "mlx.nn": "tracediff_mlx.modules:install",
+        "mlx.optimizers": "tracediff_mlx.optimizers:install",
+    },
+    pretrained="tracediff_mlx.pretrained:load",
+)

@@ -1,0 +1,66 @@
+"""Recording under mx.compile.
+
+Arrays inside a compiled function cannot be read. So compilation is off outside modules, where a
+compiled function is usually a whole model or training step. It is on inside modules, where one is
+usually a fused activation that must round as it always does.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import mlx.core as mx
+
+from tracediff.capture.session import Session
+
+_FUSION_NOTE = "functions that call the model ran without mx.compile, so that it could be recorded"
+
+
+@dataclass
+class _Compilation:
+    """MLX has one switch for the process, and no way to read it."""
+
+    wanted: bool = "MLX_DISABLE_COMPILE" not in os.environ
+    open_functions: int = 0
+
+
+_state = _Compilation()
+_enable, _disable = mx.enable_compile, mx.disable_compile
+
+
+def hook_compile(session: Session) -> None:
+    def compile(original: Callable[..., Any], fun: Any, *args: Any, **kwargs: Any) -> Any:
+        @wraps(fun)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            _state.open_functions += 1
+            try:
+                return fun(*args, **kwargs)
+            finally:
+                _state.open_functions -= 1
+
+        return original(counted if callable(fun) else fun, *args, **kwargs)
+
+    session.patches.wrap(mx, "compile", compile)
+    session.patches.wrap(mx, "enable_compile", lambda _: setattr(_state, "wanted", True))
+    session.patches.wrap(mx, "disable_compile", lambda _: setattr(_state, "wanted", False))
+    _disable()
+    session.patches.on_undo(_restore)
+
+
+@contextmanager
+def compiling_inside_model(session: Session) -> Iterator[None]:
+    if _state.open_functions:
+        session.note(_FUSION_NOTE)
+    _restore()
+    try:
+        yield
+    finally:
+        _disable()
+
+
+def _restore() -> None:
+    if _state.wanted:
+        _enable()

@@ -1,0 +1,12 @@
+"""Everything that is hooked once mlx.core is imported."""
+
+from tracediff.capture.session import Session
+from tracediff_mlx.compiled import hook_compile
+from tracediff_mlx.gradients import hook_gradients
+from tracediff_mlx.tensors import MlxTensors
+
+
+def install(session: Session) -> None:
+    session.add_framework(MlxTensors())
+    hook_compile(session)
+    hook_gradients(session)

@@ -1,0 +1,56 @@
+"""Records every call of an mlx.nn.Module."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from mlx import nn
+
+from tracediff.capture.classes import hook_subclasses
+from tracediff.capture.describe import frames
+from tracediff.capture.leaves import find_leaves
+from tracediff.capture.recorder import Modules
+from tracediff.capture.session import Session
+from tracediff.capture.training import UNSEEN_GRADIENT_FUNCTION
+from tracediff.trace.model import Role
+from tracediff_mlx.compiled import compiling_inside_model
+from tracediff_mlx.tensors import is_array
+
+
+class MlxModules(Modules):
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, nn.Module)
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        return ((leaf.slot, leaf.value) for leaf in find_leaves(dict(module), self.is_module))
+
+    def weights(self, module: Any) -> Iterable[tuple[str, Any, Role]]:
+
+        for leaf in find_leaves(dict(module), is_array, is_module=self.is_module):
+            yield leaf.slot, leaf.value, Role.BUFFER if leaf.slot[0] == "_" else Role.PARAMETER
+
+    def attributes(self, module: Any) -> Mapping[str, Any]:
+        # A module keeps tuples, such as a stride, among its items.
+        return vars(module) | dict(module) | {"training": vars(module).get("_training")}
+
+
+def install(session: Session) -> None:
+    def around(record: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if session.calls.innermost is not None:
+            return record(module, *args, **kwargs)
+        if not session.functional.depth and _is_being_differentiated():
+            session.note(UNSEEN_GRADIENT_FUNCTION)
+        with compiling_inside_model(session):
+            return record(module, *args, **kwargs)
+
+    if session.options.no_dropout:
+        for dropout in (nn.Dropout, nn.Dropout2d, nn.Dropout3d):
+            session.patches.wrap(dropout, "__call__", lambda _, module, x: x)
+    hook_subclasses(session, MlxModules(), nn.Module, around)
+
+
+def _is_being_differentiated() -> bool:
+    """Whether a function made by nn.value_and_grad is running."""
+    running = ((frame.f_globals.get("__name__"), frame.f_code.co_qualname) for frame in frames())
+    return any(
+        home == "mlx.nn.utils" and name.startswith("value_and_grad") for home, name in running
+    )

@@ -1,0 +1,46 @@
+"""Loads a pretrained model with mlx-lm."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from huggingface_hub import snapshot_download
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+from transformers import AutoTokenizer
+
+from tracediff.capture.pretrained import Forward, PretrainedRun, checked_prompt
+from tracediff.errors import unknown
+
+_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+
+
+def load(run: PretrainedRun) -> Forward:
+    if run.device is not None:
+        if run.device not in ("cpu", "gpu"):
+            raise unknown("MLX device", run.device, ["cpu", "gpu"])
+        mx.set_default_device(getattr(mx, run.device))
+    folder = Path(run.model)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(run.model, allow_patterns=_FILES))
+    model, _ = utils.load_model(folder, get_model_classes=_prefix_tolerant_classes)
+    model.set_dtype(getattr(mx, run.dtype))
+    tokens = mx.array([checked_prompt(AutoTokenizer.from_pretrained(folder).encode(run.prompt))])
+    return lambda: mx.eval(model(tokens))
+
+
+def _prefix_tolerant_classes(config: dict[str, Any]) -> tuple[type, type]:
+    """A checkpoint saved with a head has a prefix on its keys, which mlx-lm may not expect."""
+    model_class, arguments_class = utils._get_classes(config)
+
+    def sanitize(model: Any, weights: dict[str, Any]) -> Any:
+        expected = {name for name, _ in tree_flatten(model.parameters())}
+        clean = getattr(model_class, "sanitize", lambda _, weights: weights)
+        prefixes = ["", *sorted({key.partition(".")[0] + "." for key in weights})]
+        for prefix in prefixes:
+            cleaned = clean(model, {key.removeprefix(prefix): w for key, w in weights.items()})
+            if expected <= cleaned.keys():
+                return cleaned
+        return clean(model, weights)
+
+    return type(model_class.__name__, (model_class,), {"sanitize": sanitize}), arguments_class

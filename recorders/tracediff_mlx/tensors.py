@@ -1,0 +1,60 @@
+"""MLX's arrays, copied to the host bit for bit."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from tracediff.capture.leaves import Leaf, find_leaves
+from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.trace.dtypes import HostTensor
+
+
+class MlxTensors(Tensors):
+    def is_tensor(self, value: object) -> bool:
+        return is_array(value)
+
+    def dtype(self, tensor: Any) -> str:
+        return str(tensor.dtype).removeprefix("mlx.core.")
+
+    def to_host(self, tensor: Any) -> HostTensor:
+        bits = tensor.view(mx.uint16) if tensor.dtype == mx.bfloat16 else tensor
+        try:
+            mx.eval(bits)
+        except (ValueError, RuntimeError) as error:
+            if "[eval]" not in str(error):
+                raise
+            raise UnreadableError(
+                "they were inside mx.vmap, or inside a function that a module compiles"
+            ) from None
+        return HostTensor(np.asarray(bits), self.dtype(tensor))
+
+    def environment(self) -> Mapping[str, Any]:
+        return {"mlx": mx.__version__, "mlx_device": mx.default_device().type.name}
+
+    def watch_gradient(self, tensor: Any, receive: Callable[[Any], None]) -> Any:
+        if not mx.issubdtype(tensor.dtype, mx.floating):
+            return None
+
+        def backward(_primal: Any, gradient: Any, _output: Any) -> Any:
+            receive(gradient)
+            return gradient
+
+        identity = mx.custom_function(lambda value: value)
+        identity.vjp(backward)
+        return identity(tensor)
+
+    def random_state(self) -> object:
+        try:
+            return mx.random.state[0].tolist()
+        except (ValueError, RuntimeError):  # The state is part of a function being compiled.
+            return None
+
+
+def arrays_in(tree: Any) -> list[Leaf]:
+    return find_leaves(tree, is_array)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, mx.array)

@@ -1,0 +1,104 @@
+"""Records what autograd differentiates, and the gradients that come of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tracediff.capture.leaves import Weight
+from tracediff.capture.session import Session
+from tracediff.trace.model import Role
+from tracediff_torch.tensors import TorchTensors
+
+
+def hook_gradients(session: Session, tensors: TorchTensors) -> None:
+    def differentiate(
+        outputs: Any, run: Callable[[], Any], gradients: Callable[[Any], list[Weight]]
+    ) -> Any:
+        losses = _as_list(outputs)
+        # The compiler differentiates while it builds a backward graph.
+        if torch.compiler.is_compiling() or not (losses and all(map(tensors.is_tensor, losses))):
+            return run()
+        loss = losses[0] if len(losses) == 1 else sum(x.detach().sum() for x in losses)
+        is_outermost = not session.tape.backward_passes
+        session.training.begin_backward(tensors.unscaled(loss.detach()))
+        found: list[Weight] = []
+        try:
+            result = run()
+            if is_outermost and session.tape.step.in_full:
+                found = [replace(g, value=tensors.unscaled(g.value)) for g in gradients(result)]
+            return result
+        finally:
+            session.training.end_backward(found)
+
+    def backward(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        def accumulated(_: None) -> list[Weight]:
+            return [replace(p, value=_grad(p.value)) for p in parameters(session)]
+
+        return differentiate(tensors, lambda: original(tensors, *args, **kwargs), accumulated)
+
+    def grad(
+        original: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        inputs = inputs if isinstance(inputs, torch.Tensor | dict) else _as_list(inputs)
+        return differentiate(
+            outputs,
+            lambda: original(outputs, inputs, *args, **kwargs),
+            lambda gradients: _named(session, _as_list(inputs), _as_list(gradients)),
+        )
+
+    def scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        tensors.loss_scale = scaler.get_scale()
+        return scaled
+
+    def update(original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors.loss_scale = 1.0
+        step = session.tape.step
+        if scaler.is_enabled() and step.losses and not step.updated:
+            session.note(f"the gradient scaler skipped the update of step {step.number}")
+            step.updated = True
+        return original(scaler, *args, **kwargs)
+
+    for owner, name, around in (
+        (torch.autograd, "backward", backward),
+        (torch.autograd, "grad", grad),
+        (torch.amp.GradScaler, "scale", scale),
+        (torch.amp.GradScaler, "update", update),
+    ):
+        session.patches.wrap(owner, name, torch._disable_dynamo(around))
+
+
+def parameters(session: Session) -> list[Weight]:
+    """The torch parameters of every model that has been called."""
+    weights = session.calls.models.weights()
+    return [w for w in weights if w.role is Role.PARAMETER and isinstance(w.value, torch.Tensor)]
+
+
+def names_by_identity(session: Session) -> dict[int, list[Weight]]:
+    """A tied parameter has several names."""
+    names: dict[int, list[Weight]] = {}
+    for parameter in parameters(session):
+        names.setdefault(id(parameter.value), []).append(parameter)
+    return names
+
+
+def _named(session: Session, inputs: Sequence[Any], gradients: Sequence[Any]) -> list[Weight]:
+    names = names_by_identity(session)
+    return [
+        replace(name, value=gradient)
+        for position, (tensor, gradient) in enumerate(zip(inputs, gradients, strict=True))
+        for name in names.get(id(tensor), [Weight("", f"argument.{position}", None)])
+    ]
+
+
+def _grad(parameter: Any) -> Any:
+    return parameter.grad if parameter.is_leaf else None
+
+
+def _as_list(tensors: Any) -> list[Any]:
+    if isinstance(tensors, dict):
+        return list(tensors.values())
+    is_single = isinstance(tensors, torch.Tensor | torch.autograd.graph.GradientEdge)
+    return [tensors] if is_single else list(tensors)

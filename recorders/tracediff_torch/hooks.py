@@ -1,0 +1,21 @@
+"""Everything that is hooked once torch is imported."""
+
+from tracediff.capture.session import Session
+from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.dropout import disable_dropout
+from tracediff_torch.gradients import hook_gradients
+from tracediff_torch.modules import TorchModules, hook_modules
+from tracediff_torch.optimizers import hook_optimizers
+from tracediff_torch.tensors import TorchTensors
+
+
+def install(session: Session) -> None:
+    kind = TorchModules()
+    compiled = CompiledEvents(session, kind)
+    tensors = TorchTensors(flush=compiled.replay)
+    session.add_framework(tensors)
+    hook_modules(session, kind, compiled)
+    hook_gradients(session, tensors)
+    hook_optimizers(session)
+    if session.options.no_dropout:
+        disable_dropout(session)

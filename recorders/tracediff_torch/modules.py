@@ -1,0 +1,106 @@
+"""Records every call of a torch.nn.Module.
+
+`Module.__call__` itself is replaced, because torch's global hooks cannot see keyword arguments
+before the call has had the chance to change them.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.eval_frame import set_eval_frame
+
+from tracediff.capture.recorder import Modules
+from tracediff.capture.session import Session
+from tracediff.trace.model import Role
+from tracediff_torch.compiled import CompiledEvents
+
+
+class TorchModules(Modules):
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, nn.Module)
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        # named_children() would drop the second name of a module that is used twice.
+        present = ((name, child) for name, child in module._modules.items() if child is not None)
+        return ((name, _unwrapped(child)) for name, child in present)
+
+    def weights(self, module: Any) -> Iterable[tuple[str, Any, Role]]:
+        for tensors, role in ((module._parameters, Role.PARAMETER), (module._buffers, Role.BUFFER)):
+            for name, tensor in tensors.items():
+                if tensor is not None and not nn.parameter.is_lazy(tensor):
+                    yield name, tensor, role
+
+    def attributes(self, module: Any) -> Mapping[str, Any]:
+        return vars(module)
+
+    def forward(self, module: Any) -> Callable[..., Any]:
+        scripted = isinstance(module, torch.jit.ScriptModule)
+        forward: Callable[..., Any] = (nn.Module if scripted else type(module)).forward
+        return forward
+
+    def precision(self) -> str:
+        for device in ("cuda", "cpu", "mps"):
+            if torch.is_autocast_enabled(device):
+                return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+        return ""
+
+
+def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents) -> None:
+    original = nn.Module.__call__
+
+    @wraps(original)
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return compiled.trace_call(original, module, args, kwargs)
+        # The compiler watches every function that starts, and must not see the recorder's own.
+        compiler = set_eval_frame(None)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            set_eval_frame(compiler)
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                set_eval_frame(None)
+                compiled.replay()
+
+        try:
+            if not session.is_open or torch.compiler.is_compiling() or torch.jit.is_tracing():
+                return forward(*args, **kwargs)
+            compiled.replay()
+            inner = _unwrapped(module)
+            if inner is session.calls.innermost:  # Its wrapper is being recorded in its name.
+                return forward(*args, **kwargs)
+            _prepare(session, inner, args, kwargs)
+            return session.calls.run(kind, inner, forward, args, kwargs)
+        finally:
+            set_eval_frame(compiler)
+
+    session.patches.set(nn.Module, "__call__", call)
+
+
+def _unwrapped(module: Any) -> Any:
+    """The model inside the wrappers that compile or distribute it."""
+    while True:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module._orig_mod
+        else:
+            return module
+
+
+def _prepare(session: Session, module: Any, args: Any, kwargs: Any) -> None:
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and hasattr(module, "_initialize_hook"):
+        # What the call would do first anyway, but now the new weights can be recorded.
+        module._infer_parameters(module, args, kwargs)
+    elif isinstance(module, torch.jit.ScriptModule):
+        session.note("calls inside TorchScript modules were not captured")
+    elif isinstance(module, nn.TransformerEncoderLayer) and not (
+        module.training or module._forward_hooks
+    ):
+        # The layer calls none of its modules unless one of them has a hook.
+        session.patches.on_undo(module.register_forward_hook(lambda *_: None).remove)
+        session.note("nn.TransformerEncoderLayer ran module by module, not as one fused kernel")

@@ -1,0 +1,95 @@
+"""PyTorch's tensors, copied to the host bit for bit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import is_fake
+
+from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.trace.dtypes import HostTensor, dtype_named
+
+
+class TorchTensors(Tensors):
+    def __init__(self, flush: Callable[[], None]) -> None:
+        self.loss_scale = 1.0
+        """The factor that a gradient scaler has put on the gradients now being computed."""
+        self._flush = flush
+        self._devices: set[Any] = set()
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def dtype(self, tensor: Any) -> str:
+        return str(tensor.dtype).removeprefix("torch.")
+
+    def to_host(self, tensor: Any) -> HostTensor:
+        self._devices.add(tensor.device)
+        try:
+            # Under torch.func, every operation would otherwise wrap its result again.
+            with torch._C._DisableFuncTorch():
+                dense = _dense(tensor).cpu().resolve_conj().resolve_neg()
+                stored_as = dtype_named(self.dtype(dense)).stored_as
+                bits = dense.view(getattr(torch, stored_as or f"uint{8 * dense.element_size()}"))
+                return HostTensor(bits.numpy(), self.dtype(dense))
+        except (RuntimeError, TypeError, AttributeError) as error:
+            first_line = str(error).partition("\n")[0]
+            raise UnreadableError(f"a {type(tensor).__name__} has no bits: {first_line}") from None
+
+    def environment(self) -> Mapping[str, Any]:
+        facts = {"torch": str(torch.__version__), "threads": torch.get_num_threads()}
+        facts["devices"] = sorted(map(_device_name, self._devices))
+        facts["deterministic"] = torch.are_deterministic_algorithms_enabled()
+        for name, read in _PRECISION_FLAGS.items():
+            try:
+                facts[name] = read()
+            except (RuntimeError, AttributeError):
+                continue  # torch refuses to answer once its old and new settings were mixed.
+        return facts
+
+    def watch_gradient(self, tensor: Any, receive: Callable[[Any], None]) -> Any:
+        if tensor.grad_fn is None:
+            return None
+        # Unlike retain_grad and module hooks, a tensor's hook survives in-place changes.
+        tensor.register_hook(lambda gradient: receive(self.unscaled(gradient)))
+        return tensor
+
+    def unscaled(self, tensor: Any) -> Any:
+        return tensor if tensor is None or self.loss_scale == 1 else tensor / self.loss_scale
+
+    def random_state(self) -> object:
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        with torch._C._DisableFuncTorch():
+            return [generator.get_state().numpy().tobytes() for generator in generators]
+
+    def defer(self, action: Callable[[Sequence[Any]], None], values: Sequence[Any]) -> bool:
+        self._flush()
+        return False
+
+
+_PRECISION_FLAGS: Mapping[str, Callable[[], object]] = {
+    "float32_matmul_precision": torch.get_float32_matmul_precision,
+    "cudnn_allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+}
+
+
+def _dense(tensor: Any) -> Any:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            raise UnreadableError("they were inside torch.vmap")
+        tensor = _functorch.get_unwrapped(tensor)
+    if tensor.is_meta or is_fake(tensor):
+        raise UnreadableError("they are meta or fake tensors, which have no values")
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return tensor.to_padded_tensor(0.0)
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _device_name(device: Any) -> str:
+    return (
+        f"{device} {torch.cuda.get_device_name(device)}" if device.type == "cuda" else str(device)
+    )

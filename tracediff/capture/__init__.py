@@ -1,0 +1,1 @@
+"""A recording, free of any framework. `docs/recorders.md` describes what a recorder adds."""

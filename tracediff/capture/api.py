@@ -1,0 +1,67 @@
+"""`record`, `log` and `step`. Light to import, because models call `log` with no recording on."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracediff.capture.options import Options
+from tracediff.errors import TracediffError
+
+if TYPE_CHECKING:
+    from tracediff.capture.session import Session
+
+_active: "Session | None" = None
+
+
+@contextmanager
+def record(
+    path: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    stages: Iterable[str] = (),
+    depth: int | None = None,
+    steps: str | None = None,
+    activation_grads: bool = False,
+    no_dropout: bool = False,
+) -> Iterator[None]:
+    """Record every module call and training step of the block into a trace at `path`.
+
+    The arguments mean what the options of `tracediff record` mean.
+    """
+    options = Options.parse(include, exclude, stages, depth, steps, activation_grads, no_dropout)
+    with recording(Path(path), options, force=force):
+        yield
+
+
+def log(name: str, value: Any, stage: str = "activations") -> None:
+    """Record a tensor, a number or a container of them. Does nothing outside a recording."""
+    if _active is not None:
+        _active.log(name, value, stage)
+
+
+def step() -> None:
+    """Begin a new step. Needed only where no optimizer marks the end of one."""
+    if _active is not None:
+        _active.begin_step()
+
+
+@contextmanager
+def recording(path: Path, options: Options, *, force: bool) -> Iterator["Session"]:
+    from tracediff.capture.lifecycle import open_session
+
+    global _active
+    if _active is not None and _active.is_open:
+        raise TracediffError(
+            f"cannot record to {path}: this process is already recording. Use either "
+            "`tracediff record` or one `with tracediff.record(...)` at a time."
+        )
+    with open_session(path, options, force=force) as session:
+        _active = session
+        try:
+            yield session
+        finally:
+            _active = None

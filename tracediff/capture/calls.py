@@ -1,0 +1,208 @@
+"""Follows module calls as the program makes them, and hands their tensors on to be logged."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tracediff.capture import direct_calls
+from tracediff.capture.call_log import CallLog, Site
+from tracediff.capture.describe import calling_line, named_arguments, simple_settings
+from tracediff.capture.leaves import Leaf, Weight, find_leaves, replace_leaves
+from tracediff.capture.models import Models, ModuleTree, weights_in
+from tracediff.capture.recorder import Modules
+from tracediff.text import dotted
+from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.model import Role
+
+if TYPE_CHECKING:
+    from tracediff.capture.session import Session
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a module stands in its model, and the weights that this call is the first to use."""
+
+    root: str
+    path: str
+    weights: Sequence[Weight]
+    tree: ModuleTree | None = None
+
+
+@dataclass
+class _Frame:
+    kind: Modules
+    module: Any
+    place: Place
+    site: Site
+    arguments: Mapping[str, Any]
+    turns: Counter[int] = field(default_factory=Counter)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+        self.random_state: object = None
+
+
+class Calls:
+    def __init__(self, session: "Session") -> None:
+        self.models = Models()
+        self.log = CallLog(session.tape)
+        self.weight_listeners: list[Callable[[Sequence[Weight]], None]] = []
+        self._session = session
+        self._thread = _Thread()
+
+    @property
+    def innermost(self) -> Any | None:
+        """The module that is running."""
+        return self._thread.frames[-1].module if self._thread.frames else None
+
+    def run(
+        self,
+        kind: Modules,
+        module: Any,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        place: Place | None = None,
+    ) -> Any:
+        """Call `forward(*args, **kwargs)`, and record that as a call of `module`.
+
+        A library that names its modules itself passes the `place`.
+        """
+        arguments = named_arguments(kind.forward(module), args, kwargs)
+        if place is None and not self._thread.frames:
+            place = self._place_of_outermost(kind, module)
+        self.enter(kind, module, arguments, place)
+        try:
+            result = forward(*args, **kwargs)
+        except BaseException:
+            self.abort()
+            raise
+        return self.exit(result)
+
+    def enter(
+        self,
+        kind: Modules,
+        module: Any,
+        arguments: Mapping[str, Any],
+        place: Place | None = None,
+        *,
+        drew: bool = False,
+    ) -> None:
+        frames = self._thread.frames
+        place = place or (self._inner_place(kind, module) if frames else self._place(kind, module))
+        for listener in self.weight_listeners:
+            listener(place.weights)
+        site = Site(
+            root=place.root,
+            path=place.path,
+            type=type(module).__name__,
+            settings=simple_settings(kind.attributes(module))
+            | simple_settings(arguments, prefix="argument."),
+            source=calling_line(),
+            precision=self._coarsest(kind.precision(), place.weights),
+            is_loss=kind.is_loss(module),
+            thread=threading.get_ident(),
+        )
+        # Every layer is handed the same cache object, so only the root looks inside objects.
+        inputs = self._leaves(kind, arguments, objects=not frames)
+        frames.append(_Frame(kind, module, place, site, arguments))
+        begin = partial(self._begin, site, self.drew() or drew, kind.immutable)
+        self._session.deliver(begin, place.weights, inputs)
+
+    def exit(self, result: Any, *, drew: bool = False) -> Any:
+        """End the innermost call. The program must go on with the result that this returns."""
+        frame = self._thread.frames.pop()
+        outputs = self._leaves(frame.kind, result, objects=True)
+        is_root = not self._thread.frames
+        arguments = self._leaves(frame.kind, frame.arguments, objects=True) if is_root else []
+        watched = self._watch_gradients(frame.site, outputs)
+        slots = frozenset(leaf.slot for leaf in outputs if id(leaf.value) in watched)
+        end = partial(self.log.end, frame.site, self.drew() or drew, slots)
+        self._session.deliver(end, outputs, arguments)
+        return replace_leaves(result, watched) if watched else result
+
+    def abort(self) -> None:
+        self._session.deliver(partial(self.log.abort, self._thread.frames.pop().site))
+
+    def drew(self) -> bool:
+        """Whether a random number was drawn since this was last asked."""
+        state = [tensors.random_state() for tensors in self._session.frameworks]
+        before, self._thread.random_state = self._thread.random_state, state
+        return before != state
+
+    def _begin(
+        self, site: Site, drew: bool, renew: bool, weights: Sequence[Weight], inputs: Sequence[Leaf]
+    ) -> None:
+        step = self._session.tape.step
+        if not (renew or step.updated):
+            # Copying a large model to the host once a step is enough.
+            weights = [w for w in weights if (w.root, w.name) not in step.weights]
+        self.log.begin(site, drew, weights, inputs)
+
+    def _place(self, kind: Modules, module: Any, model: Any = None) -> Place:
+        model = module if model is None else model
+        tree = ModuleTree(kind, model)
+        root = self.models.label(kind, model)
+        return Place(root, tree.path_of(module), weights_in(kind, model, root), tree)
+
+    def _place_of_outermost(self, kind: Modules, module: Any) -> Place | None:
+        """None if the module turns out to be inside a call, which has then been entered."""
+        owners = list(direct_calls.running_owners(kind, module))
+        model = owners[0][0] if owners else self.models.owner_of(kind, module)
+        for owner, frame in owners:
+            if direct_calls.is_forward(kind, owner, frame) and direct_calls.can_watch_returns():
+                arguments = direct_calls.untouched_arguments(frame)
+                self.enter(kind, owner, arguments, self._place(kind, owner, model))
+                direct_calls.on_return(frame, self.exit)
+                return None
+        return self._place(kind, module, model)
+
+    def _inner_place(self, kind: Modules, module: Any) -> Place:
+        caller = self._thread.frames[-1]
+        root, tree = caller.place.root, caller.place.tree or ModuleTree(caller.kind, caller.module)
+        if module not in tree:
+            # Made on the spot, or kept where the framework does not look.
+            name = type(module).__name__
+            if earlier := caller.turns[id(type(module))]:
+                name += f"_{earlier}"
+            caller.turns[id(type(module))] += 1
+            path = dotted(caller.place.path, name)
+            tree.adopt(kind, module, path)
+            return Place(root, path, weights_in(kind, module, root, path), tree)
+        path = tree.path_of(module, caller.place.path, caller.turns[id(module)])
+        caller.turns[id(module)] += 1
+        # Some modules get their weights only after the root began.
+        own = () if kind.immutable else kind.weights(module)
+        return Place(root, path, [Weight(root, dotted(path, n), v, r) for n, v, r in own], tree)
+
+    def _leaves(self, kind: Modules, value: Any, *, objects: bool) -> list[Leaf]:
+        is_tensor = self._session.is_tensor
+        return find_leaves(value, is_tensor, is_module=kind.is_module, objects=objects)
+
+    def _watch_gradients(self, site: Site, outputs: Iterable[Leaf]) -> dict[int, Any]:
+        """For the id of each output that has a gradient, the tensor to use in its place."""
+        watched = {}
+        for leaf in outputs if self._session.options.activation_grads else ():
+            tensors = self._session.framework_of(leaf.value)
+            if tensors and not leaf.cached and id(leaf.value) not in watched:
+                receive = partial(self._receive_gradient, site, leaf.slot)
+                if (twin := tensors.watch_gradient(leaf.value, receive)) is not None:
+                    watched[id(leaf.value)] = twin
+        return watched
+
+    def _receive_gradient(self, site: Site, slot: str, gradient: Any) -> None:
+        def log(leaves: Sequence[Leaf]) -> None:
+            self.log.output_gradient(site, leaves[0])
+
+        self._session.deliver(log, [Leaf(slot, gradient)])
+
+    def _coarsest(self, setting: str, weights: Iterable[Weight]) -> str:
+        parameters = (weight.value for weight in weights if weight.role is Role.PARAMETER)
+        names = {setting, *map(self._session.dtype_of, parameters)}
+        floats = sorted(name for name in names if dtype_named(name).eps)
+        return max(floats, key=lambda name: dtype_named(name).eps, default="")

@@ -1,0 +1,105 @@
+"""Gradients in frameworks where a function returns them, as a tree shaped like its argument."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tracediff.capture.leaves import Leaf, Weight
+from tracediff.trace.model import Role
+
+if TYPE_CHECKING:
+    from tracediff.capture.session import Session
+
+
+class FunctionalGradients:
+    """Remembers which parameter each leaf of a differentiated tree is."""
+
+    def __init__(self, session: "Session") -> None:
+        self.depth = 0
+        """How many recorded differentiations the running code is inside."""
+        self._session = session
+        self._names: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
+        self._by_slot: dict[str, list[Weight]] = {}
+
+    def differentiate(
+        self,
+        function: Callable[..., Any],
+        transform: Callable[[Callable[..., Any]], tuple[Any, Sequence[Leaf]]],
+        variables: Callable[..., Sequence[Leaf]],
+        loss_of: Callable[[Any], Any],
+    ) -> Any:
+        """Record one evaluation of a gradient.
+
+        `transform` differentiates the function that it is given, and returns its own result and
+        the gradients. `variables` picks the differentiated leaves from the function's arguments.
+        """
+        training = self._session.training
+        frozen: list[Weight] | None = None
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            nonlocal frozen
+            leaves = variables(*args, **kwargs)
+            used: list[Weight] = []
+            self._session.calls.weight_listeners.append(used.extend)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                self._session.calls.weight_listeners.remove(used.extend)
+            loss = loss_of(result)
+            if self._session.is_tensor(loss):
+                frozen = self._learn_names(leaves, used)
+                training.begin_backward(loss)
+            return result
+
+        gradients: list[Weight] = []
+        self.depth += 1
+        try:
+            result, leaves = transform(observed)
+            gradients = self.named(leaves) + (frozen or [])
+            return result
+        finally:
+            self.depth -= 1
+            if frozen is not None:
+                training.end_backward(gradients)
+
+    def named(self, leaves: Iterable[Leaf]) -> list[Weight]:
+        """The leaves of a tree shaped like a differentiated one, under their parameters' names."""
+        return [replace(name, value=leaf.value) for leaf in leaves for name in self._lookup(leaf)]
+
+    def _lookup(self, leaf: Leaf) -> list[Weight]:
+        # The shape tells apart two models that use the same paths.
+        known = self._names.get((leaf.slot, tuple(leaf.value.shape))) or self._by_slot.get(
+            leaf.slot
+        )
+        return known or [Weight("", leaf.slot, None)]
+
+    def learn(self, leaves: Iterable[Leaf], used: Iterable[Weight]) -> list[Leaf]:
+        """Name the leaves that are among the `used` weights, and return the others."""
+        by_identity: dict[int, dict[tuple[str, str], Weight]] = {}
+        by_name: dict[str, Weight] = {}
+        for weight in used:
+            name = replace(weight, value=None)
+            by_identity.setdefault(id(weight.value), {})[weight.root, weight.name] = name
+            by_name[weight.name] = name
+        unknown = []
+        for leaf in leaves:
+            # A weight that was cast or stacked on its way in is another tensor with the same path.
+            parts = leaf.slot.split(".")
+            suffixes = (".".join(parts[start:]) for start in range(len(parts)))
+            names = list(by_identity.get(id(leaf.value), {}).values())
+            names = names or [by_name[suffix] for suffix in suffixes if suffix in by_name][:1]
+            if names:
+                self._names[leaf.slot, tuple(leaf.value.shape)] = self._by_slot[leaf.slot] = names
+            else:
+                unknown.append(leaf)
+        return unknown
+
+    def _learn_names(self, leaves: Sequence[Leaf], used: Sequence[Weight]) -> list[Weight]:
+        """Returns the parameters that were used but not differentiated, with no value."""
+        loose = self.learn(leaves, used)
+        # With modules about, a tree in which none of them appears is an input, not parameters.
+        if len(loose) < len(leaves) or not used:
+            self._session.training.parameters([Weight("", x.slot, x.value) for x in loose])
+        differentiated = {(weight.root, weight.name) for weight in self.named(leaves)}
+        parameters = dict.fromkeys((w.root, w.name) for w in used if w.role is Role.PARAMETER)
+        return [Weight(*key, None) for key in parameters if key not in differentiated]

@@ -1,0 +1,92 @@
+"""Finds the tensors inside arguments and results, and puts others in their place."""
+
+import copy
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+from tracediff.text import dotted
+from tracediff.trace.model import Role
+
+_MAX_NESTING = 12
+_CACHE = re.compile("cache|past_key", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A tensor among a call's arguments or results."""
+
+    slot: str
+    value: Any
+    cached: bool = False
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer, or a value that belongs to one, such as its gradient."""
+
+    root: str
+    name: str
+    value: Any
+    role: Role = Role.PARAMETER
+    slot: str = ""
+
+
+def find_leaves(
+    value: Any,
+    is_tensor: Callable[[object], bool],
+    *,
+    is_module: Callable[[object], bool] = lambda _: False,
+    objects: bool = False,
+) -> list[Leaf]:
+    """Search containers and dataclasses, and with `objects` the attributes of other things too."""
+
+    def search(value: Any, slot: str, cached: bool, within: tuple[int, ...]) -> Iterator[Leaf]:
+        if is_tensor(value):
+            yield Leaf(slot, value, cached)
+        elif not (is_module(value) or id(value) in within or len(within) > _MAX_NESTING):
+            cached = cached or bool(_CACHE.search(type(value).__name__))
+            for key, item in _items(value, objects):
+                is_cache = cached or bool(_CACHE.search(str(key)))
+                yield from search(item, dotted(slot, key), is_cache, (*within, id(value)))
+
+    return list(search(value, "", False, ()))
+
+
+def replace_leaves(value: Any, replacements: Mapping[int, Any], nesting: int = 0) -> Any:
+    """Copy the containers that hold a tensor whose id is a key of `replacements`."""
+    if id(value) in replacements:
+        return replacements[id(value)]
+    items = dict(_items(value, objects=False)) if nesting <= _MAX_NESTING else {}
+    rebuilt = {key: replace_leaves(item, replacements, nesting + 1) for key, item in items.items()}
+    changed = {key: item for key, item in rebuilt.items() if item is not items[key]}
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", type(value))(list(rebuilt.values()))
+    duplicate = copy.copy(value)
+    for key, item in changed.items():
+        if isinstance(value, list | Mapping):
+            duplicate[key] = item
+        else:
+            object.__setattr__(duplicate, key, item)
+    return duplicate
+
+
+def _items(value: Any, objects: bool) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    if callable(value) or isinstance(value, ModuleType | Enum):
+        return ()
+    if dataclasses.is_dataclass(value):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    if objects:
+        attributes = getattr(value, "__dict__", {})
+        return [(name, item) for name, item in attributes.items() if not name.startswith("_")]
+    return ()

@@ -1,0 +1,118 @@
+"""Starts a recording, and ends it with the trace in an honest state however the program ends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+from tracediff.capture.environment import library_versions, machine_facts
+from tracediff.capture.imports import ImportWatcher
+from tracediff.capture.options import Options
+from tracediff.capture.recorder import installed_recorders
+from tracediff.capture.session import Session
+from tracediff.capture.tape import warn
+from tracediff.errors import TracediffError
+from tracediff.text import listed
+from tracediff.trace.destination import Destination, claim
+
+
+@contextmanager
+def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Session]:
+    destination = claim(path, force=force)
+    session = Session(destination.writer, options)
+    failure = None
+    try:
+        _start(session)
+        yield session
+    except BaseException as error:
+        failure = _failure(error)
+        raise
+    finally:
+        if session.is_open:
+            _finish(session, destination, failure)
+
+
+def _start(session: Session) -> None:
+    session.deliver(partial(session.tape.writer.add_environment, machine_facts()))
+    if session.options.no_dropout:
+        session.note("dropout was turned off for this recording")
+    watcher = ImportWatcher()
+    session.patches.on_undo(watcher.stop)
+    for recorder in installed_recorders().values():
+        for module, hook in recorder.hooks.items():
+            watcher.when_imported(module, partial(_install, hook, session))
+
+
+def _install(hook: str, session: Session) -> None:
+    resolve_name(hook)(session)
+
+
+def _failure(error: BaseException) -> str | None:
+    if isinstance(error, SystemExit):
+        return f"the program exited with status {error.code}" if error.code else None
+    if isinstance(error, KeyboardInterrupt):
+        return "the program was interrupted"
+    return f"the program raised {type(error).__name__}"
+
+
+def _finish(session: Session, destination: Destination, failure: str | None) -> None:
+    writer = destination.writer
+    try:
+        # Delivering also waits for whatever a framework still has on its way.
+        session.deliver(partial(_add_final_facts, session))
+    finally:
+        session.patches.undo()
+    if (error := session.write_error) is not None:
+        with suppress(OSError):
+            writer.close(f"writing failed: {error.strerror}")
+        _mention_previous(destination)
+        raise TracediffError(
+            f"the trace at {writer.folder} is incomplete: {error.strerror}. Free some space, or "
+            "record less with --steps, --stage, --include or --depth."
+        )
+    if failure and writer.entry_count:
+        writer.close(failure)
+        _mention_previous(destination)
+    elif reason := _why_nothing_was_recorded(session):
+        destination.abandon()
+        if not failure:
+            raise TracediffError(f"nothing was recorded: {reason}")
+    else:
+        destination.complete()
+
+
+def _add_final_facts(session: Session) -> None:
+    facts = library_versions()
+    for tensors in session.frameworks:
+        facts |= tensors.environment()
+    session.tape.writer.add_environment(facts)
+
+
+def _mention_previous(destination: Destination) -> None:
+    if destination.previous:
+        warn(f"the new trace is incomplete, so the old one is kept at {destination.previous}")
+
+
+def _why_nothing_was_recorded(session: Session) -> str | None:
+    options, paths = session.options, [path for path in session.calls.log.paths_seen if path]
+    names = [*paths, *(name for _, name in session.tape.step.weights)]
+    if options.include and paths and not any(map(options.keeps_path, names)):
+        return (
+            f"no module's path matches --include {listed(options.include)}"
+            f"{' outside --exclude' if options.exclude else ''}. The paths are {listed(paths)}."
+        )
+    if session.tape.writer.entry_count:
+        return None
+    if session.tape.notes:
+        return f"{'; '.join(session.tape.notes)}."
+    if session.calls.log.paths_seen or session.tape.step.number or options != Options():
+        return (
+            "no tensor was in the stages, steps and modules that were asked for. "
+            "Check --stage, --steps and --exclude."
+        )
+    ran = "called no module" if session.frameworks else "imported no framework that has a recorder"
+    return (
+        f"the program {ran}, and logged nothing. Call the model as `model(x)` in this process, "
+        "or name tensors with `tracediff.log(name, tensor)`."
+    )

@@ -1,0 +1,87 @@
+"""What the user asked to have recorded."""
+
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import accumulate
+
+from tracediff.errors import TracediffError
+from tracediff.trace.stages import Stage
+
+_FIRST_STEPS = (range(3),)
+
+
+@dataclass(frozen=True)
+class Options:
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    stages: frozenset[Stage] = frozenset(Stage)
+    depth: int | None = None
+    full_steps: tuple[range, ...] = _FIRST_STEPS
+    activation_grads: bool = False
+    no_dropout: bool = False
+
+    @classmethod
+    def parse(
+        cls,
+        include: Iterable[str],
+        exclude: Iterable[str],
+        stages: Iterable[str],
+        depth: int | None,
+        steps: str | None,
+        activation_grads: bool,
+        no_dropout: bool,
+    ) -> "Options":
+        if depth is not None and depth < 0:
+            raise TracediffError(f"a depth of {depth} is impossible. Give 0 for the model alone.")
+        return cls(
+            include=_several(include),
+            exclude=_several(exclude),
+            stages=frozenset(map(Stage.parse, _several(stages))) or frozenset(Stage),
+            depth=depth,
+            full_steps=_FIRST_STEPS if steps is None else _parse_steps(str(steps)),
+            activation_grads=activation_grads,
+            no_dropout=no_dropout,
+        )
+
+    def keeps_path(self, path: str) -> bool:
+        """A pattern that matches a module also selects everything inside that module."""
+        if not (self.include or self.exclude):
+            return True
+        lineage = list(accumulate(path.split("."), "{}.{}".format))
+
+        def matches(patterns: tuple[str, ...]) -> bool:
+            return any(fnmatchcase(name, pattern) for name in lineage for pattern in patterns)
+
+        return (not self.include or matches(self.include)) and not matches(self.exclude)
+
+    def keeps_depth(self, depth: int) -> bool:
+        return self.depth is None or depth <= self.depth
+
+    def keeps_step(self, step: int) -> bool:
+        return any(step in steps for steps in self.full_steps)
+
+
+def _several(values: Iterable[str]) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values)
+
+
+def _parse_steps(text: str) -> tuple[range, ...]:
+    if text.strip().lower() == "all":
+        return (range(sys.maxsize),)
+    ranges = []
+    for part in text.replace(" ", "").split(","):
+        if part.isdecimal():
+            ranges.append(range(int(part), int(part) + 1))
+        elif (span := re.fullmatch(r"(\d*):(\d*)", part)) and (
+            steps := range(int(span[1] or 0), int(span[2] or sys.maxsize))
+        ):
+            ranges.append(steps)
+        else:
+            raise TracediffError(
+                f"cannot read {part!r} in the steps {text!r}. Give `all`, or numbers and ranges "
+                "such as `0:5,100`; a range stops before its end."
+            )
+    return tuple(ranges)

@@ -1,0 +1,72 @@
+"""Changes to other people's modules and classes that are all undone at the end."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+_MISSING = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self.active = True
+        self._undo = ExitStack()
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.callback(action)
+
+    def undo(self) -> None:
+        self.active = False
+        self._undo.close()
+
+    def set(self, owner: Any, name: str, value: object) -> None:
+        original = vars(owner).get(name, _MISSING)
+        _assign(owner, name, value)
+
+        def restore() -> None:
+            # If the program has since put its own value there, that one stays.
+            if vars(owner).get(name) is value:
+                _assign(owner, name, original)
+
+        self.on_undo(restore)
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+        """Replace a function or method by `around(original, *args, **kwargs)`.
+
+        A module's function is also replaced wherever it was imported by name.
+        """
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.active:
+                return around(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        if isinstance(owner, ModuleType):
+            _rebind(name, original, wrapper)
+            self.on_undo(lambda: _rebind(name, wrapper, original))
+        else:
+            self.set(owner, name, wrapper)
+        return wrapper
+
+
+def _assign(owner: Any, name: str, value: object) -> None:
+    # Some libraries guard their classes with a metaclass.
+    base: Any = type if isinstance(owner, type) else object
+    if value is _MISSING:
+        base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, value)
+
+
+def _rebind(name: str, old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        # Not getattr, which would wake modules that import lazily.
+        if issubclass(type(module), ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")
+            if namespace.get(name) is old:
+                namespace[name] = new

@@ -1,0 +1,137 @@
+"""One recording in progress: the object that recorders' hooks talk to."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from tracediff.capture.calls import Calls
+from tracediff.capture.functional import FunctionalGradients
+from tracediff.capture.leaves import Leaf, Weight, find_leaves
+from tracediff.capture.options import Options
+from tracediff.capture.patches import Patches
+from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.capture.tape import Tape, warn
+from tracediff.capture.training import Training
+from tracediff.errors import TracediffError
+from tracediff.text import dotted
+from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+from tracediff.trace.writer import TraceWriter
+
+
+class Session:
+    def __init__(self, writer: TraceWriter, options: Options) -> None:
+        self.options = options
+        self.patches = Patches()
+        self.frameworks: list[Tensors] = []
+        self.tape = Tape(writer, options, self._to_host)
+        self.calls = Calls(self)
+        self.training = Training(self)
+        self.functional = FunctionalGradients(self)
+        self.write_error: OSError | None = None
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+
+    @property
+    def is_open(self) -> bool:
+        """False after the end, and in a forked child such as a data loader's worker."""
+        return self.patches.active and os.getpid() == self._process
+
+    def add_framework(self, tensors: Tensors) -> None:
+        self.frameworks.append(tensors)
+
+    def note(self, text: str) -> None:
+        """Tell the trace's reader what was not captured, or how recording changed the run."""
+        self._write(partial(self.tape.note, text))
+
+    def deliver(self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]) -> None:
+        """Run `action(*groups)` once their values exist: now, or when traced code is run."""
+
+        def with_values(values: Sequence[Any]) -> None:
+            given = iter(values)
+            filled = [[replace(item, value=next(given)) for item in group] for group in groups]
+            self._write(partial(action, *filled))
+
+        if self.is_open:
+            values = [item.value for group in groups for item in group]
+            if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
+                self._write(partial(action, *groups))
+
+    def begin_step(self) -> None:
+        self.deliver(self.tape.begin_step)
+
+    def log(self, name: str, value: Any, stage: str) -> None:
+        if not isinstance(name, str):
+            raise TracediffError(
+                f"tracediff.log takes a name and then a tensor, not a {type(name).__name__} first."
+            )
+        if _is_numbers(value):
+            value = np.asarray(value)
+        leaves = find_leaves(value, lambda item: self.is_tensor(item) or _is_number(item))
+        if not leaves:
+            raise TracediffError(
+                f"cannot log {name!r}: this {type(value).__name__} holds no tensor. "
+                "Give a tensor, a number, or a list or dict of them."
+            )
+        add = partial(self._add_named, name, Stage.parse(stage), threading.get_ident())
+        self.deliver(add, leaves)
+
+    def framework_of(self, value: object) -> Tensors | None:
+        return next((tensors for tensors in self.frameworks if tensors.is_tensor(value)), None)
+
+    def is_tensor(self, value: object) -> bool:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.dtype.kind not in "OSUT"
+        return self.framework_of(value) is not None
+
+    def dtype_of(self, tensor: Any) -> str:
+        tensors = self.framework_of(tensor)
+        return tensors.dtype(tensor) if tensors else np.asarray(tensor).dtype.name
+
+    def _to_host(self, value: Any) -> HostTensor:
+        if tensors := self.framework_of(value):
+            return tensors.to_host(value)
+        try:
+            return HostTensor.of(np.asarray(value))
+        except TypeError as error:
+            raise UnreadableError(error) from None
+
+    def _add_named(self, name: str, stage: Stage, thread: int, leaves: Sequence[Leaf]) -> None:
+        if self.tape.backward_passes and self.calls.log.depth(thread):
+            return  # A checkpointed module is being recomputed.
+        call = self.calls.log.innermost(thread)
+        for leaf in leaves if stage in self.options.stages else ():
+            if snapshot := self.tape.snapshot(leaf.value):
+                full_name = dotted(name, leaf.slot)
+                about = {"role": Role.NAMED, "path": full_name, "call": call and call.id}
+                self.tape.add(full_name, stage, snapshot, **about)
+
+    def _write(self, action: Callable[[], None]) -> None:
+        """A full disk ends the trace, but not the program."""
+        with self._lock:
+            if self.is_open and self.write_error is None:
+                try:
+                    action()
+                except OSError as error:
+                    self.write_error = error
+                    warn(f"recording has stopped: {error.strerror}.")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Number)
+
+
+def _is_numbers(value: object) -> bool:
+    """Whether a value is a plain, rectangular list of numbers."""
+    if not isinstance(value, list | tuple):
+        return False
+    if all(map(_is_number, value)):
+        return True
+    return all(map(_is_numbers, value)) and len({np.shape(row) for row in value}) == 1

@@ -1,0 +1,126 @@
+"""The write head of a recording: it knows the current step and stores tensors in it."""
+
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracediff.capture.options import Options
+from tracediff.capture.recorder import UnreadableError
+from tracediff.text import byte_size, printable
+from tracediff.trace import arrays
+from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.model import Entry
+from tracediff.trace.stages import Stage
+from tracediff.trace.writer import TraceWriter
+
+_DISK_CHECK_INTERVAL = 64 << 20
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A tensor on the host, valid until the program runs on."""
+
+    tensor: HostTensor
+    checksum: str
+
+
+@dataclass
+class Step:
+    """What is remembered within one step."""
+
+    number: int
+    in_full: bool
+    updated: bool = False
+    losses: int = 0
+    occurrences: Counter[Hashable] = field(default_factory=Counter)
+    latest: dict[Hashable, Entry] = field(default_factory=dict)
+    producers: dict[str, int | None] = field(default_factory=dict)
+    """For a checksum, the latest output that had it."""
+    given: set[str] = field(default_factory=set)
+    """The checksums of the model's inputs and weights."""
+    weights: dict[tuple[str, str], set[str]] = field(default_factory=dict)
+
+    def count(self, *key: Hashable) -> int:
+        """How many times this key has been counted before."""
+        self.occurrences[key] += 1
+        return self.occurrences[key] - 1
+
+
+class Tape:
+    def __init__(
+        self, writer: TraceWriter, options: Options, to_host: Callable[[Any], HostTensor]
+    ) -> None:
+        self.writer = writer
+        self.options = options
+        self.step = Step(0, options.keeps_step(0))
+        self.backward_passes = 0
+        """While one runs, a module call is the recomputation of an earlier one."""
+        self.notes: list[str] = []
+        self._to_host = to_host
+        self._next_disk_check = 0.0
+
+    def begin_step(self) -> None:
+        number = self.step.number + 1
+        self.step = Step(number, self.options.keeps_step(number))
+
+    def begin_step_if_updated(self) -> None:
+        if self.step.updated:
+            self.begin_step()
+
+    def wants(self, stage: Stage) -> bool:
+        return stage in self.options.stages and (self.step.in_full or stage is Stage.LOSS)
+
+    def note(self, text: str) -> None:
+        """Tell the reader of the trace something, once."""
+        if text not in self.notes:
+            self.notes.append(text)
+            self.writer.add_note(text)
+
+    def snapshot(self, value: Any) -> Snapshot | None:
+        try:
+            tensor = self._to_host(value)
+        except UnreadableError as reason:
+            self.note(f"some tensors were not captured: {reason}")
+            return None
+        raw = arrays.raw_bytes(tensor.bits)
+        bits = raw.view(tensor.bits.dtype).reshape(tensor.bits.shape)
+        return Snapshot(HostTensor(bits, tensor.dtype), arrays.checksum(raw))
+
+    def add(self, name: str, stage: Stage, snapshot: Snapshot | None, **about: Any) -> Entry:
+        """Store a tensor in the current step. With no snapshot, store that it is absent."""
+        about |= {"name": name, "stage": stage, "step": self.step.number}
+        if "occurrence" not in about:
+            about["occurrence"] = self.step.count(stage, about.get("root"), name)
+        if snapshot is None:
+            return self.writer.add_entry(None, dtype="", shape=(), **about)
+        self._check_disk(snapshot.tensor.bits.nbytes)
+        return self.writer.add_entry(snapshot.tensor, snapshot.checksum, **about)
+
+    def supersede(self, name: str, stage: Stage, snapshot: Snapshot | None, **about: Any) -> None:
+        """Store a tensor of which a step keeps only the last version."""
+        key = (stage, about.get("root"), name)
+        earlier = self.step.latest.get(key)
+        if earlier is None or earlier.checksum != (snapshot and snapshot.checksum):
+            self.step.latest[key] = self.add(name, stage, snapshot, occurrence=0, **about)
+            if earlier is not None:
+                self.writer.withdraw(earlier)
+
+    def _check_disk(self, coming: int) -> None:
+        size = self.writer.bytes_written + coming
+        if size < self._next_disk_check:
+            return
+        self._next_disk_check = size + _DISK_CHECK_INTERVAL
+        if (free := shutil.disk_usage(self.writer.folder).free) < size + _DISK_CHECK_INTERVAL:
+            self._next_disk_check = float("inf")
+            warn(
+                f"the trace has reached {byte_size(size)} and its disk has only "
+                f"{byte_size(free)} free. Record less with --steps, --stage, --include or --depth."
+            )
+
+
+def warn(text: str) -> None:
+    # Not `warnings`: the recorded program may have turned those into errors, or off.
+    print(f"tracediff: {printable(text)}", file=sys.stderr)

@@ -1,0 +1,153 @@
+"""Records the loss, gradients, optimizer state and updates that recorders report."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracediff.capture.describe import simple_settings
+from tracediff.capture.leaves import Leaf, Weight
+from tracediff.trace.model import OptimizerRun, Role
+from tracediff.trace.stages import Stage
+
+if TYPE_CHECKING:
+    from tracediff.capture.session import Session
+
+UNSEEN_GRADIENT_FUNCTION = (
+    "the loss was not captured, because the gradient function was built before recording began. "
+    "Build it inside `with tracediff.record(...)`, or run the script with `tracediff record`"
+)
+
+
+class State(StrEnum):
+    """The shared names of optimizer state. State that has none here keeps its own."""
+
+    FIRST_MOMENT = "first_moment"
+    SECOND_MOMENT = "second_moment"
+    MAX_SECOND_MOMENT = "max_second_moment"
+    SECOND_MOMENT_ROWS = "second_moment_rows"
+    SECOND_MOMENT_COLUMNS = "second_moment_columns"
+    MOMENTUM = "momentum"
+    STEP = "step"
+
+
+class Training:
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._tape = session.tape
+
+    def begin_backward(self, loss: Any) -> None:
+        """Report the value that is about to be differentiated. `end_backward` must follow."""
+        self._session.deliver(self._begin_backward, [Leaf("", loss)])
+
+    def end_backward(self, gradients: Sequence[Weight] = ()) -> None:
+        """Report the gradients so far in this step. A value of None is an absent gradient."""
+        self._session.deliver(self._end_backward, gradients)
+
+    def gradients(self, gradients: Sequence[Weight]) -> None:
+        """Report gradients that `end_backward` could not name."""
+        self._session.deliver(self._add_gradients, gradients)
+
+    def accumulated(self, gradients: Sequence[Weight]) -> None:
+        """Report gradients on their way into clipping or an optimizer.
+
+        They are kept if the program summed several losses' gradients itself, or none were seen.
+        """
+        self._session.deliver(self._accumulated, gradients)
+
+    def parameters(self, weights: Sequence[Weight]) -> None:
+        """Report parameters that belong to no module."""
+        self._session.deliver(self._session.calls.log.add_weights, weights)
+
+    def optimized(
+        self,
+        optimizer: str,
+        settings: Sequence[Leaf],
+        parameters: Iterable[str] = (),
+    ) -> None:
+        """Report that an optimizer, or one of its groups, has run. This ends the step."""
+        self._session.deliver(partial(self._optimized, optimizer, list(parameters)), settings)
+
+    def state(self, state: Sequence[Weight]) -> None:
+        """Report an optimizer's state after its update. Each slot says which state it is."""
+        self._session.deliver(self._state, state)
+
+    def updated(self, weights: Sequence[Weight], untouched: Sequence[Weight] = ()) -> None:
+        """Report weights after an update. `untouched` ones count unless reported otherwise."""
+        self._session.deliver(self._updated, weights, untouched)
+
+    def _begin_backward(self, loss: Sequence[Leaf]) -> None:
+        tape = self._tape
+        tape.backward_passes += 1
+        if tape.backward_passes == 1:
+            tape.begin_step_if_updated()
+            tape.step.losses += 1
+            if tape.wants(Stage.LOSS) and (snapshot := tape.snapshot(loss[0].value)):
+                occurrence = tape.step.losses - 1
+                tape.add("loss", Stage.LOSS, snapshot, role=Role.LOSS, occurrence=occurrence)
+
+    def _end_backward(self, gradients: Sequence[Weight]) -> None:
+        self._tape.backward_passes = max(self._tape.backward_passes - 1, 0)
+        if not self._tape.backward_passes:
+            self._session.calls.log.settle_gradients()
+            self._add_gradients(gradients)
+
+    def _accumulated(self, gradients: Sequence[Weight]) -> None:
+        step = self._tape.step
+        if not step.losses:
+            self._tape.note(UNSEEN_GRADIENT_FUNCTION)
+        # Only the first report of each counts: a later one may have been clipped.
+        fresh = [g for g in gradients if not step.count("accumulated", g.root, g.name)]
+        if step.losses != 1:
+            self._add_gradients(fresh)
+
+    def _add_gradients(self, gradients: Iterable[Weight]) -> None:
+        self._supersede(Stage.GRADIENTS, [replace(g, role=Role.GRADIENT) for g in gradients])
+
+    def _optimized(self, optimizer: str, parameters: list[str], settings: Sequence[Leaf]) -> None:
+        tape = self._tape
+        tape.step.updated = True
+        if tape.wants(Stage.OPTIMIZER):
+            values = simple_settings({leaf.slot: self._plain(leaf.value) for leaf in settings})
+            run = OptimizerRun(
+                step=tape.step.number, type=optimizer, settings=values, parameters=parameters
+            )
+            tape.writer.add_optimizer_run(run)
+
+    def _state(self, state: Iterable[Weight]) -> None:
+        tape = self._tape
+        for item in state if tape.wants(Stage.OPTIMIZER) else ():
+            if item.name and not tape.options.keeps_path(item.name):
+                continue
+            # Some frameworks count in floats, but a counter must compare exactly.
+            value = np.int64(self._plain(item.value)) if item.slot == State.STEP else item.value
+            if snapshot := tape.snapshot(value):
+                name = f"{item.name}:{item.slot}".removeprefix(":")
+                about = {"root": item.root, "path": item.name, "slot": str(item.slot)}
+                tape.add(name, Stage.OPTIMIZER, snapshot, role=Role.STATE, **about)
+
+    def _updated(self, weights: Sequence[Weight], untouched: Sequence[Weight]) -> None:
+        self._supersede(Stage.UPDATES, weights)
+        known = self._tape.step.latest
+        rest = [w for w in untouched if (Stage.UPDATES, w.root, w.name) not in known]
+        self._supersede(Stage.UPDATES, rest)
+
+    def _supersede(self, stage: Stage, weights: Iterable[Weight]) -> None:
+        tape = self._tape
+        for weight in weights if tape.wants(stage) else ():
+            if tape.options.keeps_path(weight.name):
+                snapshot = None if weight.value is None else tape.snapshot(weight.value)
+                if snapshot or weight.value is None:
+                    about = {"root": weight.root, "path": weight.name, "role": weight.role}
+                    tape.supersede(weight.name, stage, snapshot, **about)
+
+    def _plain(self, value: Any) -> Any:
+        """A one-element tensor as a Python number."""
+        if not self._session.is_tensor(value):
+            return value
+        snapshot = self._tape.snapshot(value)
+        values = snapshot and snapshot.tensor.values()
+        return values.item() if values is not None and values.size == 1 else None

@@ -1,0 +1,34 @@
+"""The `tracediff` command. Each subcommand imports what it needs only when it runs."""
+
+from typing import Any
+
+import click
+
+from tracediff.cli.record import record
+from tracediff.errors import TracediffError
+from tracediff.text import printable
+from tracediff.version import VERSION
+
+COULD_NOT_TELL = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TracediffError as error:
+            click.echo(f"tracediff: {printable(str(error))}", err=True)
+            ctx.exit(COULD_NOT_TELL)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="tracediff")
+def main() -> None:
+    """Record two ports of a model, and tell a bug from rounding.
+
+    \b
+    Exit status: 0 the traces agree, 1 they differ, 2 could not tell.
+    """
+
+
+main.add_command(record)
