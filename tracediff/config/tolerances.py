@@ -1,0 +1,113 @@
+"""Tolerances that the user gives, for a stage or for the names that match a pattern."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tracediff.config import tables
+from tracediff.errors import TracediffError, unknown
+from tracediff.trace.model import Entry
+from tracediff.trace.stages import Stage
+
+ALL_STAGES = "all"
+_FLAGS = ("exact", "argmax", "equal_nan", "ignore")
+_LIMITS = ("atol", "rtol", "rel_l2", "max_abs", "mismatch_fraction")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    atol: float | None = None
+    rtol: float | None = None
+    rel_l2: float | None = None
+    max_abs: float | None = None
+    mismatch_fraction: float | None = None
+    exact: bool = False
+    argmax: bool = False
+    equal_nan: bool = False
+    ignore: bool = False
+
+    @property
+    def is_elementwise(self) -> bool:
+        return (self.atol, self.rtol, self.mismatch_fraction) != (None, None, None)
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether this replaces the judgement by expected rounding."""
+        return self.exact or self.argmax or any(getattr(self, key) is not None for key in _LIMITS)
+
+
+KEYS = [field.name for field in fields(Tolerance)]
+
+
+@dataclass(frozen=True, eq=False)
+class ToleranceRule:
+    stage: Stage | None
+    pattern: str | None
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, stage: str, pattern: str | None, values: Any) -> "ToleranceRule":
+        what = f"the tolerance for {pattern or stage}"
+        checked = {
+            key: (tables.flag if key in _FLAGS else tables.number)(value, f"{key} in {what}")
+            for key, value in tables.table(values, what, KEYS).items()
+        }
+        if checked.get("mismatch_fraction", 0) > 1:
+            raise TracediffError(f"mismatch_fraction in {what} is a share: give 0.01 for 1%.")
+        if checked.get("exact") and checked.keys() & set(_LIMITS):
+            raise TracediffError(f"{what} is both exact and approximate. Keep one of the two.")
+        return cls(_stage_or_all(stage), pattern, checked)
+
+    @classmethod
+    def parse(cls, option: str) -> "ToleranceRule":
+        """Read `STAGE:KEY=VALUE,...`, `STAGE:PATTERN:KEY=VALUE,...` or `PATTERN:KEY=VALUE,...`."""
+        target, _, settings = option.rpartition(":")
+        if not (target and settings.strip()):
+            raise TracediffError(
+                f"cannot read the tolerance {option!r}. Write STAGE:KEY=VALUE,... as in "
+                "logits:atol=1e-4,rtol=1e-5, or STAGE:PATTERN:KEY=VALUE for some names only."
+            )
+        pairs = (setting.partition("=") for setting in settings.split(",") if setting.strip())
+        values = {key: value if equals else True for key, equals, value in pairs}
+        stage, _, pattern = target.partition(":")
+        if set(stage) & set("*?[."):  # No stage looks like this, so it is not a misspelt one.
+            stage, pattern = ALL_STAGES, target
+        return cls.of(stage, None if pattern in ("", "*") else pattern, values)
+
+    def covers(self, entry: Entry) -> bool:
+        if self.stage not in (None, entry.stage):
+            return False
+        return self.pattern is None or name_matches(entry, self.pattern)
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, [self.stage or ALL_STAGES, self.pattern]))
+
+
+def name_matches(entry: Entry, pattern: str) -> bool:
+    """A pattern may match a tensor's name, its module's path, or a module that contains it."""
+    return pattern == entry.name or any(
+        fnmatchcase(name, glob)
+        for name in (entry.name, entry.path)
+        for glob in (pattern, f"{pattern}.*")
+    )
+
+
+def tolerance_for(rules: Iterable[ToleranceRule], *sides: Entry) -> Tolerance:
+    """Merge the rules that cover a tensor: all stages, then its stage, then patterns."""
+    covering = (rule for rule in rules if any(map(rule.covers, sides)))
+    values: dict[str, Any] = {}
+    for rule in sorted(covering, key=lambda r: 2 if r.pattern else r.stage is not None):
+        if rule.values.get("exact"):
+            values = {key: value for key, value in values.items() if key not in _LIMITS}
+        elif rule.values.keys() & set(_LIMITS):
+            values.pop("exact", None)
+        values |= rule.values
+    return Tolerance(**values)
+
+
+def _stage_or_all(text: str) -> Stage | None:
+    name = text.strip().lower()
+    if name not in (*Stage, ALL_STAGES):
+        raise unknown("stage", text, [*map(str, Stage), ALL_STAGES])
+    return None if name == ALL_STAGES else Stage(name)

@@ -1,0 +1,1 @@
+"""Turns a pair of tensors into numbers, in one streaming pass."""
