@@ -1,0 +1,1 @@
+"""Works out which tensor is which. `docs/alignment.md` describes the method."""

@@ -1,0 +1,152 @@
+"""Aligns two traces: weights first, then calls, their tensors, and whatever has only a name."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tracediff.align.boundaries import Placed, different_quantities
+from tracediff.align.calls import Anchors, CallMatcher
+from tracediff.align.conventions import Conventions
+from tracediff.align.hand_rules import HandRules
+from tracediff.align.leftovers import leftovers
+from tracediff.align.links import Links
+from tracediff.align.masks import is_mask, spread_mask
+from tracediff.align.model import Alignment, Pair
+from tracediff.align.named import NamedPairer, pair_by_hand
+from tracediff.align.names import Prefixes
+from tracediff.align.sampling import Sampler
+from tracediff.align.scopes import Scopes
+from tracediff.align.side import Side, belongs_to_weight
+from tracediff.align.tensors import Draft, TensorPairer
+from tracediff.align.weight_layouts import WeightLayouts
+from tracediff.align.weights import link_weights, names_hold
+from tracediff.config.settings import Config
+from tracediff.config.tolerances import name_matches, tolerance_for
+from tracediff.measure.view import View
+from tracediff.trace.model import Entry, Role, Trace
+from tracediff.trace.stages import Stage
+
+_RESULTS_AGREE = 1e-3
+
+
+def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
+    ours, theirs = Side(_restaged(reference, config)), Side(_restaged(candidate, config))
+    sampler, rules = Sampler(), HandRules(config.pairs)
+    prefixes = Prefixes.between(_paths(ours), _paths(theirs))
+
+    links = Links(ours, theirs, sampler)
+    link_weights(
+        links,
+        prefixes,
+        rules,
+        results_agree=_results_agree(ours, theirs, sampler),
+        is_exact=lambda entry: tolerance_for(config.tolerances, entry).exact,
+    )
+    layouts = WeightLayouts(links)
+
+    trusted_names = prefixes if names_hold(links, prefixes) else None
+    anchors = Anchors(ours, theirs, layouts.weights, layouts.shuffles, trusted_names, rules)
+    same_model = {(a.root, b.root) for a, b in (pair.entries for pair in layouts.weights)}
+    scopes = Scopes(ours, theirs, same_model, config.mask)
+    pairer = TensorPairer(ours, theirs, sampler)
+    matcher = CallMatcher(anchors, pairer)
+    steps = sorted({call.step for call in ours.children.get(None, ())})
+    calls = [
+        pair for step in steps for scope in scopes.of_step(step) for pair in matcher.match(scope)
+    ]
+
+    named = NamedPairer(sampler, ours.trace.entries, config.mask)
+    by_hand = list(named.settle(list(pair_by_hand(_loose(ours), _loose(theirs), rules))))
+    claimed = {entry for pair in by_hand for entry in pair.entries}
+    drafts = (
+        d for pair in calls for role in (Role.INPUT, Role.OUTPUT) for d in pairer.drafts(pair, role)
+    )
+    placed = _settled(
+        [d for d in drafts if claimed.isdisjoint((d.reference.entry, d.candidate.entry))]
+    )
+    rejected = different_quantities(ours, placed)
+    pairs = by_hand + [item.pair for item in placed if item not in rejected]
+    pairs += [*_output_gradients(ours.trace, theirs.trace, pairs), *layouts.pairs()]
+
+    claimed = {entry for pair in pairs for entry in pair.entries}
+    rest = ([entry for entry in side.trace if entry not in claimed] for side in (ours, theirs))
+    pairs += named.settle(list(named.namesakes(*rest)))
+
+    reasons = {entry: reason for item, reason in rejected.items() for entry in item.pair.entries}
+    return Alignment(
+        reference=ours.trace,
+        candidate=theirs.trace,
+        pairs=pairs,
+        unpaired=list(leftovers(links, pairs, calls, reasons, scopes.partings)),
+        weights=layouts.weights,
+        calls=[(pair.reference, pair.candidate, pair.evidence) for pair in calls],
+        partings=scopes.partings,
+        warnings=rules.warnings() + _unused_patterns(config, reference, candidate),
+    )
+
+
+def _restaged(trace: Trace, config: Config) -> Trace:
+    def restaged(entry: Entry) -> Entry:
+        stages = (stage for pattern, stage in config.stages.items() if name_matches(entry, pattern))
+        return (
+            replace(entry, stage=next(stages, entry.stage)) if entry.role is Role.NAMED else entry
+        )
+
+    return replace(trace, entries=list(map(restaged, trace))) if config.stages else trace
+
+
+def _unused_patterns(config: Config, *traces: Trace) -> list[str]:
+    patterns = dict.fromkeys(config.stages, "[stages]")
+    if config.mask.tensor:
+        patterns[config.mask.tensor] = "[mask]"
+    return [
+        f"the pattern {pattern!r} in {table} matches no tensor"
+        for pattern, table in patterns.items()
+        if not any(name_matches(entry, pattern) for trace in traces for entry in trace)
+    ]
+
+
+def _paths(side: Side) -> list[str]:
+    return [path for _, path in (*side.calls_of, *side.owned)]
+
+
+def _loose(side: Side) -> list[Entry]:
+    return [
+        e for e in side.trace if not belongs_to_weight(e) and e.role is not Role.OUTPUT_GRADIENT
+    ]
+
+
+def _results_agree(ours: Side, theirs: Side, sampler: Sampler) -> bool:
+    a, b = (
+        next((e for e in side.trace if e.stage is Stage.LOGITS), None) for side in (ours, theirs)
+    )
+    return bool(a and b and sampler.nearest(View(a), View(b)) < _RESULTS_AGREE)
+
+
+def _settled(drafts: Sequence[Draft]) -> list[Placed]:
+    def is_model_input(draft: Draft) -> bool:
+        return draft.calls.is_root and draft.reference.entry.role is Role.INPUT
+
+    conventions = Conventions()
+    for draft in drafts:
+        conventions.observe(draft.fits, trusted=is_model_input(draft))
+    placed = []
+    for draft in drafts:
+        fit = conventions.choose(draft.fits) if draft.fits else None
+        real = None if is_mask(draft.reference.entry) else draft.calls.window.real
+        keep = spread_mask(real, draft.reference.shape)
+        pair = Pair(
+            draft.reference, fit.candidate if fit else draft.candidate, draft.calls.evidence, keep
+        )
+        placed.append(Placed(pair, draft.calls, fit.distance if fit else math.inf))
+    return placed
+
+
+def _output_gradients(ours: Trace, theirs: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
+    """The gradient of an output pairs as the output does."""
+    a, b = ({e.origin: e for e in t if e.role is Role.OUTPUT_GRADIENT} for t in (ours, theirs))
+    for pair in pairs:
+        reference, candidate = a.get(pair.reference.entry.id), b.get(pair.candidate.entry.id)
+        if reference and candidate and pair.is_measurable:
+            views = View(reference, pair.reference.layout), View(candidate, pair.candidate.layout)
+            yield Pair(*views, pair.evidence, pair.keep)

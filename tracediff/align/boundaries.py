@@ -1,0 +1,119 @@
+"""Unpairs tensors that differ only because two ports draw a module's boundary differently.
+
+One port scales inside its embedding and the other just after it. The two outputs then differ
+grossly, but they are not the same quantity, and what consumes them agrees.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from tracediff.align.masks import is_mask
+from tracediff.align.model import Pair
+from tracediff.align.names import without_numbers
+from tracediff.align.side import Side, grouped
+from tracediff.align.tensors import CallPair
+from tracediff.trace.model import Role
+
+_GROSS = 0.02
+_HEALING = 30
+"""How many times closer than the tensor itself its consumers must be."""
+_ROUNDING_FLOOR = 1e-4
+_ROUNDING_EPS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A paired input or output, with how far apart it is: infinitely, if its shapes differ."""
+
+    pair: Pair
+    calls: CallPair
+    distance: float
+
+    @property
+    def role(self) -> Role:
+        return self.pair.reference.entry.role
+
+    @property
+    def eps(self) -> float:
+        return max(self.pair.reference.dtype.eps, self.pair.candidate.dtype.eps)
+
+    @property
+    def kind(self) -> Hashable:
+        """What this tensor has in common with its like in every other layer."""
+        ours, theirs = self.pair.entries
+        return without_numbers(ours.name), theirs.slot, self.calls.candidate.type
+
+    def heals(self, other: "Placed") -> bool:
+        rounding = max(_ROUNDING_FLOOR, _ROUNDING_EPS * self.eps)
+        return self.distance <= min(rounding, other.distance / _HEALING)
+
+
+def different_quantities(reference: Side, placed: Sequence[Placed]) -> dict[Placed, str]:
+    """The pairs that should not be, each with the reason."""
+    finder = _Finder(reference, placed)
+    suspects = [item for item in placed if item.distance > _GROSS]
+    found = {item: reason for item in suspects if (reason := finder.reason(item))}
+    # After a bug nothing agrees, so later layers follow what earlier ones showed.
+    by_kind = {item.kind: reason for item, reason in found.items() if not item.calls.is_root}
+    agreeing = {item.kind for item in placed if item.distance <= _GROSS}
+    for item in suspects:
+        if item.kind in by_kind and item.kind not in agreeing:
+            found.setdefault(item, by_kind[item.kind])
+    return found
+
+
+class _Finder:
+    def __init__(self, reference: Side, placed: Sequence[Placed]) -> None:
+        self._reference = reference
+        outputs = [item for item in placed if item.role is Role.OUTPUT]
+        self._outputs = grouped(outputs, lambda item: item.calls.reference.id)
+        self._sharing = [
+            grouped(placed, lambda item: item.pair.reference.entry.checksum),
+            grouped(placed, lambda item: item.pair.candidate.entry.checksum),
+        ]
+
+    def reason(self, item: Placed) -> str | None:
+        ours, theirs = item.pair.entries
+        if item.calls.is_root:
+            if item.role is Role.INPUT and is_mask(ours) and self._results_heal(item, ours.call):
+                return "the two sides encode this mask differently, and the results agree"
+            return None
+        if not item.pair.is_measurable:
+            if not self._shapes_recover(item):
+                return None
+            return f"not the same quantity: the shapes are {ours.shape} and {theirs.shape}"
+        relatives = [*self._sharing[0][ours.checksum], *self._sharing[1][theirs.checksum]]
+        if any(self._continues(item, other) for other in relatives):
+            return None
+        if item.role is Role.INPUT:
+            if self._results_heal(item, ours.call):
+                return "not the same quantity: the module's boundary differs, and its results agree"
+        elif any(o.pair.reference.entry.id > ours.id and o.heals(item) for o in relatives):
+            return "not the same quantity: the module's boundary differs, and what follows agrees"
+        # In half precision a real fault in a small branch could pass for this.
+        parent = self._paired_parent(item)
+        if item.eps < _ROUNDING_FLOOR and self._results_heal(item, parent):
+            return "not the same quantity: the module's boundary differs, and its parent agrees"
+        return None
+
+    def _continues(self, item: Placed, other: Placed) -> bool:
+        """Whether both sides hand this very tensor from one paired call to another."""
+        same_bits = all(
+            a.checksum == b.checksum
+            for a, b in zip(item.pair.entries, other.pair.entries, strict=True)
+        )
+        return same_bits and other.role is not item.role and other.calls is not item.calls
+
+    def _results_heal(self, item: Placed, call: int | None) -> bool:
+        results = [] if call is None else self._outputs.get(call, [])
+        measured = [other for other in results if other.pair.is_measurable]
+        return bool(measured) and all(other.heals(item) for other in measured)
+
+    def _paired_parent(self, item: Placed) -> int | None:
+        ancestors = self._reference.trace.lineage(item.calls.reference.parent)
+        return next((call.id for call in ancestors if call.id in self._outputs), None)
+
+    def _shapes_recover(self, item: Placed) -> bool:
+        """A wrong shape that is a fault carries on to the model's results."""
+        root = [*self._reference.trace.lineage(item.calls.reference.id)][-1]
+        return all(other.pair.is_measurable for other in self._outputs.get(root.id, ()))

@@ -1,0 +1,65 @@
+"""Says, for each tensor that has no partner, why not."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from tracediff.align.links import Links
+from tracediff.align.masks import is_mask
+from tracediff.align.model import Pair, Parting, SideName, Unpaired, weight_key
+from tracediff.align.side import Side, belongs_to_weight
+from tracediff.align.tensors import CallPair
+from tracediff.trace.model import Entry, Role
+
+
+def leftovers(
+    links: Links,
+    pairs: Sequence[Pair],
+    calls: Sequence[CallPair],
+    reasons: Mapping[Entry, str],
+    partings: Sequence[Parting],
+) -> Iterator[Unpaired]:
+    paired = {entry for pair in pairs for entry in pair.entries}
+    paired_calls = {call for pair in calls for call in (pair.reference, pair.candidate)}
+    parted = {parting.step for parting in partings}
+    sides: Sequence[tuple[SideName, Side, Side]] = (
+        ("reference", links.reference, links.candidate),
+        ("candidate", links.candidate, links.reference),
+    )
+    for name, side, other in sides:
+        stages = {(entry.step, entry.stage) for entry in other.trace}
+        matrices = (e for e in side.weights.values() if e in paired and len(e.shape) > 1)
+        twins = {entry.checksum: entry.name for entry in matrices if entry.checksum}
+
+        for entry in side.trace:
+            if entry in paired:
+                continue
+            if entry in reasons:
+                reason = reasons[entry]
+            elif (entry.step, entry.stage) not in stages:
+                reason = f"the other side has no {entry.stage} at step {entry.step}"
+            elif belongs_to_weight(entry):
+                key = weight_key(entry)
+                if twin := twins.get(side.weights[key].checksum or ""):
+                    reason = (
+                        f"tied to {twin}" if twin != key[1] else "the other side has no such state"
+                    )
+                elif not links.is_free(side, key) and entry.role is Role.STATE:
+                    reason = "the other side has no such state"
+                else:
+                    reason = links.reasons.get((name, key), "no weight of the other side matches")
+            elif entry.call is None or entry.role is Role.NAMED:
+                reason = "the other side has nothing by this name, or not as often"
+            elif side.trace.calls[entry.call] in paired_calls:
+                reason = _reason_within_call(entry)
+            elif [*side.trace.lineage(entry.call)][-1] in paired_calls or entry.step not in parted:
+                reason = "no call of the other side matches"
+            else:
+                reason = "after the generated tokens parted"
+            yield Unpaired(name, entry, reason)
+
+
+def _reason_within_call(entry: Entry) -> str:
+    if entry.cached:
+        return "the two sides keep their caches differently"
+    if is_mask(entry):
+        return "the other side's call has no such mask, or encodes it differently"
+    return f"the other side's call has no such {entry.role.replace('_', ' ')}"

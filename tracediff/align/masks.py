@@ -1,0 +1,94 @@
+"""Finds padded positions, which hold junk that no measure should see."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from tracediff.config.settings import MaskRule
+from tracediff.config.tolerances import name_matches
+from tracediff.measure.view import Shape
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Entry
+
+_MASK = re.compile(r"mask", re.IGNORECASE)
+_OTHER_MASK = re.compile(r"loss|label|head|masked|decoder|causal|special", re.IGNORECASE)
+
+
+def is_mask(entry: Entry) -> bool:
+    return bool(_MASK.search(entry.slot or entry.name))
+
+
+def real_positions(entries: Iterable[Entry], shape: Shape | None, rule: MaskRule) -> Array | None:
+    """True at the real tokens of a [batch, time] input. None if it has no padding.
+
+    `entries` are searched for a mask; `shape` is the input's, if that is known.
+    """
+    if not rule.enabled:
+        return None
+    if rule.lengths:
+        if shape and shape[:1] != (len(rule.lengths),):
+            return None
+        length = shape[1] if shape and len(shape) > 1 else max(rule.lengths)
+        real = np.arange(length) < np.array(rule.lengths)[:, None]
+        return real[:, ::-1] if rule.left else real
+    for entry in entries:
+        if rule.tensor is None:
+            found = _as_padding_mask(entry) if is_mask(entry) else None
+        else:
+            found = _as_matrix(entry) if name_matches(entry, rule.tensor) else None
+        if found is not None:
+            return None if found.all() else found.astype(bool)
+    return None
+
+
+def spread_mask(real: Array | None, shape: Shape) -> Array | None:
+    """A [batch, time] mask in a form that broadcasts to a tensor, if the tensor has those axes."""
+    if real is None:
+        return None
+    batch, length = real.shape
+    rest = len(shape) - 2
+    if rest == 2 and shape[0] == batch and shape[2] == length:  # [batch, heads, time, ...]
+        queries = real[:, None, :, None]
+        return queries & real[:, None, None, :] if shape[3] == length else queries
+    if shape[:2] == (batch, length):
+        return real.reshape(batch, length, *[1] * rest)
+    if shape[:2] == (length, batch):
+        return real.T.reshape(length, batch, *[1] * rest)
+    if shape[:1] == (batch * length,) and rest >= 0:
+        return real.reshape(-1, *[1] * (rest + 1))
+    if rest == 1 and (shape[0], shape[2]) == (batch, length):  # [batch, channels, time]
+        return real[:, None, :]
+    return None
+
+
+def _as_matrix(entry: Entry) -> Array | None:
+    shape = entry.shape
+    if (
+        entry.absent
+        or not entry.size
+        or not shape
+        or entry.size not in (shape[0] * shape[-1], shape[-1])
+    ):
+        return None
+    return entry.read().reshape(-1, shape[-1]).astype(np.float64)
+
+
+def _as_padding_mask(entry: Entry) -> Array | None:
+    name = entry.slot or entry.name
+    if _OTHER_MASK.search(name) or (values := _as_matrix(entry)) is None:
+        return None
+    if (values < 0).any():  # Added to the scores, and so zero where tokens are real.
+        real = values == 0
+    elif not np.isin(values, (0, 1)).all():
+        return None
+    elif "pad" in name.lower() and not (values == 1).all(axis=1).any():
+        real = values == 0
+    else:
+        real = values == 1
+    # Padding leaves each row one run of tokens, which starts at one end.
+    is_one_run = (np.count_nonzero(np.diff(real, axis=1), axis=1) <= 1).all() and real.any(
+        axis=1
+    ).all()
+    is_causal = len(real) > 1 and np.array_equal(real, np.tri(len(real), dtype=bool))
+    return real if is_one_run and not is_causal else None

@@ -1,0 +1,77 @@
+"""The result of aligning two traces."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tracediff.measure.view import View
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Call, Entry, Trace
+
+SideName = Literal["reference", "candidate"]
+WeightKey = tuple[str, str]
+"""A weight's root and name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """Two views of the same quantity. Their shapes differ only where no layout could fit."""
+
+    reference: View
+    candidate: View
+    evidence: str
+    keep: Array | None = field(default=None, repr=False)
+    """False at padded positions. It broadcasts to the views' shape."""
+
+    @property
+    def entries(self) -> tuple[Entry, Entry]:
+        return self.reference.entry, self.candidate.entry
+
+    @property
+    def is_measurable(self) -> bool:
+        present = not (self.reference.entry.absent or self.candidate.entry.absent)
+        return present and self.reference.shape == self.candidate.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Unpaired:
+    side: SideName
+    entry: Entry
+    reason: str
+
+
+@dataclass(frozen=True)
+class Parting:
+    """The point at which two generations chose different tokens."""
+
+    step: int
+    position: int
+    row: int
+    reference_token: int
+    candidate_token: int
+    margin: float | None
+    """How far apart the reference scored the two tokens."""
+    noise: float | None
+    """The largest difference between the two sides' scores at that point."""
+
+    @property
+    def is_near_tie(self) -> bool:
+        return self.margin is not None and self.noise is not None and self.margin <= 2 * self.noise
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    reference: Trace
+    candidate: Trace
+    pairs: Sequence[Pair]
+    unpaired: Sequence[Unpaired]
+    weights: Sequence[Pair]
+    """One pair for each weight, whose layouts hold for its gradient, state and updates too."""
+    calls: Sequence[tuple[Call, Call, str]]
+    """The calls that correspond, with the evidence."""
+    partings: Sequence[Parting]
+    warnings: Sequence[str]
+
+
+def weight_key(entry: Entry) -> WeightKey:
+    return entry.root, entry.path

@@ -1,0 +1,99 @@
+"""Values as evidence, from a fixed sample of each tensor's elements.
+
+A sample only ever chooses between pairings. Verdicts come from the whole tensors.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from tracediff.align.layouts import arrangements
+from tracediff.align.masks import spread_mask
+from tracediff.measure.view import View, arrange
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Entry
+
+_SAMPLE_SIZE = 192
+_OPEN_FILES = 48
+_KEPT_SAMPLES = 1 << 14
+
+UNRELATED = 0.7
+"""Beyond this distance two tensors have nothing in common. Independent ones are about 1.4 apart."""
+SAME_WEIGHT = 2.0**-7
+"""A weight may have been rounded to bfloat16 on its way into the port."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The candidate in one layout that has the reference's shape."""
+
+    candidate: View
+    order: tuple[int, ...]
+    distance: float
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self.array = lru_cache(_OPEN_FILES)(_array)
+        self.sample = lru_cache(_KEPT_SAMPLES)(self._sample)
+
+    def distance(self, reference: View, candidate: View, padding: Array | None = None) -> float:
+        """The mean difference over the mean size: 0 for equal views, and at most 2."""
+        if reference.entry.absent or candidate.entry.absent:
+            return 2.0
+        checksums = {view.entry.checksum for view in (reference, candidate)}
+        is_rearranged = reference.layout or candidate.layout
+        if len(checksums) == 1 and None not in checksums and not is_rearranged:
+            return 0.0
+        a, b = self.sample(reference), self.sample(candidate)
+        if (keep := spread_mask(padding, reference.shape)) is not None:
+            kept = np.broadcast_to(keep, reference.shape).flat[_positions(reference.size)]
+            a, b = a[kept], b[kept]
+        gap = np.abs(a - b).sum()
+        return float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0
+
+    def fits(self, reference: View, candidate: View, padding: Array | None = None) -> list[Fit]:
+        """Every layout in which the shapes agree, simplest first."""
+        views = (
+            (candidate.then(*option.layout), option.order)
+            for option in arrangements(candidate.shape, reference.shape)
+        )
+        return [Fit(view, order, self.distance(reference, view, padding)) for view, order in views]
+
+    def nearest(self, reference: View, candidate: View, padding: Array | None = None) -> float:
+        """The distance in the best layout; infinite if there is none."""
+        fits = self.fits(reference, candidate, padding)
+        return min((fit.distance for fit in fits), default=math.inf)
+
+    def is_constant(self, view: View) -> bool:
+        """Such a tensor, like a new bias, is equal to too many others to be known by its values."""
+        return view.entry.absent or bool(np.all(self.sample(view) == self.sample(view)[:1]))
+
+    def _sample(self, view: View) -> Array:
+        values = arrange(self.array(view.entry), view.layout).flat[_positions(view.size)]
+        return as_plain_floats(values)
+
+
+def as_plain_floats(values: Array) -> Array:
+    """Finite float64 values that can be summed."""
+    with np.errstate(all="ignore"):
+        plain = values.real.astype(np.float64)
+    if not np.isfinite(plain).all():
+        plain = np.nan_to_num(plain)
+    bounded: Array = np.minimum(np.maximum(plain, -1e300), 1e300)
+    return bounded
+
+
+def _array(entry: Entry) -> Array:
+    return View(entry).elements()
+
+
+@lru_cache(maxsize=1024)
+def _positions(size: int) -> Array:
+    """Always the first and the last element, which no transposition moves."""
+    if size <= _SAMPLE_SIZE:
+        return np.arange(size)
+    inner = np.sort(np.random.default_rng(0).integers(size, size=_SAMPLE_SIZE - 2))
+    return np.concatenate([[0], inner, [size - 1]])

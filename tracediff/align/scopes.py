@@ -1,0 +1,130 @@
+"""Decides which root calls of a step are to be compared with which, and over which positions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from tracediff.align.generation import Generation
+from tracediff.align.masks import real_positions
+from tracediff.align.model import Parting
+from tracediff.align.side import Side, grouped, module_key
+from tracediff.align.windows import Crop, Window
+from tracediff.config.settings import MaskRule
+from tracediff.trace.dtypes import Array, dtype_named
+from tracediff.trace.model import Call, Entry, Role
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Root calls whose trees are aligned together. One on each side is a pair itself."""
+
+    reference: Sequence[Call]
+    candidate: Sequence[Call]
+    window: Window
+
+
+class Scopes:
+    def __init__(
+        self, reference: Side, candidate: Side, same_model: set[tuple[str, str]], mask: MaskRule
+    ) -> None:
+        self.partings: list[Parting] = []
+        self._sides = reference, candidate
+        self._same_model = same_model
+        self._mask = mask
+
+    def of_step(self, step: int) -> Iterator[Scope]:
+        ours, theirs = (grouped(side.roots(step), module_key) for side in self._sides)
+        for key in list(ours):
+            partners = [other for other in theirs if self._are_partners(key, other)]
+            if len(partners) == 1 and sum(self._are_partners(k, partners[0]) for k in ours) == 1:
+                yield from self._of_model(ours.pop(key), theirs.pop(partners[0]))
+        if len(ours) == len(theirs) == 1:
+            yield from self._of_model(*ours.values(), *theirs.values())
+        elif ours and theirs:
+            rest = [[call for calls in side.values() for call in calls] for side in (ours, theirs)]
+            yield Scope(*rest, Window(real=self._real(0, rest[0][0])))
+
+    def _are_partners(self, ours: tuple[str, str], theirs: tuple[str, str]) -> bool:
+        return (ours[0], theirs[0]) in self._same_model and not (ours[1] or theirs[1])
+
+    def _of_model(self, ours: Sequence[Call], theirs: Sequence[Call]) -> Iterator[Scope]:
+        if generation := Generation.between(self._sides, ours, theirs):
+            self.partings += filter(None, [generation.parting])
+            yield from (Scope([a], [b], window) for a, b, window in generation.windows(self._mask))
+        elif len(ours) != len(theirs) and (batches := self._micro_batches(ours, theirs)):
+            yield from batches
+        else:
+            for a, b in zip(ours, theirs, strict=False):
+                yield Scope([a], [b], self._padding_window(a, b))
+
+    def _micro_batches(self, ours: Sequence[Call], theirs: Sequence[Call]) -> list[Scope]:
+        """The same batch, split into different numbers of calls."""
+        spans = []
+        for side, calls in zip(self._sides, (ours, theirs), strict=True):
+            inputs = [side.main_tensor(call, Role.INPUT) for call in calls]
+            sizes = [entry.shape[0] if entry and entry.shape else 0 for entry in inputs]
+            spans.append(list(zip(calls, accumulate(sizes), sizes, strict=True)))
+        if spans[0][-1][1] != spans[1][-1][1]:
+            return []
+        scopes = []
+        for a, end_a, size_a in spans[0]:
+            for b, end_b, size_b in spans[1]:
+                first_a, first_b = end_a - size_a, end_b - size_b
+                start, stop = max(first_a, first_b), min(end_a, end_b)
+                if start < stop:
+                    real = self._real(0, a)
+                    window = Window(
+                        Crop(size_a, start - first_a, stop - first_a),
+                        Crop(size_b, start - first_b, stop - first_b),
+                        None if real is None else real[start - first_a : stop - first_a],
+                    )
+                    scopes.append(Scope([a], [b], window))
+        return scopes
+
+    def _padding_window(self, ours: Call, theirs: Call) -> Window:
+        a, b = (
+            s.main_tensor(c, Role.INPUT) for s, c in zip(self._sides, (ours, theirs), strict=True)
+        )
+        real_a, real_b = self._real(0, ours), self._real(1, theirs)
+        if a and b and _differ_in_length(a, b):
+            reference_is_longer = a.shape[1] > b.shape[1]
+            long, short, real = (a, b, real_a) if reference_is_longer else (b, a, real_b)
+            if crop := _bucket_crop(long, short, real):
+                whole = Crop(short.shape[1], 0, short.shape[1])
+                inside = real_b if reference_is_longer else real_a
+                if real is not None:
+                    inside = real[:, crop.start : crop.stop]
+                crops = (crop, whole) if reference_is_longer else (whole, crop)
+                return Window(*crops, inside, drops_padding_only=True)
+        return Window(real=real_b if real_a is None else real_a)
+
+    def _real(self, side: int, call: Call) -> Array | None:
+        main = self._sides[side].main_tensor(call, Role.INPUT)
+        inputs = (
+            entry for entry in self._sides[side].tensors(call, Role.INPUT) if entry is not main
+        )
+        return real_positions(inputs, main and main.shape, self._mask)
+
+
+def _differ_in_length(a: Entry, b: Entry) -> bool:
+    same_elsewhere = a.shape[:1] + a.shape[2:] == b.shape[:1] + b.shape[2:]
+    return len(a.shape) == len(b.shape) > 1 and same_elsewhere and a.shape != b.shape
+
+
+def _bucket_crop(long: Entry, short: Entry, real: Array | None) -> Crop | None:
+    """Where the shorter input lies in the longer one, if all the rest of that is padding."""
+    (batch, length), wanted = long.shape[:2], short.shape[1]
+    for start in (0, length - wanted):
+        outside = np.r_[:start, start + wanted : length]
+        if real is not None and real.shape == (batch, length):
+            is_padding = not real[:, outside].any()
+        elif real is None and not start and dtype_named(long.dtype).is_exact and outside.size > 1:
+            # A causal model needs no mask for padding on the right.
+            is_padding = np.unique(long.read()[:, outside]).size == 1
+        else:
+            is_padding = False
+        if is_padding:
+            return Crop(length, start, start + wanted, batch)
+    return None

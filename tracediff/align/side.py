@@ -1,0 +1,97 @@
+"""One trace, indexed in the ways that the aligner asks about it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from tracediff.align.model import WeightKey, weight_key
+from tracediff.trace.model import Call, Entry, Role, Trace
+from tracediff.trace.stages import Stage
+
+ModuleKey = tuple[str, str]
+"""A module's root and path."""
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+WEIGHT_ROLES = (Role.PARAMETER, Role.BUFFER, Role.GRADIENT, Role.STATE)
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def module_key(call: Call) -> ModuleKey:
+    return call.root, call.path
+
+
+def owner_key(weight: WeightKey) -> ModuleKey:
+    """The module that a weight is an attribute of."""
+    root, name = weight
+    return root, name[: max(name.rfind("."), name.rfind("/"), 0)]
+
+
+def belongs_to_weight(entry: Entry) -> bool:
+    """Whether an entry is a weight, or its gradient, optimizer state or update."""
+    if entry.role is Role.NAMED:
+        return entry.stage is Stage.PARAMETERS
+    return entry.role in WEIGHT_ROLES and bool(entry.path)
+
+
+class Side:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.children = grouped(trace.calls.values(), lambda call: call.parent)
+        self.calls_of = grouped(trace.calls.values(), module_key)
+        self.weights: dict[WeightKey, Entry] = {}
+        """The entry that best shows each weight: its first value, if that was recorded."""
+        for entry in sorted(filter(belongs_to_weight, trace), key=_as_example):
+            self.weights.setdefault(weight_key(entry), entry)
+        self.owned = grouped(self.weights, owner_key)
+        self.has_outputs = any(entry.role is Role.OUTPUT for entry in trace)
+
+    def roots(self, step: int) -> list[Call]:
+        return [call for call in self.children.get(None, ()) if call.step == step]
+
+    def subtree(self, roots: Iterable[Call]) -> list[Call]:
+        """These calls and all that they made, in the order in which they began."""
+        calls = list(roots)
+        for call in calls:
+            calls += self.children.get(call.id, ())
+        return sorted(calls, key=lambda call: call.id)
+
+    def user_of(self, weight: WeightKey) -> ModuleKey | None:
+        """The innermost module around a weight that was ever called."""
+        module = owner_key(weight)
+        while module not in self.calls_of and module[1]:
+            module = owner_key(module)
+        return module if module in self.calls_of else None
+
+    def position(self, weight: WeightKey) -> float:
+        """How far through the model a weight is first used, from 0 to 1."""
+        if (user := self.user_of(weight)) is None:
+            return self.weights[weight].id / max(len(self.trace), 1)
+        return self.calls_of[user][0].id / len(self.trace.calls)
+
+    def tensors(self, call: Call, role: Role) -> Sequence[Entry]:
+        return self.trace.tensors_of(call, role)
+
+    def main_tensor(self, call: Call, role: Role) -> Entry | None:
+        """A call's first input or output that is not a cache, or a loss beside other results."""
+        tensors = [entry for entry in self.tensors(call, role) if not entry.cached]
+        return next((e for e in tensors if e.stage is not Stage.LOSS), next(iter(tensors), None))
+
+    def producer(self, call: Call) -> Call | None:
+        """The innermost call whose output, bit for bit, is this call's main input."""
+        entry = self.main_tensor(call, Role.INPUT)
+        producer = None
+        while entry and entry.origin is not None and entry.origin < entry.id:
+            entry = self.trace.by_id.get(entry.origin)
+            producer = entry.call if entry else producer
+        return None if producer is None else self.trace.calls[producer]
+
+
+def _as_example(entry: Entry) -> tuple[bool, bool, bool]:
+    return entry.absent, entry.stage is not Stage.PARAMETERS, entry.role is Role.STATE

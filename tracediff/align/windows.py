@@ -1,0 +1,70 @@
+"""The stretch of a sequence or batch that two calls have in common."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+
+from tracediff.measure.view import Reshape, Slice, View
+from tracediff.trace.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Of the `length` positions that a call covers, those from `start` to `stop`."""
+
+    length: int
+    start: int
+    stop: int
+    batch: int = 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.length
+
+    def views(self, view: View) -> Iterator[View]:
+        """Each way to crop a tensor, as its shape may not say which axis is the sequence."""
+        if self.is_whole:
+            yield view
+            return
+        axes = [axis for axis, length in enumerate(view.shape) if length == self.length]
+        for axis in axes:
+            yield view.then(Slice(axis, self.start, self.stop))
+        if len(axes) > 1:
+            yield view.then(*(Slice(axis, self.start, self.stop) for axis in axes[-2:]))
+        if self.batch > 1 and view.shape[:1] == (self.batch * self.length,):
+            split = Reshape((self.batch, self.length, *view.shape[1:]))
+            yield view.then(split, Slice(1, self.start, self.stop))
+
+    def last_views(self, view: View) -> Iterator[View]:
+        """The same for the last position, which is all that some models compute logits for."""
+        if self.length > 1 and self.length in view.shape:
+            yield from Crop(self.length, self.stop - 1, self.stop).views(view)
+        elif self.stop == self.length:
+            yield view
+
+
+WHOLE = Crop(1, 0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    reference: Crop = WHOLE
+    candidate: Crop = WHOLE
+    real: Array | None = field(default=None, repr=False)
+    """True at the real tokens within the window, if there is padding."""
+    drops_padding_only: bool = False
+    follows_tokens: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self.reference.is_whole and self.candidate.is_whole
+
+    def options(self, reference: View, candidate: View) -> Iterator[list[tuple[View, View]]]:
+        """Ways to crop two tensors, in groups: a later group is for when no earlier one fits."""
+        yield list(product(self.reference.views(reference), self.candidate.views(candidate)))
+        if self.drops_padding_only:
+            yield [(reference, candidate)]  # Pooled results have no sequence axis.
+        elif self.follows_tokens:
+            yield list(
+                product(self.reference.last_views(reference), self.candidate.last_views(candidate))
+            )
