@@ -7,6 +7,7 @@ import mlx.core as mx
 from huggingface_hub import snapshot_download
 from mlx.utils import tree_flatten
 from mlx_lm import utils
+from mlx_lm.models.cache import make_prompt_cache
 from transformers import AutoTokenizer
 
 from tracediff.capture.pretrained import Forward, PretrainedRun, checked_prompt
@@ -26,7 +27,15 @@ def load(run: PretrainedRun) -> Forward:
     model, _ = utils.load_model(folder, get_model_classes=_prefix_tolerant_classes)
     model.set_dtype(getattr(mx, run.dtype))
     tokens = mx.array([checked_prompt(AutoTokenizer.from_pretrained(folder).encode(run.prompt))])
-    return lambda: mx.eval(model(tokens))
+
+    def forward() -> None:
+        cache = make_prompt_cache(model) if run.generate else None
+        logits = model(tokens, cache=cache)
+        for _ in range(run.generate):
+            logits = model(logits[:, -1:].argmax(-1).astype(tokens.dtype), cache=cache)
+        mx.eval(logits)
+
+    return forward
 
 
 def _prefix_tolerant_classes(config: dict[str, Any]) -> tuple[type, type]:

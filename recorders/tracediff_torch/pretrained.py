@@ -4,9 +4,14 @@ import torch
 import transformers
 
 from tracediff.capture.pretrained import Forward, PretrainedRun, checked_prompt
+from tracediff.errors import TracediffError
+
+# The name depends on the model, and on the version of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def load(run: PretrainedRun) -> Forward:
+    transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(run.model)
     saved_as = (getattr(transformers, name, None) for name in config.architectures or ())
     model_class = next(filter(None, saved_as), transformers.AutoModelForCausalLM)
@@ -15,8 +20,19 @@ def load(run: PretrainedRun) -> Forward:
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
     tokens = torch.tensor([checked_prompt(tokenizer.encode(run.prompt))], device=model.device)
 
-    def forward() -> object:
-        with torch.no_grad():
-            return model(input_ids=tokens)
+    if run.generate and not model.can_generate():
+        raise TracediffError(
+            f"{run.model} is a {type(model).__name__}, which generates no text. "
+            "Leave out --generate."
+        )
 
-    return forward
+    def forward() -> object:
+        result = model(input_ids=tokens, **({"use_cache": True} if run.generate else {}))
+        for _ in range(run.generate):
+            token = result.logits[:, -1:].argmax(-1)
+            cache = {name: result[name] for name in _CACHE_NAMES if name in result}
+            result = model(input_ids=token, use_cache=True, **cache)
+        return result
+
+    without_gradients: Forward = torch.no_grad()(forward)
+    return without_gradients

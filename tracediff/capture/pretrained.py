@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
 from tracediff.capture.recorder import installed_recorders
@@ -21,17 +21,19 @@ class PretrainedRun:
     dtype: str
     device: str | None
     prompt: str
+    generate: int = 0
+    """How many greedy tokens to feed back after the prompt, each in one call with a KV cache."""
 
 
 Forward = Callable[[], object]
 
 
-def load(backend: str, model: str, dtype: str, device: str | None, prompt: str) -> Forward:
+def load(backend: str, run: PretrainedRun) -> Forward:
     """Load the model, and return the function that runs it."""
     loaders = {name: r.pretrained for name, r in installed_recorders().items() if r.pretrained}
     if backend not in loaders:
         raise unknown("backend", backend, loaders)
-    dtype = _DTYPE_SPELLINGS.get(dtype.lower(), dtype.lower())
+    dtype = _DTYPE_SPELLINGS.get(run.dtype.lower(), run.dtype.lower())
     if dtype not in _DTYPE_SPELLINGS.values():
         raise unknown("dtype", dtype, _DTYPE_SPELLINGS.values())
     try:
@@ -41,14 +43,15 @@ def load(backend: str, model: str, dtype: str, device: str | None, prompt: str) 
             f"--backend {backend} needs {error.name or error}, which is not installed. "
             f"In tracediff's folder, run: pip install '.[{backend},hf]'"
         ) from None
-    with _as_bad_input(f"cannot load {model} with --backend {backend}", "--model and --device"):
-        forward = loader(PretrainedRun(model, dtype, device, prompt))
+    what = f"{run.model} with --backend {backend}"
+    with _as_bad_input(f"cannot load {what}", "--model and --device"):
+        forward = loader(replace(run, dtype=dtype))
 
-    def run() -> object:
-        with _as_bad_input(f"cannot run {model} with --backend {backend}", "--prompt and --dtype"):
+    def checked_forward() -> object:
+        with _as_bad_input(f"cannot run {what}", "--prompt, --generate and --dtype"):
             return forward()
 
-    return run
+    return checked_forward
 
 
 def checked_prompt(token_ids: list[int]) -> list[int]:

@@ -15,6 +15,7 @@ from tracediff.errors import TracediffError
 from tracediff.text import byte_size, counted, printable
 
 _INTERRUPTED = 130
+_MODEL_OPTIONS = ("model", "backend", "dtype", "device", "prompt", "generate")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -33,12 +34,15 @@ _INTERRUPTED = 130
 @click.option("--dtype", metavar="DTYPE", help="The type that --model runs in. [float32]")
 @click.option("--device", metavar="DEVICE", help="The device that --model runs on.")
 @click.option("--prompt", metavar="TEXT", help="The text that --model is given.")
+@click.option(
+    "--generate", type=click.IntRange(0), metavar="N", help="Let --model decode N greedy tokens."
+)
 @click.argument("program", nargs=-1, type=click.UNPROCESSED, metavar="[SCRIPT [ARGS]...]")
 def record(
     output: Path, program: tuple[str, ...], is_module: bool, force: bool, **given: Any
 ) -> None:
     """Run a script, unchanged, and record its tensors. All after SCRIPT belongs to the script."""
-    model = {key: given.pop(key) for key in ("model", "backend", "dtype", "device", "prompt")}
+    model = {key: given.pop(key) for key in _MODEL_OPTIONS}
     options = Options.parse(**given)
     run = _script(program, is_module, model) if program else _model(**model)
     status: str | int | None = 0
@@ -77,10 +81,12 @@ def _model(
     dtype: str | None,
     device: str | None,
     prompt: str | None,
+    generate: int | None,
 ) -> Callable[[], object]:
     if model is None:
         raise click.UsageError("give a SCRIPT, -m MODULE, or --model with --backend.")
     if backend is None:
         raise click.UsageError("--model needs --backend torch or --backend mlx.")
     prompt = pretrained.DEFAULT_PROMPT if prompt is None else prompt
-    return pretrained.load(backend, model, dtype or "float32", device, prompt)
+    run = pretrained.PretrainedRun(model, dtype or "float32", device, prompt, generate or 0)
+    return pretrained.load(backend, run)
