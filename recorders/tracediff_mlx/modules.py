@@ -10,7 +10,6 @@ from tracediff.capture.describe import frames
 from tracediff.capture.leaves import find_leaves
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
-from tracediff.capture.training import UNSEEN_GRADIENT_FUNCTION
 from tracediff.trace.model import Role
 from tracediff_mlx.compiled import compiling_inside_model
 from tracediff_mlx.tensors import is_array
@@ -24,7 +23,6 @@ class MlxModules(Modules):
         return ((leaf.slot, leaf.value) for leaf in find_leaves(dict(module), self.is_module))
 
     def weights(self, module: Any) -> Iterable[tuple[str, Any, Role]]:
-
         for leaf in find_leaves(dict(module), is_array, is_module=self.is_module):
             yield leaf.slot, leaf.value, Role.BUFFER if leaf.slot[0] == "_" else Role.PARAMETER
 
@@ -38,7 +36,7 @@ def install(session: Session) -> None:
         if session.calls.innermost is not None:
             return record(module, *args, **kwargs)
         if not session.functional.depth and _is_being_differentiated():
-            session.note(UNSEEN_GRADIENT_FUNCTION)
+            session.training.unseen_gradient_function()
         with compiling_inside_model(session):
             return record(module, *args, **kwargs)
 

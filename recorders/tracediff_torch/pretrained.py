@@ -30,8 +30,8 @@ def load(run: PretrainedRun) -> Forward:
         result = model(input_ids=tokens, **({"use_cache": True} if run.generate else {}))
         for _ in range(run.generate):
             token = result.logits[:, -1:].argmax(-1)
-            cache = {name: result[name] for name in _CACHE_NAMES if name in result}
-            result = model(input_ids=token, use_cache=True, **cache)
+            name = next(name for name in _CACHE_NAMES if name in result)
+            result = model(input_ids=token, use_cache=True, **{name: result[name]})
         return result
 
     without_gradients: Forward = torch.no_grad()(forward)

@@ -18,6 +18,8 @@ class Site:
 
     root: str
     path: str
+    caller: str
+    """The path of the module that made the call."""
     type: str
     settings: Settings
     source: str
@@ -56,26 +58,28 @@ class CallLog:
         tape, stack = self._tape, self._stacks[site.thread]
         if not (stack or tape.backward_passes):
             tape.begin_step_if_updated()
+            tape.step.has_calls = True
             self._drew = drew = False
         if tape.backward_passes or not tape.step.in_full or (stack and not stack[-1].call):
             stack.append(_OpenCall(site, None))
             return
         self._drew |= drew
-        self.paths_seen[site.path] = None
-        self.add_weights(weights)
         parent = self.innermost(site.thread)
+        path = _path_under(parent, site)
+        self.paths_seen[path] = None
+        self.add_weights(weights)
         call = tape.writer.add_call(
             parent=parent and parent.id,
             step=tape.step.number,
             root=site.root,
-            path=site.path,
+            path=path,
             type=site.type,
-            occurrence=tape.step.count(site.root, site.path),
+            occurrence=tape.step.count(site.root, path),
             settings=site.settings,
             source=site.source,
             precision=site.precision,
         )
-        selected = tape.options.keeps_depth(len(stack)) and tape.options.keeps_path(site.path)
+        selected = tape.options.keeps_depth(len(stack)) and tape.options.keeps_path(path)
         opened = _OpenCall(site, call, keeps_tensors=selected or not stack)
         stack.append(opened)
         if opened.keeps_tensors:
@@ -90,7 +94,8 @@ class CallLog:
         arguments: Sequence[Leaf],
     ) -> None:
         """`arguments` are a root's, as it left them. `watched` are slots that await gradients."""
-        opened = self._stacks[site.thread].pop()
+        if (opened := self._close(site)) is None:
+            return
         if opened.call is None:
             self._redirect_gradients(site, [leaf for leaf in outputs if leaf.slot in watched])
             return
@@ -105,7 +110,11 @@ class CallLog:
         self._add_changed_arguments(opened, opened.call, outputs, arguments)
 
     def abort(self, site: Site) -> None:
-        self._stacks[site.thread].pop()
+        self._close(site)
+
+    def mark_draw(self) -> None:
+        """Mark the next tensor as following a random draw, in code that has no random state."""
+        self._drew = True
 
     def add_weights(self, weights: Iterable[Weight]) -> None:
         """Store each weight unless this step already holds it with the same bits."""
@@ -146,6 +155,15 @@ class CallLog:
         self._awaiting_gradient.clear()
         self._watched.clear()
         self._received.clear()
+
+    def _close(self, site: Site) -> _OpenCall | None:
+        """A compiler may move a call's beginning or its end out of a loop, without the other."""
+        stack = self._stacks[site.thread]
+        for depth in reversed(range(len(stack))):
+            if (opened := stack[depth]).site is site:
+                del stack[depth:]
+                return opened
+        return None
 
     def _redirect_gradients(self, site: Site, recomputed: Iterable[Leaf]) -> None:
         """Under checkpointing a gradient may arrive at the recomputed copy of an output."""
@@ -211,6 +229,13 @@ class CallLog:
         origin = self._tape.step.producers.get(snapshot.checksum)
         drew, self._drew = self._drew, False
         return self._tape.add(name, stage, snapshot, origin=origin, after_draw=drew, **about)
+
+
+def _path_under(parent: Call | None, site: Site) -> str:
+    """Code that was compiled for one layer is run again for the layers like it."""
+    if parent is None or not site.path.startswith(f"{site.caller}."):
+        return site.path
+    return dotted(parent.path, site.path.removeprefix(f"{site.caller}."))
 
 
 def _output_stage(site: Site, call: Call, leaf: Leaf) -> Stage:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tracediff.capture import direct_calls
+from tracediff.capture import copies, direct_calls
 from tracediff.capture.call_log import CallLog, Site
 from tracediff.capture.describe import calling_line, named_arguments, simple_settings
 from tracediff.capture.leaves import Leaf, Weight, find_leaves, replace_leaves
@@ -45,6 +45,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
         self.random_state: object = None
+        self.last_root = Place("", "", ())
 
 
 class Calls:
@@ -59,6 +60,11 @@ class Calls:
     def innermost(self) -> Any | None:
         """The module that is running."""
         return self._thread.frames[-1].module if self._thread.frames else None
+
+    @property
+    def last_root(self) -> Place:
+        """The place of the outermost call that began last."""
+        return self._thread.last_root
 
     def run(
         self,
@@ -100,6 +106,7 @@ class Calls:
         site = Site(
             root=place.root,
             path=place.path,
+            caller=frames[-1].place.path if frames else "",
             type=type(module).__name__,
             settings=simple_settings(kind.attributes(module))
             | simple_settings(arguments, prefix="argument."),
@@ -110,6 +117,8 @@ class Calls:
         )
         # Every layer is handed the same cache object, so only the root looks inside objects.
         inputs = self._leaves(kind, arguments, objects=not frames)
+        if not frames:
+            self._thread.last_root = Place(place.root, place.path, ())
         frames.append(_Frame(kind, module, place, site, arguments))
         begin = partial(self._begin, site, self.drew() or drew, kind.immutable)
         self._session.deliver(begin, place.weights, inputs)
@@ -118,8 +127,8 @@ class Calls:
         """End the innermost call. The program must go on with the result that this returns."""
         frame = self._thread.frames.pop()
         outputs = self._leaves(frame.kind, result, objects=True)
-        is_root = not self._thread.frames
-        arguments = self._leaves(frame.kind, frame.arguments, objects=True) if is_root else []
+        may_change = not (self._thread.frames or frame.kind.immutable)
+        arguments = self._leaves(frame.kind, frame.arguments, objects=True) if may_change else []
         watched = self._watch_gradients(frame.site, outputs)
         slots = frozenset(leaf.slot for leaf in outputs if id(leaf.value) in watched)
         end = partial(self.log.end, frame.site, self.drew() or drew, slots)
@@ -165,6 +174,13 @@ class Calls:
     def _inner_place(self, kind: Modules, module: Any) -> Place:
         caller = self._thread.frames[-1]
         root, tree = caller.place.root, caller.place.tree or ModuleTree(caller.kind, caller.module)
+        if module not in tree and kind.immutable:
+            original = copies.original_of(kind, module, caller.module, caller.turns)
+            if original is not None and original in tree:
+                path = tree.path_of(original, caller.place.path, caller.turns[id(original)])
+                caller.turns[id(original)] += 1
+                tree.adopt(kind, module, path)
+                return Place(root, path, (), tree)
         if module not in tree:
             # Made on the spot, or kept where the framework does not look.
             name = type(module).__name__

@@ -12,11 +12,16 @@ Around = Callable[..., Any]
 
 
 def hook_subclasses(
-    session: Session, kind: Modules, base: Any, around: Around | None = None
+    session: Session,
+    kind: Modules,
+    base: Any,
+    around: Around | None = None,
+    skip: Callable[[type], bool] = lambda _: False,
 ) -> None:
     """Record the calls of every subclass of `base`, those still to be defined included.
 
     `around(record, module, *args, **kwargs)` may step in before each call is recorded.
+    Classes that `skip` picks are left alone.
     """
     hooked: dict[type, object] = {}
     calls = session.calls
@@ -36,7 +41,9 @@ def hook_subclasses(
 
     def hook(cls: type) -> None:
         owner = next((c for c in cls.__mro__ if "__call__" in vars(c)), None)
-        if owner is not None and hooked.get(owner) is not vars(owner)["__call__"]:
+        if owner is None or skip(cls):
+            return
+        if hooked.get(owner) is not vars(owner)["__call__"]:
             hooked[cls] = session.patches.wrap(cls, "__call__", call)
 
     def hook_with_descendants(cls: type) -> None:

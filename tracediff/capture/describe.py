@@ -13,7 +13,7 @@ from tracediff.trace.model import Setting
 
 _LONGEST_TEXT = 80
 _LONGEST_LIST = 8
-_PLUMBING = ("tracediff", "torch", "mlx", "jax", "flax", "equinox", "contextlib")
+_PLUMBING = ("tracediff", "torch", "mlx", "jax", "flax", "equinox", "jaxtyping", "contextlib")
 
 
 def simple_settings(attributes: Mapping[str, Any], prefix: str = "") -> dict[str, Setting]:

@@ -20,6 +20,7 @@ class FunctionalGradients:
         self._session = session
         self._names: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
         self._by_slot: dict[str, list[Weight]] = {}
+        self._seen: dict[tuple[str, tuple[int, ...]], Weight] = {}
 
     def differentiate(
         self,
@@ -52,6 +53,7 @@ class FunctionalGradients:
             return result
 
         gradients: list[Weight] = []
+        self._session.deliver(self._session.tape.begin_step_if_updated)
         self.depth += 1
         try:
             result, leaves = transform(observed)
@@ -68,10 +70,17 @@ class FunctionalGradients:
 
     def _lookup(self, leaf: Leaf) -> list[Weight]:
         # The shape tells apart two models that use the same paths.
-        known = self._names.get((leaf.slot, tuple(leaf.value.shape))) or self._by_slot.get(
-            leaf.slot
-        )
-        return known or [Weight("", leaf.slot, None)]
+        known = self._names.get((leaf.slot, tuple(leaf.value.shape))) or self._seen_as(leaf)
+        return known or self._by_slot.get(leaf.slot) or [Weight("", leaf.slot, None)]
+
+    def _seen_as(self, leaf: Leaf) -> list[Weight]:
+        keys = ((suffix, tuple(leaf.value.shape)) for suffix in _suffixes(leaf.slot))
+        return [self._seen[key] for key in keys if key in self._seen][:1]
+
+    def remember(self, weights: Iterable[Weight]) -> None:
+        """Keep the names of weights, for trees that are seen while no module runs."""
+        for weight in weights:
+            self._seen[weight.name, tuple(weight.value.shape)] = replace(weight, value=None)
 
     def learn(self, leaves: Iterable[Leaf], used: Iterable[Weight]) -> list[Leaf]:
         """Name the leaves that are among the `used` weights, and return the others."""
@@ -84,11 +93,9 @@ class FunctionalGradients:
         unknown = []
         for leaf in leaves:
             # A weight that was cast or stacked on its way in is another tensor with the same path.
-            parts = leaf.slot.split(".")
-            suffixes = (".".join(parts[start:]) for start in range(len(parts)))
+            alike = [by_name[suffix] for suffix in _suffixes(leaf.slot) if suffix in by_name]
             names = list(by_identity.get(id(leaf.value), {}).values())
-            names = names or [by_name[suffix] for suffix in suffixes if suffix in by_name][:1]
-            if names:
+            if names := names or alike[:1] or self._seen_as(leaf):
                 self._names[leaf.slot, tuple(leaf.value.shape)] = self._by_slot[leaf.slot] = names
             else:
                 unknown.append(leaf)
@@ -103,3 +110,9 @@ class FunctionalGradients:
         differentiated = {(weight.root, weight.name) for weight in self.named(leaves)}
         parameters = dict.fromkeys((w.root, w.name) for w in used if w.role is Role.PARAMETER)
         return [Weight(*key, None) for key in parameters if key not in differentiated]
+
+
+def _suffixes(slot: str) -> list[str]:
+    """The ends of a dotted path, longest first."""
+    parts = slot.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]

@@ -83,6 +83,7 @@ def _finish(session: Session, destination: Destination, failure: str | None) -> 
 
 
 def _add_final_facts(session: Session) -> None:
+    session.tape.end_step()
     facts = library_versions()
     for tensors in session.frameworks:
         facts |= tensors.environment()

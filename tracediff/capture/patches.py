@@ -1,6 +1,7 @@
 """Changes to other people's modules and classes that are all undone at the end."""
 
 import sys
+import sysconfig
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 _MISSING = object()
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 class Patches:
@@ -64,9 +66,13 @@ def _assign(owner: Any, name: str, value: object) -> None:
 
 
 def _rebind(name: str, old: object, new: object) -> None:
+    main = sys.modules.get("__main__")
     for module in list(sys.modules.values()):
         # Not getattr, which would wake modules that import lazily.
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")
-            if namespace.get(name) is old:
-                namespace[name] = new
+            # Only the program's own modules are searched for `import ... as`, which is slow.
+            is_library = str(namespace.get("__file__", _LIBRARIES[0])).startswith(_LIBRARIES)
+            for alias in [name] if is_library and module is not main else list(namespace):
+                if namespace.get(alias) is old:
+                    namespace[alias] = new

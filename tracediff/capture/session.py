@@ -106,6 +106,10 @@ class Session:
     def _add_named(self, name: str, stage: Stage, thread: int, leaves: Sequence[Leaf]) -> None:
         if self.tape.backward_passes and self.calls.log.depth(thread):
             return  # A checkpointed module is being recomputed.
+        step = self.tape.step
+        if step.updated and not step.has_calls and name in step.logged:
+            self.tape.begin_step()  # With no modules, only the repetition shows a new step.
+        self.tape.step.logged.add(name)
         call = self.calls.log.innermost(thread)
         for leaf in leaves if stage in self.options.stages else ():
             if snapshot := self.tape.snapshot(leaf.value):

@@ -17,6 +17,10 @@ from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
 _DISK_CHECK_INTERVAL = 64 << 20
+_UNSEEN_GRADIENT_FUNCTION = (
+    "the loss was not captured, because the gradient function was built before recording began. "
+    "Build it inside `with tracediff.record(...)`, or run the script with `tracediff record`"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,10 @@ class Snapshot:
     tensor: HostTensor
     checksum: str
 
+    def kept(self) -> "Snapshot":
+        """A copy that stays valid."""
+        return Snapshot(HostTensor(self.tensor.bits.copy(), self.tensor.dtype), self.checksum)
+
 
 @dataclass
 class Step:
@@ -34,6 +42,15 @@ class Step:
     number: int
     in_full: bool
     updated: bool = False
+    held: bool = False
+    """Whether the optimizer is still gathering gradients, so that its updates are zero."""
+    awaits_weights: bool = False
+    """Whether an optimizer has run whose effect on the weights was not yet seen."""
+    buffers: dict[tuple[str, str], Snapshot] = field(default_factory=dict)
+    """Buffers as the last call left them, in libraries whose models cannot be asked later."""
+    has_calls: bool = False
+    logged: set[str] = field(default_factory=set)
+    """The names given to `tracediff.log`."""
     losses: int = 0
     occurrences: Counter[Hashable] = field(default_factory=Counter)
     latest: dict[Hashable, Entry] = field(default_factory=dict)
@@ -63,8 +80,16 @@ class Tape:
         self._next_disk_check = 0.0
 
     def begin_step(self) -> None:
+        self.end_step()
         number = self.step.number + 1
         self.step = Step(number, self.options.keeps_step(number))
+
+    def end_step(self) -> None:
+        if self.step.awaits_weights and self.wants(Stage.UPDATES):
+            self.note(
+                "the weights after an update were not captured, because the program applies the "
+                "updates itself. Use the library's function for that, such as optax.apply_updates"
+            )
 
     def begin_step_if_updated(self) -> None:
         if self.step.updated:
@@ -78,6 +103,11 @@ class Tape:
         if text not in self.notes:
             self.notes.append(text)
             self.writer.add_note(text)
+
+    def note_unseen_gradient_function(self) -> None:
+        if _UNSEEN_GRADIENT_FUNCTION not in self.notes:
+            warn(f"{_UNSEEN_GRADIENT_FUNCTION}.")
+            self.note(_UNSEEN_GRADIENT_FUNCTION)
 
     def snapshot(self, value: Any) -> Snapshot | None:
         try:

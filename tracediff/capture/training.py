@@ -16,11 +16,6 @@ from tracediff.trace.stages import Stage
 if TYPE_CHECKING:
     from tracediff.capture.session import Session
 
-UNSEEN_GRADIENT_FUNCTION = (
-    "the loss was not captured, because the gradient function was built before recording began. "
-    "Build it inside `with tracediff.record(...)`, or run the script with `tracediff record`"
-)
-
 
 class State(StrEnum):
     """The shared names of optimizer state. State that has none here keeps its own."""
@@ -76,8 +71,23 @@ class Training:
         self._session.deliver(self._state, state)
 
     def updated(self, weights: Sequence[Weight], untouched: Sequence[Weight] = ()) -> None:
-        """Report weights after an update. `untouched` ones count unless reported otherwise."""
+        """Report weights after an update, which ends the step.
+
+        `untouched` ones count unless they are reported otherwise.
+        """
         self._session.deliver(self._updated, weights, untouched)
+
+    def buffers(self, buffers: Sequence[Weight]) -> None:
+        """Report buffers as a call left them. They are stored if the step has an update."""
+        self._session.deliver(self._buffers, buffers)
+
+    def held(self) -> None:
+        """Report that an optimizer only gathered gradients, so the step goes on."""
+        self._session.deliver(lambda: setattr(self._tape.step, "held", True))
+
+    def unseen_gradient_function(self) -> None:
+        """Report that a gradient function is running which was built before the hooks were."""
+        self._session.deliver(self._tape.note_unseen_gradient_function)
 
     def _begin_backward(self, loss: Sequence[Leaf]) -> None:
         tape = self._tape
@@ -98,7 +108,7 @@ class Training:
     def _accumulated(self, gradients: Sequence[Weight]) -> None:
         step = self._tape.step
         if not step.losses:
-            self._tape.note(UNSEEN_GRADIENT_FUNCTION)
+            self._tape.note_unseen_gradient_function()
         # Only the first report of each counts: a later one may have been clipped.
         fresh = [g for g in gradients if not step.count("accumulated", g.root, g.name)]
         if step.losses != 1:
@@ -109,7 +119,8 @@ class Training:
 
     def _optimized(self, optimizer: str, parameters: list[str], settings: Sequence[Leaf]) -> None:
         tape = self._tape
-        tape.step.updated = True
+        tape.step.updated = tape.step.awaits_weights = True
+        tape.step.held = False
         if tape.wants(Stage.OPTIMIZER):
             values = simple_settings({leaf.slot: self._plain(leaf.value) for leaf in settings})
             run = OptimizerRun(
@@ -130,10 +141,22 @@ class Training:
                 tape.add(name, Stage.OPTIMIZER, snapshot, role=Role.STATE, **about)
 
     def _updated(self, weights: Sequence[Weight], untouched: Sequence[Weight]) -> None:
+        step = self._tape.step
+        if step.held:
+            return
+        step.updated, step.awaits_weights = True, False
         self._supersede(Stage.UPDATES, weights)
-        known = self._tape.step.latest
-        rest = [w for w in untouched if (Stage.UPDATES, w.root, w.name) not in known]
+        rest = [w for w in untouched if (Stage.UPDATES, w.root, w.name) not in step.latest]
         self._supersede(Stage.UPDATES, rest)
+        for (root, name), snapshot in step.buffers.items():
+            about = {"root": root, "path": name, "role": Role.BUFFER}
+            self._tape.supersede(name, Stage.UPDATES, snapshot, **about)
+
+    def _buffers(self, buffers: Iterable[Weight]) -> None:
+        tape = self._tape
+        for buffer in buffers if tape.wants(Stage.UPDATES) and not tape.backward_passes else ():
+            if tape.options.keeps_path(buffer.name) and (snapshot := tape.snapshot(buffer.value)):
+                tape.step.buffers[buffer.root, buffer.name] = snapshot.kept()
 
     def _supersede(self, stage: Stage, weights: Iterable[Weight]) -> None:
         tape = self._tape

@@ -1,0 +1,13 @@
+"""The JAX recorder, for Flax linen, Flax NNX, Equinox and optax."""
+
+from tracediff.capture.recorder import Recorder
+
+RECORDER = Recorder(
+    hooks={
+        "jax": "tracediff_jax.hooks:install",
+        "flax.linen": "tracediff_jax.linen_modules:install",
+        "flax.nnx": "tracediff_jax.nnx_modules:install",
+        "equinox": "tracediff_jax.equinox_modules:install",
+        "optax": "tracediff_jax.optimizers:install",
+    }
+)

@@ -1,0 +1,102 @@
+"""Records every call of a flax.linen.Module."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from flax import linen
+
+from tracediff.capture.calls import Place
+from tracediff.capture.leaves import Weight
+from tracediff.capture.recorder import Modules
+from tracediff.capture.session import Session
+from tracediff.text import dotted
+from tracediff.trace.model import Role
+from tracediff_jax.gradients import check_for_unseen_gradient
+from tracediff_jax.randomness import disable_attention_dropout
+from tracediff_jax.trees import arrays_in
+
+_NOT_WEIGHTS = ("cache", "intermediates", "perturbations")
+
+
+class LinenModules(Modules):
+    """A linen module knows its own path, and its weights are in its scope: see `_weights`."""
+
+    immutable = True
+
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, linen.Module)
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        return ()
+
+    def weights(self, module: Any) -> Iterable[tuple[str, Any, Role]]:
+        return ()
+
+    def attributes(self, module: Any) -> Mapping[str, Any]:
+        return {name: value for name, value in vars(module).items() if name != "name"}
+
+
+def install(session: Session) -> None:
+    kind, calls = LinenModules(), session.calls
+
+    def intercept(forward: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module, caller = context.module, calls.innermost
+        if context.method_name != "__call__" or not session.is_open:
+            return forward(*args, **kwargs)
+        if session.options.no_dropout and isinstance(module, linen.Dropout):
+            forward = _identity
+        if module.scope is not None and module.is_initializing():
+            return forward(*args, **kwargs)
+        if caller is None:
+            return run_root(module, forward, args, kwargs)
+        if not kind.is_module(caller) or module.scope is None:
+            return calls.run(kind, module, forward, args, kwargs)
+        # A lifted transformation calls the module a second time, as super().__call__ does.
+        if _is_lifted(context.orig_method.func) or _path(module) == _path(caller):
+            return forward(*args, **kwargs)
+        place = Place(calls.last_root.root, _path(module), ())
+        return calls.run(kind, module, forward, args, kwargs, place)
+
+    def run_root(module: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        check_for_unseen_gradient(session)
+        model = module
+        while kind.is_module(model.parent):
+            model = model.parent
+        root = type(model).__name__
+        place = Place(root, _path(module), _weights(model, root))
+        result = calls.run(kind, module, forward, args, kwargs, place)
+        if buffers := [weight for weight in _weights(model, root) if weight.role is Role.BUFFER]:
+            session.training.buffers(buffers)
+        return result
+
+    if session.options.no_dropout:
+        disable_attention_dropout(session, linen.attention)
+    interception = linen.intercept_methods(intercept)
+    interception.__enter__()
+    session.patches.on_undo(lambda: interception.__exit__(None, None, None))
+
+
+def _path(module: Any) -> str:
+    return "" if module.scope is None else dotted(*module.path)
+
+
+def _weights(model: Any, root: str) -> list[Weight]:
+    collections = {} if model.scope is None else model.variables
+    return [
+        Weight(root, dotted(_path(model), leaf.slot), leaf.value, _role(collection))
+        for collection, tree in collections.items()
+        if collection not in _NOT_WEIGHTS
+        for leaf in arrays_in(tree)
+    ]
+
+
+def _role(collection: str) -> Role:
+    return Role.PARAMETER if collection == "params" else Role.BUFFER
+
+
+def _is_lifted(method: Any) -> bool:
+    return bool(getattr(method, "__globals__", {}).get("__name__") == "flax.linen.transforms")
+
+
+def _identity(inputs: Any, *_: Any, **__: Any) -> Any:
+    return inputs

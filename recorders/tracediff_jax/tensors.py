@@ -1,0 +1,78 @@
+"""JAX's arrays, copied to the host bit for bit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.capture.session import Session
+from tracediff.trace.dtypes import HostTensor
+from tracediff_jax.callbacks import is_traced, is_tracing, when_computed
+from tracediff_jax.trees import is_array
+
+_FUSION_NOTE = (
+    "the program ran compiled by XLA; recording keeps tensors that the compiler would have "
+    "fused away, which can change rounding"
+)
+
+
+class JaxTensors(Tensors):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, jax.Array) and is_array(value)
+
+    def dtype(self, tensor: Any) -> str:
+        return str(tensor.dtype.name)
+
+    def to_host(self, tensor: Any) -> HostTensor:
+        try:
+            return HostTensor.of(np.asarray(tensor))
+        except (RuntimeError, TypeError) as error:
+            first_line = str(error).partition("\n")[0]
+            raise UnreadableError(f"a JAX array has no bits: {first_line}") from None
+
+    def environment(self) -> Mapping[str, Any]:
+        return {
+            "jax": jax.__version__,
+            "jax_devices": sorted({device.device_kind for device in jax.local_devices()}),
+            "jax_enable_x64": jax.config.jax_enable_x64,
+            "jax_default_matmul_precision": jax.config.jax_default_matmul_precision,
+        }
+
+    def watch_gradient(self, tensor: Any, receive: Callable[[Any], None]) -> Any:
+        # A custom_vjp forbids forward mode, so it is used only under a recorded gradient.
+        differentiated = self._session.functional.depth and is_traced(tensor)
+        if not (differentiated and jnp.issubdtype(tensor.dtype, jnp.inexact)):
+            return None
+
+        def backward(_: None, gradient: Any) -> tuple[Any]:
+            receive(gradient)
+            return (gradient,)
+
+        identity = jax.custom_vjp(lambda value: value)
+        identity.defvjp(lambda value: (value, None), backward)
+        return identity(tensor)
+
+    def random_state(self) -> object:
+        return None  # JAX has none. See `hook_draws`.
+
+    def defer(self, action: Callable[[Sequence[Any]], None], values: Sequence[Any]) -> bool:
+        jax.effects_barrier()
+        if not is_tracing():
+            return False
+        is_compiled = False
+
+        def run(computed: Sequence[Any]) -> None:
+            if is_compiled:
+                self._session.note(_FUSION_NOTE)
+            action(computed)
+
+        when_computed(run, values)
+        # Under grad or vmap alone, the action has run by now.
+        is_compiled = True
+        return True
