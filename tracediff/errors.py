@@ -22,6 +22,7 @@ class DamagedTraceError(TracediffError):
 def unknown(kind: str, given: object, choices: Iterable[str]) -> TracediffError:
     """The error for a misspelt name, with the nearest valid one."""
     valid = list(choices)
-    nearest = get_close_matches(str(given).lower(), valid, n=1)
+    spellings = {name.lower(): name for name in valid}
+    nearest = [spellings[name] for name in get_close_matches(str(given).lower(), spellings, n=1)]
     way_out = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(valid)}."
     return TracediffError(f"unknown {kind} {given!r}. {way_out}")

@@ -26,7 +26,7 @@ def dotted(*parts: object) -> str:
 
 def byte_size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
+        if count < 999.5:  # Anything larger would round to 1e+03.
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"

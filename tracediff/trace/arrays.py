@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from tracediff.errors import DamagedTraceError
+from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.trace.dtypes import OPAQUE_ITEM_SIZES, Array, dtype_named
 from tracediff.trace.mapped import map_array
 
@@ -43,6 +43,16 @@ def folder_name(rank: int, number: int, name: str) -> str:
 def write_group(folder: Path, attributes: Mapping[str, Any]) -> None:
     metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
     (folder / METADATA).write_text(json.dumps(metadata))
+
+
+def recorded_format(folder: Path) -> int | None:
+    """The format version in a trace's group. None for a folder that tracediff did not write."""
+    path = folder / METADATA
+    try:
+        metadata = json.loads(path.read_bytes()) if path.is_file() else {}
+        return int(metadata["attributes"]["tracediff"]["format"])
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
 
 
 def write_array(folder: Path, bits: Array, attributes: Mapping[str, Any]) -> str:
@@ -80,29 +90,32 @@ class Chunk:
     checksum: str
 
     def bits(self) -> Array:
-        return map_array(self.trace / self.key, self._stored_type(), self.shape)
+        path = self.trace / self.key
+        try:
+            return map_array(path, self._stored_type(path), self.shape)
+        except OSError as error:
+            raise self._unreadable(error) from None
 
     def verify(self) -> None:
-        self._stored_type()
-        digest = xxh3_128()
-        if math.prod(self.shape):
-            with (self.trace / self.key).open("rb", buffering=0) as file:
-                while block := file.read(_READ_SIZE):
-                    digest.update(block)
+        path, digest = self.trace / self.key, xxh3_128()
+        try:
+            self._stored_type(path)
+            if math.prod(self.shape):
+                with path.open("rb", buffering=0) as file:
+                    while block := file.read(_READ_SIZE):
+                        digest.update(block)
+        except OSError as error:
+            raise self._unreadable(error) from None
         if digest.hexdigest() != self.checksum:
             raise self._damage("fails its checksum")
 
-    def _stored_type(self) -> np.dtype[Any]:
+    def _stored_type(self, path: Path) -> np.dtype[Any]:
         """The type of the bits, once the file is known to be the right size for them."""
         count = math.prod(self.shape)
         stored_as = dtype_named(self.dtype).stored_as
         if not count:
             return np.dtype(stored_as or "u1")
-        path = self.trace / self.key
-        try:
-            status = path.lstat()
-        except OSError:
-            raise self._damage("is missing") from None
+        status = path.lstat()
         if not stat.S_ISREG(status.st_mode) or path.parent.is_symlink():
             raise self._damage("is a link or a device, not a plain file")
         types = [stored_as] if stored_as else [f"u{size}" for size in OPAQUE_ITEM_SIZES]
@@ -110,6 +123,13 @@ class Chunk:
             if stored.itemsize * count == status.st_size:
                 return stored
         raise self._damage(f"has {status.st_size:,} bytes, which does not fit shape {self.shape}")
+
+    def _unreadable(self, error: OSError) -> TracediffError:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return self._damage("is missing")
+        return TracediffError(
+            f"cannot read {self.name!r} from {self.trace / self.key}: {error.strerror}."
+        )
 
     def _damage(self, problem: str) -> DamagedTraceError:
         return DamagedTraceError(self.trace, f"the data of {self.name!r} ({self.key}) {problem}")

@@ -1,11 +1,15 @@
 """Claims the path of a new trace without losing what was there."""
 
+import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 from tracediff.errors import TracediffError
+from tracediff.trace.arrays import METADATA, recorded_format
+from tracediff.trace.journal import INDEX_FOLDER, is_journal
 from tracediff.trace.locks import is_locked
 from tracediff.trace.reader import journals
 from tracediff.trace.writer import TraceWriter
@@ -20,28 +24,45 @@ class Destination:
     def complete(self) -> None:
         self.writer.close()
         if self.previous:
-            shutil.rmtree(self.previous)
+            # The recording has succeeded, even if the old trace cannot be deleted.
+            shutil.rmtree(self.previous, ignore_errors=True)
 
     def abandon(self) -> None:
         """Remove the new trace, and put back the one that it would have replaced."""
-        self.writer.close("abandoned")
+        with suppress(OSError):  # A full disk must not keep the old trace from its place.
+            self.writer.close("abandoned")
         shutil.rmtree(self.writer.folder)
         if self.previous:
             self.previous.rename(self.writer.folder)
 
 
 def claim(path: Path, *, force: bool) -> Destination:
-    # Resolved now, because the recorded program may change its working directory.
-    folder = path.resolve()
     try:
-        previous = _set_aside(path, force) if _is_occupied(folder) else None
-        return Destination(TraceWriter(folder), previous)
+        # Resolved now, because the recorded program may change its working directory.
+        folder = Path(os.path.realpath(path))
+        if folder.is_symlink():
+            raise TracediffError(f"{path} is a link that leads to itself. Choose another path.")
+        return _begin(folder, _set_aside(path, force) if _is_occupied(folder) else None)
     except FileExistsError:
         raise _busy(path) from None
     except OSError as error:
         raise TracediffError(
             f"cannot write a trace at {path}: {error.strerror}. Choose another path."
         ) from None
+
+
+def _begin(folder: Path, previous: Path | None) -> Destination:
+    try:
+        return Destination(TraceWriter(folder), previous)
+    except FileExistsError:
+        raise  # What is there now belongs to another recording.
+    except OSError:
+        shutil.rmtree(folder / INDEX_FOLDER, ignore_errors=True)
+        with suppress(OSError):
+            (folder / METADATA).unlink()
+        if previous:
+            previous.replace(folder)
+        raise
 
 
 def _is_occupied(folder: Path) -> bool:
@@ -51,7 +72,7 @@ def _is_occupied(folder: Path) -> bool:
 def _set_aside(path: Path, force: bool) -> Path:
     folder = path.resolve()
     parts = journals(folder)
-    if not parts:
+    if recorded_format(folder) is None and not any(map(is_journal, parts)):
         raise TracediffError(
             f"{path} exists and is not a trace, so it is never replaced. Choose another path."
         )

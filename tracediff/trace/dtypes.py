@@ -95,4 +95,5 @@ def as_values(bits: Array, dtype: str) -> Array:
         return bits
     import ml_dtypes  # Slow to import, and not needed for float32 traces.
 
-    return bits.view(getattr(ml_dtypes, dtype))
+    values: Array = bits.view(getattr(ml_dtypes, dtype))
+    return values

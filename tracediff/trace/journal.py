@@ -23,17 +23,34 @@ def journal_path(trace: Path, rank: int) -> Path:
     return trace / INDEX_FOLDER / JOURNAL_PATTERN.replace("*", str(rank))
 
 
+def is_journal(path: Path) -> bool:
+    """Whether a file begins as a journal does, and is not just named like one."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(_PREFIX_LENGTH).startswith(_PREFIX.partition(b"%")[0])
+
+
 class JournalWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._check = 0
+        self._end = 0
 
     def append(self, kind: str, record: Mapping[str, Any]) -> None:
-        line = json.dumps({kind: record}, separators=(",", ":"), allow_nan=False)
-        body = line.removeprefix("{").encode()
-        self._check = xxh3_64_intdigest(body, self._check)
-        self._file.write(_PREFIX % self._check + body + b"\n")
-        self._file.flush()
+        """Write a whole line or, if the disk fills, none. The file must be unbuffered."""
+        text = json.dumps({kind: record}, separators=(",", ":"), allow_nan=False)
+        body = text.removeprefix("{").encode()
+        check = xxh3_64_intdigest(body, self._check)
+        line = rest = _PREFIX % check + body + b"\n"
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except BaseException:
+            # A later line after half of this one would read as damage.
+            self._file.truncate(self._file.seek(self._end))
+            raise
+        self._check, self._end = check, self._end + len(line)
 
 
 def read_journal(file: BinaryIO) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -10,6 +10,8 @@ if sys.platform == "win32":
 
     def hold_lock(file: BinaryIO) -> None: ...
 
+    def release_lock(file: BinaryIO) -> None: ...
+
     def is_locked(path: Path) -> bool:
         return False
 
@@ -19,6 +21,11 @@ else:
     def hold_lock(file: BinaryIO) -> None:
         with suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(file, fcntl.LOCK_EX)
+
+    def release_lock(file: BinaryIO) -> None:
+        # Closing is not enough: a forked data loader shares the lock, and may live on.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
 
     def is_locked(path: Path) -> bool:
         with path.open("rb") as file:

@@ -9,6 +9,9 @@ import numpy as np
 
 from tracediff.trace.dtypes import Array
 
+# A mapping costs more than a short read, and holds a file descriptor for as long as it lives.
+_SMALLEST_MAPPING = 1 << 16
+
 
 def map_array(
     path: Path,
@@ -17,9 +20,13 @@ def map_array(
     offset: int = 0,
     order: Literal["C", "F"] = "C",
 ) -> Array:
-    if not math.prod(shape):
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
         return np.empty(shape, dtype)
-    with path.open("rb") as file:
+    with path.open("rb", buffering=0) as file:
+        if size < _SMALLEST_MAPPING:
+            file.seek(offset)
+            return np.ndarray(shape, dtype, buffer=file.read(size), order=order)
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return np.ndarray(shape, dtype, buffer=mapping, offset=offset, order=order)
 

@@ -1,5 +1,6 @@
 """Reads a trace's journals. A trace may come from anyone, so every field is checked."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +8,20 @@ from typing import Any
 
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.trace.arrays import CHUNK_KEY, Chunk
-from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JOURNAL_PATTERN, read_journal
+from tracediff.trace.journal import (
+    FORMAT_VERSION,
+    INDEX_FOLDER,
+    JOURNAL_PATTERN,
+    journal_path,
+    read_journal,
+)
 from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
 from tracediff.trace.stages import Stage
 
 _IDS_PER_RANK = 1 << 40
 _IDS = ("id", "call", "parent", "origin", "replaces")
+_MOST_AXES = 64
+_MOST_ELEMENTS = 1 << 56
 _NONE = type(None)
 _SHARED = {"step": int, "root": str, "path": str, "occurrence": int, "id": int}
 _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
@@ -36,8 +45,18 @@ def journals(folder: Path) -> list[Path]:
     return sorted((folder / INDEX_FOLDER).glob(JOURNAL_PATTERN))
 
 
+def check_format(folder: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise TracediffError(
+            f"{folder} is in trace format {version}, and this tracediff reads up to "
+            f"format {FORMAT_VERSION}. Upgrade tracediff to open it."
+        )
+
+
 def read_trace(folder: Path) -> Trace:
-    parts = sorted((_read_part(folder, path) for path in journals(folder)), key=lambda p: p.rank)
+    # Absolute, because tensors are read later, maybe from another working directory.
+    home = folder.absolute()
+    parts = sorted((_read_part(home, path) for path in journals(home)), key=lambda p: p.rank)
     endings = [part.ending for part in parts if part.ending]
     if (present := len({part.rank for part in parts})) < (ranks := max(p.ranks for p in parts)):
         endings.append(f"it holds {present} of its {ranks} ranks")
@@ -58,6 +77,9 @@ class _Part:
     """What one rank's journal has said so far."""
 
     folder: Path
+    journal: Path
+    begun: bool = False
+    ended: bool = False
     rank: int = 0
     ranks: int = 1
     ending: str = "the recording was killed, is still running, or was copied in part"
@@ -68,14 +90,15 @@ class _Part:
     environment: dict[str, Any] = field(default_factory=dict)
 
     def apply(self, kind: str, record: dict[str, Any]) -> None:
+        if self.ended or self.begun == (kind == "begin"):
+            raise ValueError(f"a record of kind {kind!r} is out of place")
         if kind == "environment":
             self.environment |= record
             return
         known = self._known_fields(kind, record)
         match kind:
             case "begin":
-                self._check_version(known["format"])
-                self.rank, self.ranks = known["rank"], known["ranks"]
+                self._begin(known)
             case "call":
                 self._check_call(known["parent"])
                 if known["id"] in self.calls:
@@ -83,15 +106,27 @@ class _Part:
                 self.calls[known["id"]] = Call(rank=self.rank, **known)
             case "entry":
                 self._check_call(known.get("call"))
+                if known["id"] in self.entries:
+                    raise ValueError("two entries share an id")
                 self.entries[known["id"]] = self._entry(known)
             case "withdraw":
-                del self.entries[known["id"]]
+                if self.entries.pop(known["id"], None) is None:
+                    raise ValueError("an entry is withdrawn that was never added")
             case "optimizer":
+                if not all(isinstance(name, str) for name in known.get("parameters", ())):
+                    raise ValueError("an optimizer's parameters are not names")
                 self.optimizer_runs.append(OptimizerRun(rank=self.rank, **known))
             case "note":
                 self.notes.append(known["text"])
             case "end":
+                self.ended = True
                 self.ending = "" if known["complete"] else known["reason"] or "it was stopped"
+
+    def _begin(self, known: Mapping[str, Any]) -> None:
+        check_format(self.folder, known["format"])
+        self.begun, self.rank, self.ranks = True, known["rank"], known["ranks"]
+        if self.journal != journal_path(self.folder, self.rank) or self.rank >= self.ranks:
+            raise ValueError(f"the records are those of rank {self.rank} of {self.ranks}")
 
     def _known_fields(self, kind: str, record: Mapping[str, Any]) -> dict[str, Any]:
         """The fields that this version knows, with ids made unique across ranks."""
@@ -99,14 +134,16 @@ class _Part:
         known = {key: value for key, value in record.items() if key in types}
         for key, value in known.items():
             if not isinstance(value, types[key]):
-                raise ValueError(f"the {key} of a {kind} record is of the wrong type")
+                raise ValueError(f"the {key} of one {kind} record is of the wrong type")
+            if isinstance(value, int) and not 0 <= value < _IDS_PER_RANK:
+                raise ValueError(f"the {key} of one {kind} record is out of range")
             if key in _IDS and value is not None:
                 known[key] += self.rank * _IDS_PER_RANK
         return known
 
     def _entry(self, known: dict[str, Any]) -> Entry:
         name, shape = known["name"], tuple(known["shape"])
-        if not all(isinstance(size, int) and size >= 0 for size in shape):
+        if not _is_possible(shape):
             raise ValueError(f"{name!r} has an impossible shape")
         data = None
         if (key := known.pop("chunk", None)) is not None:
@@ -120,16 +157,16 @@ class _Part:
         if call is not None and call not in self.calls:
             raise ValueError("a record names a call that has not begun")
 
-    def _check_version(self, version: int) -> None:
-        if version > FORMAT_VERSION:
-            raise TracediffError(
-                f"{self.folder} is in trace format {version}, and this tracediff reads up to "
-                f"format {FORMAT_VERSION}. Upgrade tracediff to open it."
-            )
+
+def _is_possible(shape: tuple[Any, ...]) -> bool:
+    """Whether NumPy can make an array of this shape, which it checks even for an empty one."""
+    if len(shape) > _MOST_AXES or not all(type(size) is int and size >= 0 for size in shape):
+        return False
+    return bool(math.prod(filter(None, shape)) <= _MOST_ELEMENTS)
 
 
 def _read_part(folder: Path, journal: Path) -> _Part:
-    part = _Part(folder)
+    part = _Part(folder, journal)
     try:
         if journal.is_symlink() or journal.parent.is_symlink() or not journal.is_file():
             raise ValueError("it is a link or a device, not a plain file")
@@ -137,7 +174,8 @@ def _read_part(folder: Path, journal: Path) -> _Part:
             for kind, record in read_journal(file):
                 part.apply(kind, record)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise DamagedTraceError(folder, f"in {INDEX_FOLDER}/{journal.name}, {error}") from None
+        problem = f"a record lacks its {error}" if isinstance(error, KeyError) else error
+        raise DamagedTraceError(folder, f"in {INDEX_FOLDER}/{journal.name}, {problem}") from None
     except OSError as error:
         raise TracediffError(f"cannot read {journal}: {error.strerror}.") from None
     return part

@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from tracediff.trace import arrays
 from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JournalWriter, journal_path
-from tracediff.trace.locks import hold_lock
+from tracediff.trace.locks import hold_lock, release_lock
 from tracediff.trace.model import Call, Entry, OptimizerRun
 
 
@@ -20,7 +21,7 @@ class TraceWriter:
     def __init__(self, folder: Path, *, rank: int = 0, ranks: int = 1) -> None:
         """Begin writing into `folder`. Raises FileExistsError if this rank's part is taken."""
         (folder / INDEX_FOLDER).mkdir(parents=True, exist_ok=True)
-        self._file = journal_path(folder, rank).open("xb")
+        self._file = journal_path(folder, rank).open("xb", buffering=0)
         hold_lock(self._file)
         self.folder = folder
         self.entry_count = 0
@@ -29,11 +30,13 @@ class TraceWriter:
         self._call_count = 0
         self._chunks: dict[str, str] = {}
         self._users: Counter[str] = Counter()
-        arrays.write_group(folder, {"tracediff": {"format": FORMAT_VERSION}})
-        # Zarr warns about strange files in a group, but not about those inside an array.
-        arrays.write_array(folder / INDEX_FOLDER, np.array(FORMAT_VERSION, np.uint8), {})
+        self._folder_numbers = count()
         self._journal = JournalWriter(self._file)
-        self._journal.append("begin", {"format": FORMAT_VERSION, "rank": rank, "ranks": ranks})
+        try:
+            self._begin(ranks)
+        except BaseException:
+            self._file.close()
+            raise
 
     def add_entry(
         self, tensor: HostTensor | None, digest: str | None = None, **about: Any
@@ -80,9 +83,18 @@ class TraceWriter:
         """End the trace: complete, unless a `failure` says why not."""
         with self._file:
             self._journal.append("end", {"complete": failure is None, "reason": failure or ""})
+            release_lock(self._file)
+
+    def _begin(self, ranks: int) -> None:
+        begin = {"format": FORMAT_VERSION, "rank": self._rank, "ranks": ranks}
+        self._journal.append("begin", begin)
+        arrays.write_group(self.folder, {"tracediff": {"format": FORMAT_VERSION}})
+        # Zarr warns about strange files in a group, but not about those inside an array.
+        arrays.write_array(self.folder / INDEX_FOLDER, np.array(FORMAT_VERSION, np.uint8), {})
 
     def _write_array(self, tensor: HostTensor, about: Mapping[str, Any]) -> str:
-        folder = self.folder / arrays.folder_name(self._rank, self.entry_count, about["name"])
+        number = next(self._folder_numbers)
+        folder = self.folder / arrays.folder_name(self._rank, number, about["name"])
         attributes = {key: about[key] for key in ("name", "stage", "step")}
         folder.mkdir()
         try:

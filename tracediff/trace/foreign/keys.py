@@ -11,13 +11,16 @@ _WORDS = {
     Stage.GRADIENTS: "gradients?|grads?",
     Stage.UPDATES: "^updates",
     Stage.PARAMETERS: (
-        "parameters?|params?|weights?|bias(es)?|kernel|embedding$|scales?$|running_(mean|var)"
-        "|num_batches_tracked"
+        "parameters?|params?|weight|(?<!attn_)(?<!attention_)weights|bias(es)?|kernel|embedding$"
+        "|scales?$|running_(mean|var)|num_batches_tracked"
     ),
     Stage.LOSS: "loss(es)?|history",
     Stage.LOGITS: "logits?|predictions?|^outputs?$",
-    Stage.INPUTS: "^inputs?|input_ids|attention_mask|token_type_ids|pixel_values|labels|targets",
-    Stage.ACTIVATIONS: "activations?|hidden(_states?)?|outputs?$",
+    Stage.INPUTS: (
+        "^inputs?(?!_(layer_?)?norm)|input_ids|attention_mask|token_type_ids|pixel_values|labels"
+        "|targets"
+    ),
+    Stage.ACTIVATIONS: "activations?|hidden(_states?)?|outputs?$|(attn|attention)_weights",
 }
 _PATTERNS = {stage: re.compile(rf"(?<![a-z])({words})(?![a-z])") for stage, words in _WORDS.items()}
 
@@ -30,4 +33,8 @@ def stages_of(keys: Sequence[str], *, checkpoint: bool) -> list[Stage]:
 
 
 def _stage_of(key: str) -> Stage | None:
+    # `activations/fc.bias_add` has been given its stage, whatever the rest of it says.
+    group = re.split("[/.]", key)[0]
+    if group in tuple(Stage) and "exp_avg" not in key:
+        return Stage(group)
     return next((stage for stage, pattern in _PATTERNS.items() if pattern.search(key)), None)

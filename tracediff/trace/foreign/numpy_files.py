@@ -1,71 +1,132 @@
-"""`.npy` files, folders of them, and `.npz` archives."""
+"""`.npy` files, `.npz` archives, and folders of them."""
 
+import math
+import struct
+import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
-from zipfile import ZipFile
+from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 import numpy as np
 from numpy.lib import format as npy
 
-from tracediff.errors import TracediffError
-from tracediff.trace.dtypes import Array, HostTensor
-from tracediff.trace.foreign.tensor import ForeignTensor, pickle_error
+from tracediff.trace.dtypes import Array
+from tracediff.trace.foreign.tensor import (
+    ForeignTensor,
+    is_tensor,
+    lost_type_error,
+    pickle_error,
+    reading,
+)
 from tracediff.trace.mapped import map_array
 
 # Two single files pair whatever they are called.
 _ONLY_ARRAY = "array"
+_PICKLE_MAGIC = b"\x80"
+_ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
+_ZIP_DIRECTORY_MAGIC = b"PK\1\2"
+_READ_SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Header:
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+    length: int
+
+    def mapped(self, path: Path, start: int = 0) -> Array:
+        order: Any = "F" if self.fortran else "C"
+        return map_array(path, self.dtype, self.shape, start + self.length, order)
 
 
 def read(path: Path) -> Iterable[ForeignTensor] | None:
     if path.is_dir():
-        files = sorted(file for file in path.rglob("*.npy") if not file.name.startswith("._"))
-        names = (file.relative_to(path).with_suffix("").as_posix() for file in files)
-        return list(map(_from_npy, files, names)) or None
-    if path.suffix == ".npy":
-        return [_from_npy(path, _ONLY_ARRAY)]
-    return _from_npz(path) if path.suffix == ".npz" else None
+        found = (file for file in path.rglob("*.[nN][pP][yYzZ]") if not file.is_dir())
+        # macOS leaves a `._` twin of each file on disks that are not its own.
+        files = sorted(file for file in found if not file.name.startswith("._"))
+        return [tensor for file in files for tensor in _in_folder(path, file)] if files else None
+    if path.suffix.lower() == ".npy":
+        return _from_npy(path, _ONLY_ARRAY)
+    return _from_npz(path) if path.suffix.lower() == ".npz" else None
 
 
-def _from_npy(path: Path, name: str) -> ForeignTensor:
+def _in_folder(folder: Path, file: Path) -> list[ForeignTensor]:
+    name = file.relative_to(folder).with_suffix("").as_posix()
+    with reading(file):
+        is_single = file.suffix.lower() == ".npy"
+        return list(_from_npy(file, name) if is_single else _from_npz(file, f"{name}/"))
+
+
+def _from_npy(path: Path, name: str) -> Iterator[ForeignTensor]:
     with path.open("rb") as file:
-        shape, fortran, dtype = _header(file, path, name)
-        offset = file.tell()
-
-    def load() -> Array:
-        return map_array(path, dtype, shape, offset, "F" if fortran else "C")
-
-    return ForeignTensor(path, name, dtype.name, shape, load)
+        header = _header(file, path.stat().st_size, path, name)
+    if header is not None:
+        load = partial(header.mapped, path)
+        yield ForeignTensor(path, name, header.dtype.name, header.shape, load)
 
 
-def _from_npz(path: Path) -> Iterator[ForeignTensor]:
-    with ZipFile(path) as archive:
-        for member in archive.namelist():
-            name = member.removesuffix(".npy")
-            if member.endswith(".pkl"):
-                raise pickle_error(path)
-            with archive.open(member) as file:
-                shape, _, dtype = _header(file, path, name)
-            if dtype.kind not in "SU":  # Text is a dump's own description, not a tensor.
-                yield ForeignTensor(path, name, dtype.name, shape, partial(_member, path, member))
+def _from_npz(path: Path, prefix: str = "") -> Iterator[ForeignTensor]:
+    # Open for as long as its tensors live: opening it again would read its whole directory again.
+    archive = ZipFile(path)
+    if any(member.endswith(".pkl") for member in archive.namelist()):
+        raise pickle_error(path)
+    for member in archive.infolist():
+        # A damaged length makes the library take the next members for this one's comment.
+        if _ZIP_DIRECTORY_MAGIC in member.comment:
+            raise ValueError("its list of members is damaged")
+        name = prefix + member.filename.removesuffix(".npy")
+        with reading(path, name), archive.open(member) as file:
+            is_array = member.filename.endswith(".npy") and "__MACOSX/" not in member.filename
+            header = _header(file, member.file_size, path, name) if is_array else None
+        if header is None:
+            continue
+        about = path, name, header.dtype.name, header.shape
+        if member.compress_type == ZIP_STORED:
+            load = partial(_stored, path, member, header)
+            yield ForeignTensor(*about, load, partial(_check_crc, archive, member))
+        else:
+            yield ForeignTensor(*about, partial(_inflated, archive, member))
 
 
-def _member(path: Path, member: str) -> Array:
-    with ZipFile(path) as archive, archive.open(member) as file:
-        return HostTensor.of(npy.read_array(file, allow_pickle=False)).bits
+def _stored(path: Path, member: ZipInfo, header: _Header) -> Array:
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        names_length = sum(_ZIP_MEMBER_HEADER.unpack(file.read(_ZIP_MEMBER_HEADER.size)))
+        return header.mapped(path, file.tell() + names_length)
 
 
-def _header(file: IO[bytes], path: Path, name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _check_crc(archive: ZipFile, member: ZipInfo) -> None:
+    with archive.open(member) as file:
+        while file.read(_READ_SIZE):  # The library tests the checksum at the member's end.
+            pass
+
+
+def _inflated(archive: ZipFile, member: ZipInfo) -> Array:
+    with archive.open(member) as file:
+        return npy.read_array(file, allow_pickle=False)
+
+
+def _header(file: IO[bytes], size: int, path: Path, name: str) -> _Header | None:
+    """The header of a file of `size` bytes. None where it holds text."""
+    if file.read(1) == _PICKLE_MAGIC:
+        raise pickle_error(path, name)
+    file.seek(0)
     first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-    shape, fortran, dtype = read_header(file)
-    if dtype.hasobject:
-        raise pickle_error(path, name)
-    if dtype.kind == "V":
-        raise TracediffError(
-            f"{name!r} in {path} has the type V{dtype.itemsize}: NumPy saved its bytes and lost "
-            "their meaning, as it does for bfloat16 and float8. Save it as safetensors, or "
-            "convert it with `.astype(np.float32)` before saving."
-        )
-    return shape, fortran, dtype
+    try:
+        with warnings.catch_warnings(action="ignore"):  # About headers that Python 2 wrote.
+            header = _Header(*read_header(file), file.tell())
+    except ValueError as error:
+        if "'<f1'" in str(error):  # NumPy writes this for float8_e5m2, and cannot read it.
+            raise lost_type_error(path, name, "f1") from None
+        raise
+    if not is_tensor(header.dtype, path, name):
+        return None
+    needed = header.length + math.prod(header.shape) * header.dtype.itemsize
+    if size != needed or min(header.shape, default=0) < 0:
+        raise ValueError(f"it has {size:,} bytes, which does not fit shape {header.shape}")
+    return header

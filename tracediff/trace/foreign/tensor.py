@@ -1,13 +1,15 @@
 """A tensor in a file that tracediff did not write."""
 
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile
+from typing import Any
+
+import numpy as np
 
 from tracediff.errors import TracediffError
-from tracediff.trace.dtypes import Array
+from tracediff.trace.dtypes import Array, HostTensor
 
 
 @dataclass(frozen=True)
@@ -17,31 +19,71 @@ class ForeignTensor:
     dtype: str
     shape: tuple[int, ...]
     load: Callable[[], Array]
+    check: Callable[[], None] | None = None
+    """Tests the file's own checksum, where it has one that `load` does not test."""
 
     def bits(self) -> Array:
-        try:
-            return self.load()
-        except (
-            OSError,
-            ValueError,
-            TypeError,
-            EOFError,
-            RuntimeError,
-            BadZipFile,
-            zlib.error,
-        ) as e:
-            raise TracediffError(
-                f"cannot read {self.name!r} from {self.file}: {e}. Copy or save it again."
-            ) from None
+        with reading(self.file, self.name):
+            return HostTensor.of(self.load()).bits
 
     def verify(self) -> None:
-        """These formats have no checksums, or check their own while they are read."""
+        if self.check is not None:
+            with reading(self.file, self.name):
+                self.check()
+
+
+@contextmanager
+def reading(file: Path, name: str = "") -> Iterator[None]:
+    """Report a failure as bad input. Given damaged bytes, the libraries raise almost any error."""
+    try:
+        yield
+    except TracediffError:
+        raise
+    except Exception as error:
+        reason = str(getattr(error, "strerror", None) or error) or "it is cut short"
+        raise TracediffError(
+            f"cannot read {_place(file, name)}: {reason.rstrip('.')}. Copy or save it again."
+        ) from None
+
+
+def is_tensor(dtype: np.dtype[Any], file: Path, name: str) -> bool:
+    """False for text, which is a dump's own description. Refuses what cannot be compared."""
+    if dtype.hasobject and dtype.kind != "T":
+        raise pickle_error(file, name)
+    if dtype.kind in "SUT":
+        return False
+    if dtype.names:
+        raise TracediffError(
+            f"{_place(file, name)} is a structured array. Save each field as an array of its own."
+        )
+    if dtype.kind == "V":
+        raise lost_type_error(file, name, f"V{dtype.itemsize}")
+    try:
+        HostTensor.of(np.empty(0, dtype))
+    except TypeError:
+        raise TracediffError(
+            f"{_place(file, name)} has the type {dtype}, whose bits differ between machines. "
+            "Convert it to float64 or complex128 before saving."
+        ) from None
+    return True
+
+
+def lost_type_error(file: Path, name: str, saved_as: str) -> TracediffError:
+    return TracediffError(
+        f"{_place(file, name)} has the type {saved_as}: NumPy saved its bytes and lost their "
+        "meaning, as it does for bfloat16 and float8. Save it as safetensors, or convert it with "
+        "`.astype(np.float32)` before saving."
+    )
 
 
 def pickle_error(file: Path, name: str = "") -> TracediffError:
-    what = f"{name!r} in {file}" if name else str(file)
     return TracediffError(
-        f"{what} is pickled, and loading a pickle can run any code. Where you trust it, load it "
-        "yourself and save plain arrays: `safetensors.torch.save_file(torch.load(FILE), OUT)`, or "
-        "`np.savez(OUT, **arrays)` with one array for each key."
+        f"{_place(file, name)} is pickled, and loading a pickle can run any code. Where you trust "
+        "it, load it yourself and save plain arrays: "
+        "`safetensors.torch.save_file(torch.load(FILE), OUT)`, or `np.savez(OUT, **arrays)` with "
+        "one array for each key."
     )
+
+
+def _place(file: Path, name: str) -> str:
+    return f"{name!r} in {file}" if name else str(file)
