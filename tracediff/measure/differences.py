@@ -1,19 +1,32 @@
-"""The absolute difference of two blocks, exact for integers and safe at any magnitude."""
-
-import math
-import sys
+"""How two blocks differ, element by element: exact for integers and safe at any magnitude."""
 
 import numpy as np
 
 from tracediff.trace.dtypes import Array, DType
 
+# Any 64-bit integer that is a multiple of this is exactly a float64.
+_EXACT_STEP = 1 << 11
 
-def widened(block: Array, dtype: DType) -> Array:
-    if dtype.kind == "complex":
-        return block.astype(np.complex128)
+
+def plain(block: Array, dtype: DType) -> Array:
+    """The same values in a type that NumPy itself computes with quickly."""
+    if dtype.name == "bfloat16":  # The upper half of a float32; a shift is faster than the cast.
+        bits = block.view(np.uint16).astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
     if dtype.kind == "float" and block.itemsize < 4:
-        block = block.astype(np.float32)  # ml_dtypes converts to this type much faster.
-    return block.astype(np.float64)
+        return block.astype(np.float32)
+    if dtype.kind == "integer" and dtype.stored_as != dtype.name:
+        return block.astype(np.int8)
+    return block
+
+
+def count_unequal_bits(a: Array, b: Array, keep: Array | None) -> int:
+    words = f"u{min(a.itemsize, 8)}"
+    unequal = np.ascontiguousarray(a).view(words) != np.ascontiguousarray(b).view(words)
+    if a.itemsize > 8:
+        unequal = unequal.reshape(*a.shape, -1).any(axis=-1)
+    return int(np.count_nonzero(unequal if keep is None else unequal & keep))
 
 
 def integer_differences(reference: Array, candidate: Array) -> Array:
@@ -31,21 +44,15 @@ def integer_differences(reference: Array, candidate: Array) -> Array:
     return differences
 
 
-def float_differences(reference: Array, candidate: Array) -> Array:
-    """|candidate - reference| of finite values. One too large for a float is the largest float."""
-    differences: Array = np.abs(candidate - reference)
-    return np.minimum(differences, sys.float_info.max, out=differences)
+def mixed_differences(integers: Array, floats: Array, out: Array) -> Array:
+    """|integers - floats|, taking each integer in two parts that a float holds exactly."""
+    wide = integers if integers.itemsize == 8 else integers.astype(np.int64)
+    low = np.fmod(wide, _EXACT_STEP)
+    np.abs((wide - low) - floats + low, out=out)
+    return out
 
 
-def lost_in_conversion(integers: Array, floats: Array) -> Array:
-    """How far each integer is from the float that it was converted to."""
-    lost = np.zeros(floats.shape)
-    for index in np.flatnonzero(np.abs(floats) >= 2**53):
-        lost[index] = abs(int(integers[index]) - int(floats[index].real))
-    return lost
-
-
-def safe_scale(values: Array) -> float:
-    """A power of two that brings the largest value near 1, so squares neither overflow nor hide."""
-    largest = min(float(np.abs(values).max()), sys.float_info.max)
-    return math.ldexp(1.0, max(math.frexp(largest)[1] - 1, -1022)) if largest else 1.0
+def float_differences(reference: Array, candidate: Array, out: Array) -> Array:
+    is_real = reference.dtype == candidate.dtype == out.dtype
+    np.abs(np.subtract(candidate, reference, out=out if is_real else None), out=out)
+    return out

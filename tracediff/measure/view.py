@@ -38,7 +38,7 @@ class Reshape:
         return result
 
     def apply(self, array: Array) -> Array:
-        return array.reshape(self.shape)
+        return array.reshape(self.result(array.shape))
 
     def __str__(self) -> str:
         return f"reshape {list(self.shape)}"
