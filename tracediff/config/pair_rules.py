@@ -11,7 +11,7 @@ from tracediff.errors import TracediffError
 from tracediff.measure.view import Layout, Permute, Reshape, Slice, Step
 
 _KEYS = ("reference", "candidate", "reference_layout", "candidate_layout")
-_PLACEHOLDER = re.compile(r"\*|\{(?:(\d+)\*)?([a-z]\w*)([+-]\d+)?\}")
+_PLACEHOLDER = re.compile(r"\*|\{ *(?:(\d+) *\* *)?([A-Za-z]\w*) *([+-] *\d+)? *\}", re.ASCII)
 _STEP_HELP = "{permute = [1, 0]}, {reshape = [8, -1]} or {slice = [AXIS, START, STOP]}"
 
 RawLayout = tuple[tuple[str, tuple[int | str, ...]], ...]
@@ -84,11 +84,17 @@ class PairRule:
                 raise TracediffError(f"{self}: arithmetic belongs on the candidate's side.")
             else:
                 seen = f"(?P<{match[2]}>" in pattern
-                pattern += f"(?P={match[2]})" if seen else rf"(?P<{match[2]}>\d+)"
+                pattern += f"(?P={match[2]})" if seen else f"(?P<{match[2]}>[0-9]{{1,18}})"
         return re.compile(pattern + re.escape(self.reference[end:]), re.DOTALL)
 
     def _check_placeholders(self) -> None:
-        found = dict.fromkeys(self._regex.groupindex, "1")
+        for template in (self.reference, self.candidate):
+            if set(_PLACEHOLDER.sub("", template)) & set("{}"):
+                raise TracediffError(
+                    f"cannot read the braces in {template!r}. Write {{n}}, {{n+1}} or {{2*n+1}}."
+                )
+        # A `*` may match text, so it can never stand for a number.
+        found = {name: "text" if name[0] == "_" else "1" for name in self._regex.groupindex}
         try:
             _fill(self.candidate, found)
             _layout(self.reference_layout + self.candidate_layout, found)
@@ -106,6 +112,8 @@ def _raw_layout(value: Any, name: str) -> RawLayout:
     steps = []
     for step in tables.several(value):
         what = f"the layout of {name!r}"
+        if not isinstance(step, Mapping):
+            raise TracediffError(f"cannot read {step!r} in {what}. Write {_STEP_HELP}.")
         for kind, numbers in tables.table(step, what, ("permute", "reshape", "slice")).items():
             valid = isinstance(numbers, list) and all(type(n) in (int, str) for n in numbers)
             if not valid or (kind == "slice" and len(numbers) != 3):
@@ -131,6 +139,8 @@ def _fill(template: str, found: Mapping[str, str]) -> str:
             return found[f"_{next(stars)}"]
         if not (match[1] or match[3]):
             return found[match[2]]
-        return str(int(match[1] or 1) * int(found[match[2]]) + int(match[3] or 0))
+        return str(
+            int(match[1] or 1) * int(found[match[2]]) + int((match[3] or "0").replace(" ", ""))
+        )
 
     return _PLACEHOLDER.sub(value, template)

@@ -10,6 +10,7 @@ from tracediff.config import tables
 from tracediff.config.pair_rules import PairRule
 from tracediff.config.tolerances import ALL_STAGES, KEYS, ToleranceRule
 from tracediff.errors import TracediffError
+from tracediff.text import dotted
 from tracediff.trace.stages import Stage
 
 CONFIG_FILE = "tracediff.toml"
@@ -43,9 +44,10 @@ def load_config(
     path: Path | None = None, tolerances: Iterable[str] = (), strict: bool | None = None
 ) -> Config:
     """Read the given file, or else the nearest one, and put the other arguments over it."""
-    config = _read(path, required=True) if path else _nearest()
+    config = _read(Path(path), required=True) if path else _nearest()
     config = config or Config()
-    given = tuple(map(ToleranceRule.parse, tolerances))
+    options = [tolerances] if isinstance(tolerances, str) else tolerances
+    given = tuple(map(ToleranceRule.parse, options))
     strict = config.strict if strict is None else strict
     return replace(config, tolerances=config.tolerances + given, strict=strict)
 
@@ -71,27 +73,39 @@ def _read(path: Path, *, required: bool) -> Config | None:
     except (ValueError, RecursionError) as error:
         raise TracediffError(f"{path} is not valid TOML: {error}.") from None
     try:
-        if path.name == PROJECT_FILE or "tool" in document:
-            section = tables.table(document.get("tool", {}), "[tool]").get("tracediff")
-            if section is None and required:
-                raise TracediffError("it has no [tool.tracediff] table.")
-            return None if section is None else _parse(section, path)
-        return _parse(document, path)
+        if path.name != PROJECT_FILE and "tool" not in document:
+            return _parse(document, path)
+        section = _own_section(document)
+        if section is None and (required or path.name != PROJECT_FILE):
+            raise TracediffError("it has no [tool.tracediff] table.")
+        return None if section is None else _parse(section, path)
     except TracediffError as error:
         raise TracediffError(f"in {path}: {error}") from None
+
+
+def _own_section(document: Mapping[str, Any]) -> Any:
+    tools = tables.table(document.get("tool", {}), "[tool]")
+    section = next((body for name, body in tools.items() if name.lower() == "tracediff"), None)
+    if section is not None and (strays := [k for k in document if tables.spelling(k) in _KEYS]):
+        raise TracediffError(f"`{strays[0]}` is outside [tool.tracediff]. Move it there.")
+    return section
 
 
 def _parse(document: Any, path: Path) -> Config:
     given = tables.table(document, "the config", _KEYS)
     ignored = (tables.text(item, "`ignore`") for item in tables.several(given.get("ignore", [])))
-    stages = tables.table(given.get("stages", {}), "[stages]")
+    stages = tables.nested(tables.table(given.get("stages", {}), "[stages]"))
     return Config(
         tolerances=(
             *_tolerance_rules(given.get("tolerances", {})),
             *(ToleranceRule.of(ALL_STAGES, pattern, {"ignore": True}) for pattern in ignored),
         ),
         pairs=tuple(map(PairRule.of, tables.several(given.get("pair", [])))),
-        stages={pattern: Stage.parse(stage) for pattern, stage in stages.items()},
+        stages={
+            dotted(prefix, pattern): Stage.parse(stage)
+            for prefix, values in stages
+            for pattern, stage in values.items()
+        },
         mask=_mask_rule(given.get("mask", {})),
         strict=tables.flag(given["strict"], "`strict`") if "strict" in given else None,
         source=path,
@@ -100,15 +114,12 @@ def _parse(document: Any, path: Path) -> Config:
 
 def _tolerance_rules(section: Any) -> Iterator[ToleranceRule]:
     for stage, body in tables.table(section, "[tolerances]").items():
-        if stage in KEYS:
+        if tables.spelling(stage) in KEYS:
             raise TracediffError(f"{stage} needs a stage. Put it under [tolerances.{ALL_STAGES}].")
-        values = tables.table(body, f"[tolerances.{stage}]")
-        patterns = {key: values.pop(key) for key in list(values) if isinstance(values[key], dict)}
-        stage_rule = ToleranceRule.of(stage, None, values)
-        if values:
-            yield stage_rule
-        for pattern, overrides in patterns.items():
-            yield ToleranceRule.of(stage, pattern, overrides)
+        for pattern, values in tables.nested(tables.table(body, f"[tolerances.{stage}]")):
+            rule = ToleranceRule.of(stage, pattern, values)  # Checks the stage of an empty one too.
+            if values:
+                yield rule
 
 
 def _mask_rule(section: Any) -> MaskRule:
@@ -117,10 +128,11 @@ def _mask_rule(section: Any) -> MaskRule:
     given = tables.table(section, "[mask]", ("tensor", "lengths", "padding"))
     if "tensor" in given and "lengths" in given:
         raise TracediffError("[mask] gives both `tensor` and `lengths`. Keep one.")
-    padding = str(given.get("padding", "right")).lower()
+    padding = str(given.get("padding", "right")).strip().lower()
     if padding not in ("left", "right"):
         raise TracediffError(f'`padding` in [mask] must be "left" or "right", not {padding!r}.')
-    lengths = [int(tables.number(n, "a length")) for n in tables.several(given.get("lengths", []))]
+    listed = tables.several(given.get("lengths", []))
+    lengths = [tables.whole_number(length, "each of `lengths` in [mask]") for length in listed]
     return MaskRule(
         tensor=tables.text(given["tensor"], "`tensor` in [mask]") if "tensor" in given else None,
         lengths=tuple(lengths) or None,

@@ -1,10 +1,11 @@
 """Reads TOML values as people write them, and refuses those that could mean two things."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tracediff.errors import TracediffError, unknown
+from tracediff.text import dotted
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -18,13 +19,28 @@ def table(value: Any, what: str, keys: Iterable[str] | None = None) -> dict[str,
     known = list(keys)
     result: dict[str, Any] = {}
     for key, item in value.items():
-        name = str(key).strip().lower().replace("-", "_")
+        name = spelling(key)
         if name not in known:
             raise unknown(f"key in {what}:", key, known)
         if name in result:
             raise TracediffError(f"{what} gives {name} twice. Keep one.")
         result[name] = item
     return result
+
+
+def spelling(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def nested(values: Mapping[str, Any], name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The plain values of a table and of each one inside it, under their dotted names.
+
+    TOML reads an unquoted `model.layers.0` as three tables, where a name was meant.
+    """
+    inner = {key: value for key, value in values.items() if isinstance(value, Mapping)}
+    yield name, {key: value for key, value in values.items() if key not in inner}
+    for key, value in inner.items():
+        yield from nested(value, dotted(name, key))
 
 
 def several(value: Any) -> list[Any]:
@@ -42,6 +58,13 @@ def number(value: Any, what: str) -> float:
     return result
 
 
+def whole_number(value: Any, what: str) -> int:
+    digits = str(value).strip().removesuffix(".0")
+    if not (digits.isdecimal() and len(digits) < 19):
+        raise TracediffError(f"{what} must be a whole number from 0 up, not {value!r}.")
+    return int(digits)
+
+
 def flag(value: Any, what: str) -> bool:
     if (result := _FLAGS.get(str(value).strip().lower())) is None:
         raise TracediffError(f"{what} must be true or false, not {value!r}.")
@@ -51,4 +74,6 @@ def flag(value: Any, what: str) -> bool:
 def text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise TracediffError(f"{what} must be text in quotes, not {value!r}.")
+    if not value.strip():
+        raise TracediffError(f"{what} is empty. Give a name or a pattern.")
     return value

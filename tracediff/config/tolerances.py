@@ -57,23 +57,23 @@ class ToleranceRule:
             raise TracediffError(f"mismatch_fraction in {what} is a share: give 0.01 for 1%.")
         if checked.get("exact") and checked.keys() & set(_LIMITS):
             raise TracediffError(f"{what} is both exact and approximate. Keep one of the two.")
-        return cls(_stage_or_all(stage), pattern, checked)
+        return cls(_stage_or_all(stage), None if pattern in ("", "*") else pattern, checked)
 
     @classmethod
     def parse(cls, option: str) -> "ToleranceRule":
         """Read `STAGE:KEY=VALUE,...`, `STAGE:PATTERN:KEY=VALUE,...` or `PATTERN:KEY=VALUE,...`."""
         target, _, settings = option.rpartition(":")
-        if not (target and settings.strip()):
+        if not (target.strip() and settings.strip(", ")):
             raise TracediffError(
                 f"cannot read the tolerance {option!r}. Write STAGE:KEY=VALUE,... as in "
                 "logits:atol=1e-4,rtol=1e-5, or STAGE:PATTERN:KEY=VALUE for some names only."
             )
-        pairs = (setting.partition("=") for setting in settings.split(",") if setting.strip())
-        values = {key: value if equals else True for key, equals, value in pairs}
+        if "=" in target:
+            raise TracediffError(f"{option!r} holds two tolerances. Give --tol once for each.")
         stage, _, pattern = target.partition(":")
-        if set(stage) & set("*?[."):  # No stage looks like this, so it is not a misspelt one.
+        if set(stage) & set("*?[./"):  # No stage looks like this, so it is not a misspelt one.
             stage, pattern = ALL_STAGES, target
-        return cls.of(stage, None if pattern in ("", "*") else pattern, values)
+        return cls.of(stage, pattern.strip(), _values_in(settings))
 
     def covers(self, entry: Entry) -> bool:
         if self.stage not in (None, entry.stage):
@@ -86,15 +86,21 @@ class ToleranceRule:
 
 def name_matches(entry: Entry, pattern: str) -> bool:
     """A pattern may match a tensor's name, its module's path, or a module that contains it."""
-    return pattern == entry.name or any(
-        fnmatchcase(name, glob)
+    # Also as plain text, because a glob would read the brackets of `layers[0]` as a choice.
+    return any(
+        name == pattern
+        or name.startswith((f"{pattern}.", f"{pattern}/"))
+        or fnmatchcase(name, pattern)
+        or fnmatchcase(name, f"{pattern}[./]*")
         for name in (entry.name, entry.path)
-        for glob in (pattern, f"{pattern}.*")
     )
 
 
 def tolerance_for(rules: Iterable[ToleranceRule], *sides: Entry) -> Tolerance:
-    """Merge the rules that cover a tensor: all stages, then its stage, then patterns."""
+    """Merge the rules that cover a tensor: all stages, then its stage, then patterns.
+
+    Among rules that are equally specific the later wins, and `--tol` comes after the file.
+    """
     covering = (rule for rule in rules if any(map(rule.covers, sides)))
     values: dict[str, Any] = {}
     for rule in sorted(covering, key=lambda r: 2 if r.pattern else r.stage is not None):
@@ -104,6 +110,17 @@ def tolerance_for(rules: Iterable[ToleranceRule], *sides: Entry) -> Tolerance:
             values.pop("exact", None)
         values |= rule.values
     return Tolerance(**values)
+
+
+def _values_in(settings: str) -> dict[str, str]:
+    """Read `KEY=VALUE,...`, in which a flag may stand alone."""
+    values: dict[str, str] = {}
+    for setting in filter(str.strip, settings.split(",")):
+        key, equals, value = map(str.strip, setting.partition("="))
+        if key in values:
+            raise TracediffError(f"the tolerance {settings!r} gives {key} twice. Keep one.")
+        values[key] = "true" if not equals and tables.spelling(key) in _FLAGS else value
+    return values
 
 
 def _stage_or_all(text: str) -> Stage | None:
