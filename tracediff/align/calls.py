@@ -75,7 +75,7 @@ class CallMatcher:
         pairs = [self._with_shuffles(pair, ours) for pair in found.pairs]
         pairs += self._fused(found, ours, theirs)
         free = [[c for c in found.free(t.calls) if not t.signatures[c]] for t in (ours, theirs)]
-        return pairs + self._weightless.match(*free, found.pairs, scope.window)
+        return pairs + self._weightless.match(free[0], free[1], found.pairs, scope.window)
 
     def _by_hand(self, found: "_Found", ours: _Tree, theirs: _Tree) -> None:
         paths = (grouped(found.free(tree.calls), lambda call: call.path) for tree in (ours, theirs))
@@ -117,7 +117,8 @@ class CallMatcher:
     ) -> tuple[bool, float, bool]:
         trial = next(iter(_pair_uses(a, b, found.window, "")), None)
         distances = (
-            trial and self._pairer.main_distance(trial, r) for r in (Role.INPUT, Role.OUTPUT)
+            self._pairer.main_distance(trial, r) if trial else None
+            for r in (Role.INPUT, Role.OUTPUT)
         )
         distance = sum(2.0 if d is None else min(d, 3.0) for d in distances)
         both_own = a[0] in ours.owned and b[0] in theirs.owned

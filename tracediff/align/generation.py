@@ -24,6 +24,9 @@ class _Chunk:
     new: int
     stop: int
 
+    def crop(self, start: int, stop: int, batch: int) -> Crop:
+        return Crop(self.stop - self.first, start - self.first, stop - self.first, batch)
+
 
 @dataclass(frozen=True)
 class _Sequence:
@@ -94,19 +97,14 @@ class Generation:
         for a in self.reference.chunks:
             inputs = self.reference.side.tensors(a.call, Role.INPUT)[1:]
             real = real_positions(inputs, (batch, a.stop), mask)
+            if real is not None and real.shape[1] != a.stop:
+                real = None
             for b in self.candidate.chunks:
                 start, stop = max(a.new, b.new), min(a.stop, b.stop, end)
                 if start < stop:
-                    crops = (
-                        Crop(c.stop - c.first, start - c.first, stop - c.first, batch)
-                        for c in (a, b)
-                    )
-                    inside = (
-                        real[:, start:stop]
-                        if real is not None and real.shape[1] == a.stop
-                        else None
-                    )
-                    yield a.call, b.call, Window(*crops, inside, follows_tokens=True)
+                    ours, theirs = (chunk.crop(start, stop, batch) for chunk in (a, b))
+                    inside = None if real is None else real[:, start:stop]
+                    yield a.call, b.call, Window(ours, theirs, inside, follows_tokens=True)
 
 
 def _parting(a: _Sequence, b: _Sequence) -> Parting | None:

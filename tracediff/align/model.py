@@ -58,6 +58,15 @@ class Parting:
     def is_near_tie(self) -> bool:
         return self.margin is not None and self.noise is not None and self.margin <= 2 * self.noise
 
+    def __str__(self) -> str:
+        where = f"position {self.position}" + (f" of row {self.row}" if self.row else "")
+        tokens = f"{self.reference_token} against {self.candidate_token}"
+        text = f"the tokens part at {where} ({tokens}), and nothing after that is compared"
+        if self.margin is None or self.noise is None:
+            return text
+        tie = "a near tie" if self.is_near_tie else "not a near tie"
+        return f"{text}; {tie}: the scores are {self.margin:.2g} apart, and off by {self.noise:.2g}"
+
 
 @dataclass(frozen=True, eq=False)
 class Alignment:

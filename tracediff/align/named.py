@@ -102,7 +102,7 @@ def _same_moments(ours: Iterable[Entry], theirs: Iterable[Entry]) -> Iterator[tu
         kinds = grouped(entries, lambda entry: (entry.stage, entry.role is Role.NAMED))
         matched = [(kinds.pop(kind), rivals.pop(kind)) for kind in list(kinds) if kind in rivals]
         if kinds and len(rivals) == 1:
-            matched.append((next(iter(kinds.values())), *rivals.values()))
+            matched.append((next(iter(kinds.values())), next(iter(rivals.values()))))
         for a, b in matched:
             # Each loss of a batch split in two is not the loss of the whole batch.
             if len(a) == len(b) or a[0].role is not Role.LOSS:

@@ -44,7 +44,7 @@ class Scopes:
             yield from self._of_model(*ours.values(), *theirs.values())
         elif ours and theirs:
             rest = [[call for calls in side.values() for call in calls] for side in (ours, theirs)]
-            yield Scope(*rest, Window(real=self._real(0, rest[0][0])))
+            yield Scope(rest[0], rest[1], Window(real=self._real(0, rest[0][0])))
 
     def _are_partners(self, ours: tuple[str, str], theirs: tuple[str, str]) -> bool:
         return (ours[0], theirs[0]) in self._same_model and not (ours[1] or theirs[1])
@@ -105,7 +105,7 @@ class Scopes:
         inputs = (
             entry for entry in self._sides[side].tensors(call, Role.INPUT) if entry is not main
         )
-        return real_positions(inputs, main and main.shape, self._mask)
+        return real_positions(inputs, main.shape if main else None, self._mask)
 
 
 def _differ_in_length(a: Entry, b: Entry) -> bool:

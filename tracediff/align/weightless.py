@@ -143,5 +143,6 @@ def _places(
         for call, before, after in zip(members, previous, reversed(following[:-1]), strict=False):
             if call.id not in paired:
                 producer = side.producer(call)
-                places[call] = _Place(inside, producer and paired.get(producer.id), before, after)
+                source = paired.get(producer.id) if producer else None
+                places[call] = _Place(inside, source, before, after)
     return places

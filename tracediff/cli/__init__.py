@@ -4,7 +4,9 @@ from typing import Any
 
 import click
 
+from tracediff.cli.compare import compare
 from tracediff.cli.record import record
+from tracediff.cli.show import show
 from tracediff.errors import TracediffError
 from tracediff.text import printable
 from tracediff.version import VERSION
@@ -31,4 +33,5 @@ def main() -> None:
     """
 
 
-main.add_command(record)
+for command in (record, compare, show):
+    main.add_command(command)

@@ -1,0 +1,22 @@
+"""`tracediff show`."""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("path", type=Path, metavar="TRACE_OR_FOLDER")
+@click.argument("name", required=False)
+@click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
+def show(path: Path, name: str | None, verbose: bool) -> None:
+    """Describe a folder of traces, a trace, or the tensors that NAME or a glob selects."""
+    from tracediff.report import layout, trace_views
+    from tracediff.trace import opening
+
+    if name is not None:
+        layout.show(trace_views.tensor_lines(opening.open(path), name))
+    elif traces := opening.traces_in(path):
+        layout.show(trace_views.folder_lines(traces))
+    else:
+        layout.show(trace_views.trace_lines(opening.open(path), verbose=verbose))

@@ -1,0 +1,1 @@
+"""Says where in a tensor the error lies, and what probably causes it."""

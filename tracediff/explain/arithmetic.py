@@ -1,0 +1,127 @@
+"""Causes that are simple arithmetic on the right answer: a factor, an offset, an eps, a clamp."""
+
+import numpy as np
+
+from tracediff.explain.axes import Axis
+from tracediff.explain.case import Case, Cause, values_of
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Role
+
+_ROUNDING = "what remains is rounding"
+_FEWEST_TO_FIT = 4
+
+
+def factor_or_offset(case: Case) -> Cause | None:
+    ours, theirs = case.values
+    if ours.size < _FEWEST_TO_FIT or not theirs.any():
+        return None
+    real = (ours != 0) | (theirs != 0) if case.ruling.pair.keep is not None else np.True_
+    factor = float(fitted_factor(ours, theirs))
+    if case.is_explained_by(factor * ours):
+        evidence = f"candidate = {figure(factor)} x reference; {_ROUNDING}"
+        return Cause("factor", "a constant factor (a scale)", evidence)
+    offset = float(np.mean(theirs - ours, where=real))
+    if case.is_explained_by(ours + offset * real):
+        evidence = f"candidate = reference {'+-'[offset < 0]} {abs(offset):.4g}; {_ROUNDING}"
+        return Cause("offset", "a constant offset", evidence)
+    return None
+
+
+def factor_or_offset_along_axis(case: Case) -> Cause | None:
+    ours, theirs = case.values
+    if ours.ndim < 2:
+        return None
+    channel = case.axes.index(Axis.CHANNEL) if Axis.CHANNEL in case.axes else ours.ndim - 1
+    others = tuple(axis for axis in range(ours.ndim) if axis != channel)
+    real = (ours != 0) | (theirs != 0)
+    for name, over in (("row", (channel,)), ("channel", others)):
+        if np.prod([ours.shape[axis] for axis in over]) < _FEWEST_TO_FIT:
+            continue
+        offsets = (theirs - ours).sum(over, keepdims=True) / np.maximum(
+            real.sum(over, keepdims=True), 1
+        )
+        if case.is_explained_by(ours + offsets * real):
+            text = "an offset for each channel (a bias missing, or added twice)"
+            evidence = f"offsets of {_span(offsets)}; {_ROUNDING}"
+            return Cause(
+                "offset", text if name == "channel" else "an offset for each row", evidence
+            )
+        factors = fitted_factor(ours, theirs, over)
+        if case.is_explained_by(ours * factors):
+            hint = "a gain" if name == "channel" else "a normalisation"
+            evidence = f"factors of {_span(factors[ours.any(over, keepdims=True)])}; {_ROUNDING}"
+            return Cause("factor", f"a factor for each {name} ({hint})", evidence)
+    return None
+
+
+def norm_eps(case: Case) -> Cause | None:
+    """Each row is rescaled by as much as a different eps would, given that row's variance."""
+    ours, theirs = case.values
+    inputs = [r for r in case.operands() if r.entry.role is Role.INPUT]
+    if case.entry.role is not Role.OUTPUT or ours.ndim < 2 or len(inputs) != 1:
+        return None
+    given = values_of(inputs[0].pair)[0]
+    if given.shape != ours.shape or ours.size < _FEWEST_TO_FIT * ours.shape[-1]:
+        return None
+    bias = _bias(case, ours.shape[-1]) * ours.any(-1, keepdims=True)
+    stretch = fitted_factor(ours - bias, theirs - bias, (-1,)) ** -2.0 - 1
+    is_constant = case.is_explained_by(
+        (ours - bias) * fitted_factor(ours - bias, theirs - bias) + bias
+    )
+    for variance in (given.var(-1, keepdims=True), np.mean(given**2, -1, keepdims=True)):
+        used = (variance > 0) & np.isfinite(stretch)
+        change = float(np.median((stretch * variance)[used])) if used.any() else 0.0
+        rescaled = (ours - bias) / np.sqrt(1 + change / np.where(used, variance, np.inf)) + bias
+        if not is_constant and abs(change) < 0.1 and case.is_explained_by(rescaled):
+            direction = "larger" if change > 0 else "smaller"
+            evidence = f"each row is rescaled as by an eps {abs(change):.1e} {direction}"
+            return Cause("eps", "a different eps in a normalisation", evidence)
+    return None
+
+
+def clamp(case: Case) -> Cause | None:
+    """One side is the other, cut off at a limit or squashed towards it by tanh."""
+    ours, theirs = case.values
+    for side, free, held in (("candidate", ours, theirs), ("reference", theirs, ours)):
+        if free.size < 16 or np.ptp(held) >= np.ptp(free) or not np.ptp(held):
+            continue
+        if _fits(case, np.clip(free, held.min(), held.max()), held):
+            evidence = f"the {side} is the other, clipped to {_span(held)}"
+            return Cause("clamp", "a clamp on one side only", evidence)
+        largest = np.abs(free).argmax()
+        x, y = abs(free.flat[largest]), abs(held.flat[largest])
+        caps = y * (1 + np.geomspace(1e-6, 1e3, 4000))
+        cap = float(caps[np.abs(caps * np.tanh(x / caps) - y).argmin()])
+        if _fits(case, cap * np.tanh(free / cap), held):
+            evidence = f"the {side} is {cap:.3g} x tanh(the other / {cap:.3g})"
+            return Cause("clamp", "a soft cap on one side only", evidence)
+    return None
+
+
+def fitted_factor(ours: Array, theirs: Array, over: tuple[int, ...] | None = None) -> Array:
+    """The least-squares factor from ours to theirs."""
+    sums = (np.sum(ours * side, over, keepdims=over is not None) for side in (theirs, ours))
+    factor: Array = np.nan_to_num(np.divide(*sums), nan=1.0)
+    return factor
+
+
+def figure(factor: float) -> str:
+    """With enough digits to show how it differs from 1."""
+    return f"{factor:.4g}" if abs(factor - 1) > 0.01 else f"{factor:.7g}"
+
+
+def _fits(case: Case, prediction: Array, held: Array) -> bool:
+    gap = np.linalg.norm(case.values[1] - case.values[0])
+    remaining = np.linalg.norm(prediction - held)
+    return bool(remaining <= min(0.2 * gap, max(case.allowed, 1e-3) * np.linalg.norm(held)))
+
+
+def _bias(case: Case, length: int) -> Array:
+    for ruling in case.judgement.rulings:
+        if ruling.entry.name == f"{case.entry.path}.bias" and ruling.entry.shape == (length,):
+            return values_of(ruling.pair)[0]
+    return np.zeros(length)
+
+
+def _span(values: Array) -> str:
+    return f"{values.min():.4g} to {values.max():.4g}"

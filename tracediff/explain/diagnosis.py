@@ -1,0 +1,76 @@
+"""Asks each detector in turn. The first that finds evidence names the cause."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracediff.explain import (
+    activations,
+    arithmetic,
+    given,
+    positions,
+    precision,
+    rearrangements,
+    settings,
+    training,
+)
+from tracediff.explain.case import Case, Cause
+from tracediff.explain.location import locate
+from tracediff.judge.model import Fault, Judgement, Status
+
+Detector = Callable[[Case], Cause | None]
+
+_WITHOUT_VALUES: Sequence[Detector] = (
+    given.wrong_shape,
+    precision.non_finite,
+    training.missing_gradient,
+    settings.wrong_eps,
+)
+# The narrower explanations come first.
+_FROM_VALUES: Sequence[Detector] = (
+    given.different_inputs,
+    training.lost_update,
+    training.optimizer_settings,
+    training.fitted_update,
+    training.loss_reduction,
+    training.running_statistic,
+    given.swapped_weight,
+    precision.rounded_values,
+    given.missing_weight,
+    positions.unwritten_rows,
+    activations.variant,
+    arithmetic.norm_eps,
+    arithmetic.factor_or_offset,
+    rearrangements.transposed,
+    rearrangements.transposed_weight,
+    rearrangements.shifted,
+    rearrangements.permuted,
+    arithmetic.clamp,
+    positions.borders,
+    positions.mask_or_position,
+    arithmetic.factor_or_offset_along_axis,
+    settings.differing_setting,
+    precision.rounded_operands,
+    given.unrelated_weight,
+)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    where: str | None
+    cause: Cause | None
+
+
+def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
+    ruling, case = fault.ruling, Case(fault, judgement)
+    if ruling.status is Status.INCONCLUSIVE:
+        return Diagnosis(None, Cause("random", "a random draw, such as dropout", ruling.reason))
+    has_values = ruling.pair.is_measurable and ruling.pair.reference.size > 0
+    with np.errstate(all="ignore"):
+        detectors = [*_WITHOUT_VALUES, *(_FROM_VALUES if has_values else ())]
+        cause = next(filter(None, (detect(case) for detect in detectors)), None)
+        if cause and cause.kind not in ("setting", "eps") and (odd := settings.odd_one_out(case)):
+            cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
+        is_in_values = has_values and not (cause and cause.kind == "eps")
+        return Diagnosis(locate(case) if is_in_values else None, cause)

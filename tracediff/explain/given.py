@@ -1,0 +1,82 @@
+"""Causes that lie in what the model was given: its inputs and its weights."""
+
+import numpy as np
+
+from tracediff.align.model import weight_key
+from tracediff.align.side import belongs_to_weight, owner_key
+from tracediff.explain import arithmetic, rearrangements
+from tracediff.explain.case import Case, Cause, relative_error
+from tracediff.measure.view import View
+from tracediff.text import listed
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+_UNRELATED = 0.2
+
+
+def wrong_shape(case: Case) -> Cause | None:
+    if case.ruling.check.quantity != "shape":
+        return None
+    if case.entry.stage is Stage.INPUTS:
+        return Cause("inputs", "the two sides were given different inputs", str(case.ruling.check))
+    return Cause("shape", "the shapes differ", str(case.ruling.check))
+
+
+def different_inputs(case: Case) -> Cause | None:
+    if case.entry.stage is not Stage.INPUTS:
+        return None
+    how = rearrangements.shifted(case) or arithmetic.factor_or_offset(case)
+    unequal = f"{case.ruling.measurement.outside:,} of {case.entry.size:,} elements are unequal"
+    return Cause(
+        "inputs", "the two sides were given different inputs", how.evidence if how else unequal
+    )
+
+
+def swapped_weight(case: Case) -> Cause | None:
+    ours, theirs = case.ruling.pair.entries
+    if ours.stage is not Stage.PARAMETERS or np.ptp(case.values[1]) == 0:
+        return None
+    for other in case.judgement.alignment.reference:
+        is_rival = other.stage is Stage.PARAMETERS and other.path != ours.path
+        if is_rival and other.shape == ours.shape == case.values[1].shape and not other.absent:
+            start = View(other).elements().reshape(-1)[:256].real.astype(np.float64)
+            if relative_error(start, case.values[1].reshape(-1)[:256]) <= case.allowed:
+                evidence = f"the candidate's {theirs.name} is the reference's {other.name}"
+                return Cause("weights", "a weight loaded into the wrong place", evidence)
+    return None
+
+
+def unrelated_weight(case: Case) -> Cause | None:
+    if case.entry.stage is not Stage.PARAMETERS or case.entry.step or case.entry.size < 16:
+        return None
+    ours, theirs = (side.reshape(-1) - side.mean() for side in case.values)
+    correlation = float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-300))
+    if abs(correlation) > max(_UNRELATED, 3 / np.sqrt(ours.size)):
+        return None
+    text = "different weights: not loaded, or initialised at random"
+    return Cause("weights", text, f"the two are unrelated (correlation {correlation:.2f})")
+
+
+def missing_weight(case: Case) -> Cause | None:
+    """A parameter that the blamed code uses on one side only, such as a bias or an untied head."""
+    if case.fault.calls is None:
+        return None
+    alignment = case.judgement.alignment
+    compared = {call for ours, theirs, _ in alignment.calls for call in (ours, theirs)}
+    for side, call in zip(("reference", "candidate"), case.fault.calls, strict=True):
+        children = (c for c in getattr(alignment, side).calls.values() if c.parent == call.id)
+        modules = {(c.root, c.path) for c in (call, *(c for c in children if c not in compared))}
+        names = [
+            item.entry.name
+            for item in case.judgement.unpaired
+            if item.side == side
+            and item.entry.role is Role.PARAMETER
+            and belongs_to_weight(item.entry)
+            and owner_key(weight_key(item.entry)) in modules
+            and not item.reason.startswith("tied")
+            and item.entry.read().any()
+        ]
+        if names:
+            text = "a parameter that one side lacks, or ties to another"
+            return Cause("weights", text, f"only the {side} has {listed(dict.fromkeys(names))}")
+    return None

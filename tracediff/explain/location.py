@@ -1,0 +1,90 @@
+"""Says which part of a tensor differs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracediff.explain.axes import Axis
+from tracediff.explain.case import Case
+from tracediff.text import counted, listed
+from tracediff.trace.dtypes import Array
+
+_FEW_ELEMENTS = 3
+_CONTRAST = 3
+_WIDEST_BORDER = 3
+
+
+def locate(case: Case) -> str | None:
+    measured = case.ruling.measurement
+    if measured.unequal_non_finite:
+        return f"the first NaN or infinity is at {list(measured.worst_index or ())}"
+    if measured.elements < 2 or not case.error:
+        return None
+    ours, theirs = case.values
+    errors = np.abs(theirs - ours)
+    large = int(np.count_nonzero(errors > errors.max() / 100))
+    worst = f"the worst is at {list(measured.worst_index or ())}"
+    if large <= _FEW_ELEMENTS and errors.size > 4 * large:
+        return f"{counted(large, 'element')} of {measured.elements:,}; {worst}"
+    if width := border_width(case):
+        return f"only the border of the image, {counted(width, 'cell')} wide"
+    return "; ".join(_along_axes(case)) or f"all over the tensor; {worst}"
+
+
+def differing(case: Case, axis: Axis) -> Array | None:
+    """Which indices along an axis differ. None if the tensor has no such axis."""
+    return _differing(case, case.axes.index(axis)) if axis in case.axes else None
+
+
+def border_width(case: Case) -> int | None:
+    """The width of the image's border, if everything inside it agrees."""
+    if Axis.HEIGHT not in case.axes:
+        return None
+    axes = case.axes.index(Axis.HEIGHT), case.axes.index(Axis.WIDTH)
+    ours, theirs = (np.moveaxis(side, axes, (0, 1)) for side in case.values)
+    errors = np.linalg.norm((theirs - ours).reshape(*ours.shape[:2], -1), axis=2)
+    size = np.sqrt(np.mean(ours**2) * ours[0, 0].size)
+    for width in range(1, _WIDEST_BORDER + 1):
+        inner = errors[width:-width, width:-width]
+        if inner.size and inner.max() <= min(case.allowed * size, errors.max() / _CONTRAST):
+            return width
+    return None
+
+
+def _differing(case: Case, axis: int) -> Array:
+    ours, theirs = (
+        np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in case.values
+    )
+    sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
+    errors = np.linalg.norm(theirs - ours, axis=1) / np.maximum(
+        sizes, np.median(sizes) / 4 + 1e-300
+    )
+    limit = min(case.allowed / 2, errors.max() / _CONTRAST)
+    bad: Array = errors > limit
+    # With no clear step between the two groups, the error is everywhere and only varies.
+    is_clear = bad.all() or np.median(errors[bad]) >= _CONTRAST * errors[~bad].max()
+    return bad if is_clear else np.ones_like(bad)
+
+
+def _along_axes(case: Case) -> Iterator[str]:
+    for number, axis in enumerate(case.axes):
+        bad = _differing(case, number)
+        real = np.moveaxis(case.values[0] != case.values[1], number, 0).reshape(bad.size, -1).any(1)
+        name = f"axis {number}, index" if axis is Axis.OTHER else str(axis)
+        first = int(bad.argmax())
+        if bad.all() or not real.any():
+            continue
+        if axis is Axis.POSITION and first and bad[first:].mean() > 0.7:
+            agreeing = "position 0 agrees" if first == 1 else f"positions 0 to {first - 1} agree"
+            later = "every later position differs" if bad[first:].all() else "later ones differ"
+            yield f"{agreeing}; {later}"
+        elif axis is Axis.POSITION and bad[:-1].mean() > 0.7 and not bad[-1]:
+            yield "the last position agrees; earlier ones differ"
+        elif bad.mean() <= 0.5 or len(runs := _runs(bad)) == 1:
+            runs = _runs(bad)
+            yield f"only {name} {listed(runs)} (of {bad.size:,})"
+
+
+def _runs(bad: Array) -> list[str]:
+    edges = np.flatnonzero(np.diff(bad, prepend=False, append=False)).reshape(-1, 2)
+    return [str(start) if stop == start + 1 else f"{start} to {stop - 1}" for start, stop in edges]

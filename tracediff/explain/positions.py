@@ -1,0 +1,71 @@
+"""Causes that show in which positions, batch rows or image cells differ."""
+
+import numpy as np
+
+from tracediff.explain.axes import Axis
+from tracediff.explain.case import Case, Cause
+from tracediff.explain.location import border_width, differing
+from tracediff.trace.stages import Stage
+
+_FORWARD = (Stage.ACTIVATIONS, Stage.LOGITS)
+
+
+def unwritten_rows(case: Case) -> Cause | None:
+    ours, theirs = case.values
+    if not ours.any() or theirs.all():
+        return None
+    if not theirs.any():
+        return Cause("unwritten", "the candidate's result is never written", "it is all zeros")
+    zeroed = (theirs == 0) & (ours != 0)
+    for number, axis in enumerate(case.axes):
+        whole = ~np.moveaxis(theirs, number, 0).reshape(theirs.shape[number], -1).any(axis=1)
+        blank = np.expand_dims(whole, [n for n in range(theirs.ndim) if n != number])
+        if (zeroed & blank).any() and case.is_explained_by(ours * ~blank):
+            evidence = f"{whole.sum()} of {whole.size} along the {axis}s are zeros; the rest agree"
+            return Cause("unwritten", "part of the result is never written", evidence)
+    return None
+
+
+def borders(case: Case) -> Cause | None:
+    if case.entry.stage not in _FORWARD or not border_width(case):
+        return None
+    return Cause("padding", "padding: how the image's border is handled", "the interior agrees")
+
+
+def mask_or_position(case: Case) -> Cause | None:
+    if case.entry.stage not in _FORWARD:
+        return None
+    keep, rows = case.ruling.pair.keep, differing(case, Axis.BATCH)
+    if keep is not None and rows is not None and case.axes[0] is Axis.BATCH:
+        padded = ~np.broadcast_to(keep, case.ruling.pair.reference.shape).reshape(
+            len(rows), -1
+        ).all(1)
+        if not rows.all() and not (rows & ~padded).any():
+            evidence = "only the batch rows that have padding differ"
+            return Cause("mask", "the padding mask: padding reaches real positions", evidence)
+    bad = differing(case, Axis.POSITION)
+    if bad is None or bad.all() or bad.size < 3:
+        return None
+    first = int(bad.argmax())
+    if not bad[-1] and bad[:-1].mean() > 0.7:
+        evidence = "only the last position, which may see every other, agrees"
+        return Cause("mask", "the causal mask: positions see the wrong neighbours", evidence)
+    if first == 0 or bad[first:].mean() < 0.7:
+        return None
+    if first == 1 or _grows_gradually(case, first):
+        evidence = "position 0, which is not rotated and sees only itself, agrees"
+        return Cause("position", "position handling (RoPE pairing or base, or the mask)", evidence)
+    evidence = f"the first {first} positions agree, and the error begins abruptly"
+    return Cause(
+        "mask", f"a mask or sliding window that takes effect at position {first}", evidence
+    )
+
+
+def _grows_gradually(case: Case, first: int) -> bool:
+    """A wrong angle is there from position 1, and may only later rise above the allowance."""
+    axis = case.axes.index(Axis.POSITION)
+    ours, theirs = (
+        np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in case.values
+    )
+    errors = np.linalg.norm(theirs - ours, axis=1) / (np.linalg.norm(ours, axis=1) + 1e-300)
+    return bool(errors[first] < 3 * errors[1:first].max())

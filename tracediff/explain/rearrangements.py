@@ -1,0 +1,111 @@
+"""Causes that leave the right values in the wrong places."""
+
+from itertools import combinations, product
+
+import numpy as np
+
+from tracediff.align.model import weight_key
+from tracediff.align.side import owner_key
+from tracediff.explain.axes import Axis
+from tracediff.explain.case import Case, Cause, relative_error, values_of
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+_SHIFTS = (1, -1, 2, -2)
+_GROSS = 0.1
+
+
+def transposed(case: Case) -> Cause | None:
+    ours = case.values[0]
+    for a, b in combinations(range(ours.ndim), 2):
+        if ours.shape[a] == ours.shape[b] > 1 and case.is_explained_by(ours.swapaxes(a, b)):
+            return Cause("transpose", "a transpose", f"the two agree with axes {a} and {b} swapped")
+    return None
+
+
+def transposed_weight(case: Case) -> Cause | None:
+    """The difference between the two outputs is x (W - W^T), whatever the bias."""
+    ours = case.values[0]
+    if case.entry.role is not Role.OUTPUT or not ours.ndim:
+        return None
+    square, module = (ours.shape[-1],) * 2, (case.entry.root, case.entry.path)
+    weights = [
+        ruling
+        for ruling in case.judgement.rulings
+        if (ruling.entry.stage, ruling.entry.step) == (Stage.PARAMETERS, case.entry.step)
+        and owner_key(weight_key(ruling.entry)) == module
+        and ruling.pair.reference.shape == square
+    ]
+    for weight, operand in product(weights, case.operands()):
+        matrix, given = values_of(weight.pair)[0], values_of(operand.pair)[0]
+        if given.shape == ours.shape and matrix.shape == square:
+            gap = given @ (matrix - matrix.T)
+            if case.is_explained_by(ours + gap) or case.is_explained_by(ours - gap):
+                evidence = (
+                    f"the candidate's output is its input times {weight.entry.name} transposed"
+                )
+                return Cause("transpose", "a square weight used transposed", evidence)
+    return None
+
+
+def shifted(case: Case) -> Cause | None:
+    ours, theirs = case.values
+    moves = [{axis: shift} for axis, shift in product(range(ours.ndim), _SHIFTS)]
+    if Axis.HEIGHT in case.axes:
+        axes = case.axes.index(Axis.HEIGHT), case.axes.index(Axis.WIDTH)
+        moves += [dict.fromkeys(axes, shift) for shift in _SHIFTS]
+    for move in moves if case.error > _GROSS else ():
+        if any(ours.shape[axis] < 2 * abs(shift) + 2 for axis, shift in move.items()):
+            continue
+        # What is shifted in at an edge is anything at all, and may reach one cell further.
+        inner = tuple(
+            slice(abs(move[axis]), -abs(move[axis])) if axis in move else slice(None)
+            for axis in range(ours.ndim)
+        )
+        rolled = np.roll(ours, list(move.values()), list(move))
+        is_needed = relative_error(ours[inner], theirs[inner]) > _GROSS
+        if is_needed and relative_error(rolled[inner], theirs[inner]) <= min(case.allowed, _GROSS):
+            how = " and ".join(
+                f"{shift:+} along {_name(case, axis)}" for axis, shift in move.items()
+            )
+            return Cause(
+                "shift",
+                "a shift (an offset index, or uneven padding)",
+                f"equal after a shift of {how}",
+            )
+    return None
+
+
+def permuted(case: Case) -> Cause | None:
+    ours, theirs = case.values
+    if ours.size < 8 or case.error < _GROSS:
+        return None
+    # Two samples of one distribution also look alike once sorted, but far less so than this.
+    limit = (
+        min(case.allowed / 2, 0.3 / np.sqrt(ours.size)) if ours.size > 4096 else case.allowed / 2
+    )
+    for axis in reversed(range(ours.ndim)):
+        a, b = (
+            np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]) for side in (ours, theirs)
+        )
+        if a.shape[1] > 1 and len(a) > 1 and _have_same_columns(a, b, case.allowed):
+            evidence = f"the same values, in another order along {_name(case, axis)}"
+            return Cause("permutation", "a permutation (a layout, or an order of parts)", evidence)
+    if relative_error(np.sort(ours, None), np.sort(theirs, None)) <= min(limit, 0.01):
+        evidence = "the same values, in another order"
+        return Cause("permutation", "a permutation (a layout, or an order of parts)", evidence)
+    return None
+
+
+def _have_same_columns(a: np.ndarray, b: np.ndarray, allowed: float) -> bool:
+    """Whether each of some columns of b is one of a's."""
+    a, b = a[:256], b[:256, :: max(b.shape[1] // 64, 1)]
+    squares = (a**2).sum(0)[:, None] + (b**2).sum(0) - 2 * a.T @ b
+    nearest = np.sqrt(np.maximum(squares.min(0), 0))
+    return len(a) >= 4 and bool(
+        np.linalg.norm(nearest) <= max(min(allowed, 0.05), 1e-6) * np.linalg.norm(b)
+    )
+
+
+def _name(case: Case, axis: int) -> str:
+    return f"axis {axis}" if case.axes[axis] is Axis.OTHER else f"the {case.axes[axis]}s"

@@ -1,0 +1,117 @@
+"""No silent pass: finds what should have been compared and was not."""
+
+from collections.abc import Iterator, Sequence
+
+from tracediff.align.model import Alignment, Pair, Unpaired
+from tracediff.align.side import grouped
+from tracediff.judge.model import Gap, Verdict
+from tracediff.text import counted, listed
+from tracediff.trace.model import Call, Entry, Role, Trace
+from tracediff.trace.stages import Stage
+
+_MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
+
+
+def gaps(
+    alignment: Alignment,
+    pairs: Sequence[Pair],
+    unpaired: Sequence[Unpaired],
+    *,
+    strict: bool | None,
+    needs_output: bool,
+) -> list[Gap]:
+    if stopped := list(_stopped_early(alignment)):
+        return stopped  # That explains whatever is missing.
+    lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
+    found = [*_missing_stages(alignment, pairs, lost), *_missing_runs(alignment, lost)]
+    if not any(_is_output(pair) or not needs_output for pair in _with_elements(pairs)):
+        what = "no output" if _with_elements(pairs) else "nothing"
+        way_out = "Check the names with `tracediff show`, or pair them in the config"
+        found.append(Gap(f"{what} could be compared. {way_out}", entry=next(iter(lost), None)))
+    reported = {(gap.entry.step, gap.entry.stage) for gap in found if gap.entry}
+    required = [
+        entry
+        for entry in lost
+        if (entry.role is Role.NAMED if strict is None else strict)
+        and (entry.step, entry.stage) not in reported
+    ]
+    for entries in grouped(required, lambda entry: entry.stage).values():
+        names = listed(dict.fromkeys(entry.name for entry in entries))
+        found.append(Gap(f"the candidate lacks {names}", entry=entries[0]))
+    return found + list(_partings(alignment))
+
+
+def _stopped_early(alignment: Alignment) -> Iterator[Gap]:
+    for side, trace in (("reference", alignment.reference), ("candidate", alignment.candidate)):
+        if not trace.complete:
+            yield Gap(f"the {side} is incomplete: {trace.ending}", Verdict.INCONCLUSIVE)
+
+
+def _missing_stages(
+    alignment: Alignment, pairs: Sequence[Pair], lost: Sequence[Entry]
+) -> Iterator[Gap]:
+    paired = {_moment(pair.reference.entry) for pair in pairs}
+    offered = _moments(alignment.candidate)
+    missing = [
+        entry
+        for entry in lost
+        if _moment(entry) not in paired
+        and not entry.cached
+        and (_moment(entry) not in offered or entry.stage in _MUST_PAIR)
+    ]
+    steps = {step for step, _ in offered}
+    if absent := [entry for entry in missing if entry.step not in steps]:
+        numbers = listed(dict.fromkeys(entry.step for entry in absent))
+        yield Gap(f"the candidate has no step {numbers}", entry=absent[0])
+    for stage, entries in grouped(
+        (e for e in missing if e.step in steps), lambda e: e.stage
+    ).items():
+        numbers = listed(dict.fromkeys(entry.step for entry in entries))
+        how = "no matching" if _moment(entries[0]) in offered else "no"
+        yield Gap(f"the candidate has {how} {stage} at step {numbers}", entry=entries[0])
+
+
+def _missing_runs(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
+    """The reference ran a model more often than the candidate, or on more tokens."""
+    paired = {ours for ours, _, _ in alignment.calls if ours.parent is None}
+    models = {(call.step, call.root, call.path) for call in paired}
+    parted = {parting.step for parting in alignment.partings}
+    runs: dict[Call, Entry] = {}
+    for entry in lost:
+        if entry.stage is Stage.LOGITS and entry.call is not None and entry.step not in parted:
+            call = alignment.reference.calls[entry.call]
+            if call not in paired and (call.step, call.root, call.path) in models:
+                runs.setdefault(call, entry)
+    for call, entry in list(runs.items())[:1]:
+        yield Gap(f"the candidate lacks {counted(len(runs), 'call')} of {call.root}", entry=entry)
+
+
+def _partings(alignment: Alignment) -> Iterator[Gap]:
+    for parting in alignment.partings:
+        if not parting.is_near_tie:
+            way_out = "Check how each side chooses a token"
+            yield Gap(f"{parting}. {way_out}", Verdict.INCONCLUSIVE)
+
+
+def _with_elements(pairs: Sequence[Pair]) -> list[Pair]:
+    return [p for p in pairs if p.reference.size and not p.reference.entry.absent and _is_kept(p)]
+
+
+def _is_kept(pair: Pair) -> bool:
+    return pair.keep is None or bool(pair.keep.any())
+
+
+def _is_output(pair: Pair) -> bool:
+    entry = pair.reference.entry
+    if Role.NAMED in (entry.role, pair.candidate.entry.role):
+        return True
+    return entry.role is not Role.INPUT and entry.stage is not Stage.PARAMETERS
+
+
+def _moment(entry: Entry) -> tuple[int, Stage]:
+    return entry.step, entry.stage
+
+
+def _moments(trace: Trace) -> set[tuple[int, Stage]]:
+    """An optimizer with no state, such as plain SGD, still counts as having run."""
+    return {*map(_moment, trace), *((run.step, Stage.OPTIMIZER) for run in trace.optimizer_runs)}

@@ -1,0 +1,35 @@
+"""Two frameworks never draw the same random numbers, so a difference at a draw proves nothing."""
+
+from tracediff.align.model import Pair
+from tracediff.align.side import grouped
+from tracediff.judge.flow import Scope
+from tracediff.judge.history import History
+from tracediff.trace.model import Entry, Trace
+
+
+class Draws:
+    def __init__(self, history: History) -> None:
+        self._traces = history.alignment.reference, history.alignment.candidate
+        compared = {entry for pair in history.measured for entry in pair.entries}
+        self._unseen = [
+            grouped((e for e in trace if e.after_draw and e not in compared), lambda e: e.step)
+            for trace in self._traces
+        ]
+
+    def doubt(self, pair: Pair, scope: Scope) -> str:
+        """Names the draw that was made on the way to this pair, if there is one."""
+        for side, (trace, entry) in enumerate(zip(self._traces, pair.entries, strict=True)):
+            if entry.after_draw:
+                return _describe(trace, entry)
+            if unseen := self._unseen[side].get(entry.step):
+                since = scope.rulings[0].pair.entries[side].id if scope.rulings else -1
+                if draw := next((e for e in reversed(unseen) if since < e.id < entry.id), None):
+                    return _describe(trace, draw)
+        return ""
+
+
+def _describe(trace: Trace, entry: Entry) -> str:
+    calls = list(trace.lineage(entry.call))[:2]
+    is_dropout = any("drop" in f"{call.type} {list(call.settings)}".lower() for call in calls)
+    what = "dropout is active" if is_dropout else "a random draw, such as dropout, was made"
+    return f"{what} just before {entry.name}, and the two sides draw different random numbers"

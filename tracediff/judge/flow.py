@@ -1,0 +1,155 @@
+"""Follows the forward pass, to know what each tensor can have been computed from."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tracediff.align.model import Pair, weight_key
+from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
+from tracediff.judge.history import History
+from tracediff.judge.model import Ruling
+from tracediff.judge.noise import Noise
+from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.model import Call, Role, Trace
+from tracediff.trace.stages import Stage
+
+_MOST_UNSEEN_CALLS = 8
+
+
+@dataclass
+class Scope:
+    """What the code of one call has had in hand: its inputs, and its children's tensors."""
+
+    call: Call | None
+    rulings: list[Ruling] = field(default_factory=list)
+    noise: Noise = field(default_factory=Noise)
+    difference: Ruling | None = None
+
+    def add(self, ruling: Ruling, noise: Noise) -> None:
+        self.rulings.append(ruling)
+        self.noise |= noise
+        if not ruling.status.agrees:
+            self.difference = self.difference or ruling
+
+
+@dataclass(frozen=True)
+class Sources:
+    scope: Scope
+    weights: list[Ruling]
+    noise: Noise
+    difference: Ruling | None
+    is_remote: bool
+    """Whether many calls that were not compared lie between these and the tensor."""
+
+
+class Flow:
+    def __init__(self, history: History) -> None:
+        self._side = history.reference
+        self._traces = history.alignment.reference, history.alignment.candidate
+        self._compared = {entry for pair in history.measured for entry in pair.entries}
+        self._compared_calls = {pair.reference.entry.call for pair in history.measured}
+        self._outside = Scope(None)
+        self._scopes: dict[int, Scope] = {}
+        self._weights: dict[tuple[int, ModuleKey | None], list[Ruling]] = defaultdict(list)
+        # A module may keep tensors from its earlier calls, as attention does in a cache.
+        self._remembered: dict[ModuleKey, Noise] = defaultdict(Noise)
+        self._last_descendant = _last_descendants(self._traces[0])
+        self._reached = -1
+
+    def sources_of(self, pair: Pair) -> Sources:
+        entry = pair.reference.entry
+        scope = self.scope_of(pair)
+        weights = self._weights_of(scope.call)
+        noise, difference = scope.noise | _pooled(weights), scope.difference
+        if scope.call is not None:
+            noise |= self._remembered[module_key(scope.call)]
+            if entry.role is Role.OUTPUT and self._has_hidden_inputs(pair):
+                outer = self._enclosing(scope.call.parent)
+                noise, difference = noise | outer.noise, difference or outer.difference
+        difference = difference or next((w for w in weights if not w.status.agrees), None)
+        return Sources(scope, weights, noise, difference, self._is_remote(pair, scope))
+
+    def scope_of(self, pair: Pair) -> Scope:
+        """An input is the work of the caller's code, and an output of the call's own."""
+        entry = pair.reference.entry
+        if entry.role is Role.INPUT and entry.call is not None:
+            return self._enclosing(self._traces[0].calls[entry.call].parent)
+        return self._enclosing(entry.call)
+
+    def add(self, ruling: Ruling) -> None:
+        entry = ruling.entry
+        if belongs_to_weight(entry):
+            if entry.stage is Stage.PARAMETERS:
+                self._weights[entry.step, self._side.user_of(weight_key(entry))].append(ruling)
+            return
+        if entry.stage in (Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES):
+            return
+        # Only rounding may widen later allowances. A fault passes on the noise that it was given.
+        agrees = ruling.status.agrees
+        noise = Noise.seen_in(ruling.measurement) if agrees else self.sources_of(ruling.pair).noise
+        own = self._enclosing(entry.call)
+        own.add(ruling, noise)
+        if own.call is not None and entry.role is not Role.NAMED:
+            self._enclosing(own.call.parent).add(ruling, noise)
+            self._remembered[module_key(own.call)] |= noise
+            self._reached = max(self._reached, self._position(ruling.pair))
+
+    def _enclosing(self, call: int | None) -> Scope:
+        for ancestor in self._traces[0].lineage(call):
+            if ancestor.id in self._compared_calls:
+                return self._scopes.setdefault(ancestor.id, Scope(ancestor))
+        return self._outside
+
+    def _weights_of(self, call: Call | None) -> list[Ruling]:
+        """Those of a call's module, and of the modules inside it that were not compared."""
+        if call is None:
+            return []
+        calls = [call]
+        for inner in calls:
+            children = self._side.children.get(inner.id, ())
+            calls += [child for child in children if child.id not in self._compared_calls]
+        modules = dict.fromkeys(map(module_key, calls))
+        return [ruling for key in modules for ruling in self._weights.get((call.step, key), ())]
+
+    def _has_hidden_inputs(self, pair: Pair) -> bool:
+        inputs = [
+            given
+            for trace, entry in zip(self._traces, pair.entries, strict=True)
+            if entry.call is not None
+            for given in trace.tensors_of(trace.calls[entry.call], Role.INPUT)
+        ]
+        hidden = (given for given in inputs if given not in self._compared)
+        return not inputs or any(not dtype_named(given.dtype).is_exact for given in hidden)
+
+    def _position(self, pair: Pair) -> int:
+        """The last call to have begun when a tensor came to be."""
+        entry = pair.reference.entry
+        if entry.call is None:
+            return self._reached
+        return self._last_descendant[entry.call] if entry.role is Role.OUTPUT else entry.call
+
+    def _is_remote(self, pair: Pair, scope: Scope) -> bool:
+        entry = pair.reference.entry
+        is_opaque_model = (
+            entry.role is Role.OUTPUT
+            and scope.call is not None
+            and scope.call.parent is None
+            and all(ruling.entry.call == entry.call for ruling in scope.rulings)
+        )
+        return is_opaque_model or self._position(pair) - self._reached > _MOST_UNSEEN_CALLS
+
+
+def _pooled(weights: list[Ruling]) -> Noise:
+    """Taken together, so that a bias near zero does not count as a large error."""
+    measured = [ruling.measurement for ruling in weights if ruling.status == "pass"]
+    error = math.hypot(*(m.error_size * math.sqrt(m.elements) for m in measured))
+    size = math.hypot(*(m.size * math.sqrt(m.elements) for m in measured))
+    return Noise.even(error / size if error else 0.0)
+
+
+def _last_descendants(trace: Trace) -> dict[int, int]:
+    last = {id: id for id in trace.calls}
+    for call in reversed(list(trace.calls.values())):
+        if call.parent is not None:
+            last[call.parent] = max(last[call.parent], last[call.id])
+    return last

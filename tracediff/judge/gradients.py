@@ -1,0 +1,115 @@
+"""Judges gradients, by the error of the forward pass that they come from."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from statistics import median
+
+import numpy as np
+
+from tracediff.align.model import Pair
+from tracediff.judge.history import FORWARD_STAGES, History
+from tracediff.judge.losses import longest_row
+from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.noise import ERROR, after_many_calls, scale_check
+from tracediff.judge.precision import FLOAT32_EPS, stored_eps, underflow
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+NUMERICALLY_ZERO = "the gradient is zero but for rounding"
+_MOST = 0.9
+"""The allowance stays below the error of a gradient that is missing altogether."""
+_LARGEST_FOR_KINKS = 1 << 24
+
+
+@dataclass(frozen=True)
+class _StepNoise:
+    forward: float
+    """The largest error of the forward pass."""
+    summation: float
+    usual_size: float
+
+
+class GradientRule:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._step_noise = cache(self._find_step_noise)
+        self._crossed_kinks = cache(self._find_crossed_kinks)
+
+    def assess(self, pair: Pair, measured: Measurement) -> Assessment:
+        step = pair.reference.entry.step
+        noise, allowed = self.noise(pair), self.allowance(pair)
+        follows = self._history.first_difference
+        if measured.relative_error > allowed and not follows:
+            allowed = min(allowed + 4 * math.sqrt(self._crossed_kinks(step)), _MOST)
+        checks = [Check(ERROR, measured.relative_error, allowed, _absence(pair, measured))]
+        if measured.elements >= 64:
+            summation = self._step_noise(step).summation
+            checks.append(scale_check(max(8 * noise, summation, allowed / 4), measured))
+        is_zero = measured.error_size <= self._rounding_of_neighbours(pair, noise)
+        return Assessment(checks, follows, excuse=NUMERICALLY_ZERO if is_zero else "")
+
+    def noise(self, pair: Pair) -> float:
+        eps = max(stored_eps(pair), self._history.precisions.of(pair))
+        return max(self._step_noise(pair.reference.entry.step).forward, eps / 2)
+
+    def allowance(self, pair: Pair) -> float:
+        """The square root is for kinks: an error e takes a share e of a ReLU's inputs across 0."""
+        noise = self.noise(pair)
+        summation = self._step_noise(pair.reference.entry.step).summation
+        return min(max(2 * math.sqrt(noise), 12 * noise, summation), _MOST)
+
+    def _rounding_of_neighbours(self, pair: Pair, noise: float) -> float:
+        """A gradient that cancels to zero keeps the rounding of terms as large as these."""
+        if pair.reference.entry.role is not Role.GRADIENT:
+            return underflow(pair)
+        usual = self._step_noise(pair.reference.entry.step).usual_size
+        nearby = max(self._history.module_size(pair), 0.03 * usual)
+        return min(16 * noise, 0.1) * nearby + underflow(pair)
+
+    def _find_step_noise(self, step: int) -> _StepNoise:
+        history = self._history
+        forward = list(history.agreeing_floats(step, *FORWARD_STAGES))
+        errors = [ruling.measurement.typical_row for ruling in forward]
+        if not any(ruling.entry.role is Role.OUTPUT for ruling in forward):
+            errors += self._errors_of_unseen_forward(step)
+        sizes = [
+            measured.size
+            for pair, measured in history.measured.items()
+            if (pair.reference.entry.step, pair.reference.entry.role) == (step, Role.GRADIENT)
+        ]
+        results = [ruling for ruling in forward if ruling.entry.stage is Stage.LOGITS]
+        return _StepNoise(
+            forward=max(errors, default=0.0),
+            summation=longest_row(results) * FLOAT32_EPS,
+            usual_size=median(filter(None, sizes)) if any(sizes) else 0.0,
+        )
+
+    def _errors_of_unseen_forward(self, step: int) -> list[float]:
+        weights = list(self._history.agreeing_floats(step, Stage.PARAMETERS))
+        eps = max((stored_eps(ruling.pair) for ruling in weights), default=FLOAT32_EPS)
+        drift = (r.measurement.relative_error for r in weights if len(r.entry.shape) > 1)
+        return [after_many_calls(eps).typical / 8, *drift]
+
+    def _find_crossed_kinks(self, step: int) -> float:
+        """The largest share of a tensor's live elements that are zero on one side only."""
+        forward = self._history.agreeing_floats(step, Stage.ACTIVATIONS)
+        return max(map(_crossed_share, forward), default=0.0)
+
+
+def _crossed_share(ruling: Ruling) -> float:
+    pair = ruling.pair
+    if not (ruling.measurement.error_size and pair.reference.size <= _LARGEST_FOR_KINKS):
+        return 0.0
+    ours, theirs = pair.reference.read() != 0, pair.candidate.read() != 0
+    is_rectified = 0 < np.count_nonzero(ours) < 0.9 * ours.size
+    return np.count_nonzero(ours != theirs) / np.count_nonzero(ours) if is_rectified else 0.0
+
+
+def _absence(pair: Pair, measured: Measurement) -> str:
+    if not measured.size or (measured.reference_size and measured.candidate_size):
+        return ""
+    side = "candidate" if measured.reference_size else "reference"
+    is_absent = getattr(pair, side).entry.absent
+    return f"the {side}'s gradient is {'absent' if is_absent else 'all zeros'}"

@@ -1,0 +1,72 @@
+"""The rulings made so far, indexed by what later rules ask about them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from tracediff.align.model import Alignment, Pair, weight_key
+from tracediff.align.side import ModuleKey, Side, belongs_to_weight, grouped, owner_key
+from tracediff.judge.model import Ruling, Status
+from tracediff.judge.precision import Precisions
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+FORWARD_STAGES = (Stage.INPUTS, Stage.ACTIVATIONS, Stage.LOGITS)
+
+
+class History:
+    def __init__(
+        self, alignment: Alignment, reference: Side, measured: Mapping[Pair, Measurement]
+    ) -> None:
+        self.alignment = alignment
+        self.reference = reference
+        self.measured = measured
+        self.precisions = Precisions(alignment)
+        self.rulings: list[Ruling] = []
+        self.first_difference: Ruling | None = None
+        self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)
+        self._by_weight: dict[object, list[Ruling]] = defaultdict(list)
+        self._by_module = grouped(measured, _module_moment)
+
+    def add(self, ruling: Ruling) -> None:
+        self.rulings.append(ruling)
+        self._by_stage[ruling.entry.step, ruling.entry.stage].append(ruling)
+        if belongs_to_weight(ruling.entry):
+            self._by_weight[weight_identity(ruling.pair)].append(ruling)
+        if not ruling.status.agrees:
+            self.first_difference = self.first_difference or ruling
+
+    def of_stage(self, step: int, *stages: Stage) -> list[Ruling]:
+        return [ruling for stage in stages for ruling in self._by_stage.get((step, stage), ())]
+
+    def of_weight(self, pair: Pair, *stages: Stage) -> list[Ruling]:
+        """The earlier rulings on the weight that a pair belongs to, oldest first."""
+        rulings = self._by_weight.get(weight_identity(pair), ())
+        return [ruling for ruling in rulings if ruling.entry.stage in stages]
+
+    def module_size(self, pair: Pair) -> float:
+        """The size of the largest tensor like this one that the same module has."""
+        return max(self.measured[other].size for other in self._by_module[_module_moment(pair)])
+
+    def earlier_step_difference(self, step: int) -> Ruling | None:
+        first = self.first_difference
+        return first if first and first.entry.step < step else None
+
+    def agreeing_floats(self, step: int, *stages: Stage) -> Iterator[Ruling]:
+        for ruling in self.of_stage(step, *stages):
+            if ruling.status.agrees and not ruling.pair.reference.dtype.is_exact:
+                yield ruling
+
+    def is_excused(self, pair: Pair, stage: Stage) -> bool:
+        return any(ruling.status is Status.EXCUSED for ruling in self.of_weight(pair, stage))
+
+
+def weight_identity(pair: Pair) -> object:
+    """Both sides' names, since the parts of a fused weight share one of them."""
+    return tuple(map(weight_key, pair.entries))
+
+
+def _module_moment(pair: Pair) -> tuple[int, Stage, str, ModuleKey]:
+    entry = pair.reference.entry
+    slot = entry.slot if entry.role is Role.STATE else ""
+    return entry.step, entry.stage, slot, owner_key(weight_key(entry))

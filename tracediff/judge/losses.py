@@ -1,0 +1,76 @@
+"""Judges the loss: against the logits' error, and in later steps against the drift so far."""
+
+from tracediff.align.model import Pair
+from tracediff.judge.flow import Flow
+from tracediff.judge.forward import ForwardRule
+from tracediff.judge.history import FORWARD_STAGES, History
+from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call
+from tracediff.judge.precision import FLOAT32_EPS, stored_eps
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.stages import Stage
+
+_SUMMATION = 0.25
+"""A running float32 sum of n terms was seen to be off by 0.03 n eps."""
+_DRIFT_GROWTH = 30
+_DRIFT_LAG = 3
+"""Drift is measured this many steps back, so that a steady bend cannot raise its own allowance."""
+_LEAST_DRIFT = 1e-3
+
+
+class LossRule:
+    def __init__(self, history: History, flow: Flow, forward: ForwardRule) -> None:
+        self._history = history
+        self._flow = flow
+        self._forward = forward
+        self._drift: dict[int, float] = {}
+        self._largest_loss = 0.0
+
+    def assess(self, pair: Pair, measured: Measurement) -> Assessment:
+        step, history = pair.reference.entry.step, self._history
+        sources = self._flow.sources_of(pair)
+        self._largest_loss = max(self._largest_loss, measured.size)
+        eps = max(history.precisions.of(pair), stored_eps(pair))
+        results = list(history.agreeing_floats(step, Stage.LOGITS))
+        if results:
+            allowed = _from_logits(results, measured, eps)
+        else:
+            allowed = self._without_logits(step, measured, eps)
+        differences = (r for r in history.of_stage(step, *FORWARD_STAGES) if not r.status.agrees)
+        return Assessment(
+            [Check(ERROR, measured.relative_error, allowed)],
+            follows=next(differences, None) or history.first_difference,
+            doubt=self._forward.doubt(pair, sources),
+        )
+
+    def drift_before(self, step: int) -> float:
+        """The largest error that the two runs had shown, in their results, some steps ago."""
+        for earlier in range(len(self._drift), step):
+            rulings = self._history.agreeing_floats(earlier, Stage.LOGITS, Stage.LOSS)
+            errors = [ruling.measurement.relative_error for ruling in rulings]
+            self._drift[earlier] = max([self._drift.get(earlier - 1, 0.0), *errors])
+        return self._drift.get(max(step - _DRIFT_LAG, 0), 0.0) if step else 0.0
+
+    def allowed_drift(self, step: int) -> float:
+        return max(_DRIFT_GROWTH * self.drift_before(step), _LEAST_DRIFT) if step else 0.0
+
+    def _without_logits(self, step: int, measured: Measurement, eps: float) -> float:
+        forward = self._history.agreeing_floats(step, *FORWARD_STAGES)
+        given = Noise.even(max((ruling.measurement.typical_row for ruling in forward), default=0.0))
+        allowed = max(after_one_call(given, eps).typical, after_many_calls(eps).typical)
+        # A loss that has fallen to almost nothing keeps the absolute error that it had.
+        fallen = max(1.0, 0.1 * self._largest_loss / measured.size) if measured.size else 1.0
+        return max(allowed, self.allowed_drift(step)) * fallen
+
+
+def _from_logits(results: list[Ruling], measured: Measurement, eps: float) -> float:
+    given = max(ruling.measurement.typical_row for ruling in results)
+    relative = after_one_call(Noise.even(given), eps).typical
+    # Cross-entropy moves by at most twice what its logits do, and sums over a whole row of them.
+    moved = 2 * max(ruling.measurement.error_size for ruling in results)
+    summed = _SUMMATION * min(eps, FLOAT32_EPS) * longest_row(results)
+    return relative + (moved + summed) / measured.size if measured.size else relative
+
+
+def longest_row(results: list[Ruling]) -> int:
+    return max((ruling.entry.shape[-1] for ruling in results if ruling.entry.shape), default=1)

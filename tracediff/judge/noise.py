@@ -1,0 +1,79 @@
+"""How much error rounding may leave in a tensor, and the checks that hold a tensor to it."""
+
+import math
+from dataclasses import dataclass
+
+from tracediff.align.model import Pair
+from tracediff.judge.model import Check
+from tracediff.judge.precision import FLOAT32_EPS, is_low, underflow
+from tracediff.measure.measurement import Measurement
+
+ERROR = "error"
+_FEWEST_FOR_SCALE = 64
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Relative errors: of the typical row, of the worst row, and of the tensor's overall size."""
+
+    typical: float = 0.0
+    worst: float = 0.0
+    scale: float = 0.0
+
+    @classmethod
+    def seen_in(cls, measured: Measurement) -> "Noise":
+        return cls(measured.typical_row, measured.worst_row, scale_error(measured))
+
+    @classmethod
+    def even(cls, error: float) -> "Noise":
+        return cls(error, error, error)
+
+    def __or__(self, other: "Noise") -> "Noise":
+        return Noise(
+            max(self.typical, other.typical),
+            max(self.worst, other.worst),
+            max(self.scale, other.scale),
+        )
+
+    def __mul__(self, factor: "float | Noise") -> "Noise":
+        by = factor if isinstance(factor, Noise) else Noise.even(factor)
+        return Noise(self.typical * by.typical, self.worst * by.worst, self.scale * by.scale)
+
+
+def scale_error(measured: Measurement) -> float:
+    gap = abs(measured.candidate_size - measured.reference_size)
+    return gap / measured.size if gap else 0.0
+
+
+def after_one_call(given: Noise, eps: float) -> Noise:
+    """The most that one call may make of the error in what it was given."""
+    if is_low(eps):
+        return (given | Noise(0.5, 0.7, 0.5) * eps) * Noise(5, 8, 5)
+    return (given | Noise(8, 12, 8) * eps) * Noise(16, 24, 16)
+
+
+def after_many_calls(eps: float) -> Noise:
+    """The most that a whole model may build up, where nothing shows how it got there."""
+    if is_low(eps):
+        return Noise(10, 40, 4) * eps
+    # float64 ports often keep a float32 constant or table.
+    return Noise(5e-5, 2e-4, 5e-5) * max(eps / FLOAT32_EPS, 1e-3)
+
+
+def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Check]:
+    if measured.size:
+        allowed |= Noise(1, 4, 1) * (underflow(pair) / measured.size)
+    checks = [
+        Check(ERROR, measured.typical_row, allowed.typical),
+        Check("worst row's error", measured.worst_row, allowed.worst),
+    ]
+    if measured.elements >= _FEWEST_FOR_SCALE:
+        checks.append(scale_check(allowed.scale, measured))
+    return checks
+
+
+def scale_check(allowed: float, measured: Measurement) -> Check:
+    """Rounding is unbiased, so it changes a tensor's size much less than its elements."""
+    error = min(measured.relative_error, 0.3)
+    by_chance = error**2 + 3 * error / math.sqrt(measured.elements or 1)
+    return Check("error in scale", scale_error(measured), allowed + by_chance)

@@ -1,0 +1,83 @@
+"""Rules on each pair in the order of cause, with the model of rounding that fits its stage."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tracediff.align.model import Pair
+from tracediff.align.side import belongs_to_weight
+from tracediff.config.tolerances import Tolerance
+from tracediff.judge import plain
+from tracediff.judge.flow import Flow
+from tracediff.judge.forward import ForwardRule
+from tracediff.judge.gradients import GradientRule
+from tracediff.judge.history import History
+from tracediff.judge.losses import LossRule
+from tracediff.judge.model import Assessment, Check, Ruling, Status
+from tracediff.judge.named import NamedRule
+from tracediff.judge.optimizer_state import StateRule
+from tracediff.judge.weights import WeightRule
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+Rule = Callable[[Pair, Measurement], Assessment]
+
+
+class Bench:
+    def __init__(self, history: History, flow: Flow) -> None:
+        self._history = history
+        self._flow = flow
+        forward, gradients = ForwardRule(history, flow), GradientRule(history)
+        losses, state = LossRule(history, flow, forward), StateRule(history, gradients)
+        weights = WeightRule(history, gradients, state)
+        self._named: Rule = NamedRule(history, flow, forward, losses).assess
+        self._rules: Mapping[Stage, Rule] = {
+            Stage.INPUTS: forward.assess,
+            Stage.PARAMETERS: weights.assess,
+            Stage.ACTIVATIONS: forward.assess,
+            Stage.LOGITS: forward.assess,
+            Stage.LOSS: losses.assess,
+            Stage.GRADIENTS: gradients.assess,
+            Stage.OPTIMIZER: state.assess,
+            Stage.UPDATES: weights.assess,
+        }
+
+    def rule_on(self, pair: Pair, tolerance: Tolerance) -> Ruling:
+        measured = self._history.measured[pair]
+        expected = self._rule_for(pair)(pair, measured)
+        checks: Sequence[Check] = expected.checks
+        excuse, doubt = expected.excuse, expected.doubt
+        if blatant := plain.blatant_fault(pair, measured, tolerance):
+            checks, excuse, doubt = [blatant], "", ""
+        elif plain.is_discrete(pair):
+            checks = [plain.discrete_check(pair, measured, tolerance)]
+        elif tolerance.is_explicit:
+            checks = list(plain.explicit_checks(pair, measured, tolerance))
+        if tolerance.is_explicit:
+            excuse = ""
+        status, reason = _status(checks, expected.follows, excuse, doubt)
+        ruling = Ruling(pair, measured, status, checks, reason, tolerance)
+        self._flow.add(ruling)
+        self._history.add(ruling)
+        return ruling
+
+    def _rule_for(self, pair: Pair) -> Rule:
+        entry = pair.reference.entry
+        is_named = Role.NAMED in (entry.role, pair.candidate.entry.role)
+        if is_named and not (entry.stage is Stage.LOSS and entry.size == 1):
+            return self._named
+        if entry.stage is Stage.UPDATES and not belongs_to_weight(entry):
+            return self._named
+        return self._rules[entry.stage]
+
+
+def _status(
+    checks: Sequence[Check], follows: Ruling | None, excuse: str, doubt: str
+) -> tuple[Status, str]:
+    if all(check.holds for check in checks):
+        return Status.PASS, ""
+    if excuse:
+        return Status.EXCUSED, excuse
+    if follows is not None:
+        is_random = follows.status is Status.INCONCLUSIVE
+        return (Status.INCONCLUSIVE, "") if is_random else (Status.INHERITED, "")
+    return (Status.INCONCLUSIVE, doubt) if doubt else (Status.FAIL, "")

@@ -1,0 +1,61 @@
+"""Judges a whole alignment."""
+
+from collections.abc import Collection, Iterator
+
+from tracediff.align.model import Alignment
+from tracediff.align.side import Side
+from tracediff.config.settings import Config
+from tracediff.config.tolerances import tolerance_for
+from tracediff.judge.blame import Blame
+from tracediff.judge.coverage import gaps
+from tracediff.judge.flow import Flow
+from tracediff.judge.history import History
+from tracediff.judge.measuring import measure_all
+from tracediff.judge.model import Fault, Judgement, Status
+from tracediff.judge.order import in_order_of_cause
+from tracediff.judge.plain import closeness_for
+from tracediff.judge.rulings import Bench
+from tracediff.trace.model import Entry
+from tracediff.trace.stages import Stage
+
+
+def judge(alignment: Alignment, config: Config, stages: Collection[Stage] = ()) -> Judgement:
+    """Judge the given stages, or all of them."""
+
+    def is_selected(entry: Entry) -> bool:
+        return not stages or entry.stage in stages
+
+    selected = [pair for pair in alignment.pairs if is_selected(pair.reference.entry)]
+    tolerances = {pair: tolerance_for(config.tolerances, *pair.entries) for pair in selected}
+    reference = Side(alignment.reference)
+    pairs = in_order_of_cause((pair for pair in selected if not tolerances[pair].ignore), reference)
+    alone = [item for item in alignment.unpaired if is_selected(item.entry)]
+    unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
+
+    measured = measure_all({pair: closeness_for(tolerances[pair], pair) for pair in pairs})
+    history = History(alignment, reference, measured)
+    flow = Flow(history)
+    bench, blame = Bench(history, flow), Blame(history, flow)
+    faults: dict[tuple[Stage, str], Fault] = {}
+    for pair in pairs:
+        ruling = bench.rule_on(pair, tolerances[pair])
+        if ruling.status is Status.FAIL or (ruling.status is Status.INCONCLUSIVE and ruling.reason):
+            fault = blame.fault(ruling)
+            faults.setdefault((ruling.entry.stage, fault.reference), fault)
+
+    return Judgement(
+        alignment=alignment,
+        rulings=history.rulings,
+        unpaired=unpaired,
+        faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
+        gaps=gaps(alignment, pairs, unpaired, strict=config.strict, needs_output=not stages),
+        warnings=[*alignment.warnings, *_unused_tolerances(alignment, config)],
+        ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
+    )
+
+
+def _unused_tolerances(alignment: Alignment, config: Config) -> Iterator[str]:
+    entries = [*alignment.reference, *alignment.candidate]
+    for rule in config.tolerances:
+        if rule.pattern and not any(map(rule.covers, entries)):
+            yield f"the tolerance for {rule} matches no tensor"

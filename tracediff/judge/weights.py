@@ -1,0 +1,112 @@
+"""Judges parameters and buffers: as they were loaded, and then by how each step moves them."""
+
+from dataclasses import replace
+
+from tracediff.align.model import Pair
+from tracediff.judge.gradients import NUMERICALLY_ZERO, GradientRule
+from tracediff.judge.history import History
+from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.movement import Movement, measure_movement
+from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, checks_within
+from tracediff.judge.optimizer_state import StateRule
+from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+UPDATE_ERROR = "the update's error"
+_BIAS_CORRECTION = 1e-4
+"""1 - 0.999**step is known to about this in float32."""
+_SIGN_FLIPS = 0.02
+_UNRECORDED_DRIFT = 0.5
+
+
+class WeightRule:
+    def __init__(self, history: History, gradients: GradientRule, state: StateRule) -> None:
+        self._history = history
+        self._gradients = gradients
+        self._state = state
+
+    def assess(self, pair: Pair, measured: Measurement) -> Assessment:
+        entry = pair.reference.entry
+        earlier = self._history.of_weight(pair, Stage.PARAMETERS, Stage.UPDATES)
+        if same := next((r for r in reversed(earlier) if _same_bits(r.pair, pair)), None):
+            return _as_before(same)
+        values = [r for r in earlier if _same_form(r.pair, pair)]
+        # After a recorded update, the next step's value is still judged from before that update.
+        before = next((r for r in reversed(values) if r.entry.stage is Stage.PARAMETERS), None)
+        if before is not None and entry.step - before.entry.step <= 1:
+            return self._moved(before, pair, measured)
+        if entry.step or entry.stage is Stage.UPDATES:
+            return self._drifted(pair, measured)
+        return Assessment(checks_within(_as_loaded(pair), pair, measured))
+
+    def _moved(self, before: Ruling, pair: Pair, measured: Measurement) -> Assessment:
+        history, step = self._history, before.entry.step
+        causes = history.of_weight(pair, Stage.GRADIENTS, Stage.OPTIMIZER)
+        causes = [ruling for ruling in causes if ruling.entry.step == step]
+        follows = next((r for r in (before, *causes) if not r.status.agrees), None)
+        follows = follows or self._state.difference_in_gradients(step)
+        is_trained = any(ruling.measurement.size for ruling in causes)
+        has_gradients = bool(history.of_stage(step, Stage.GRADIENTS))
+        if pair.reference.entry.role is Role.BUFFER or (has_gradients and not is_trained):
+            return Assessment(self._statistic_checks(before, pair, measured), follows)
+        drivers = [r.pair for r in causes if r.status.agrees and _same_shape(r.pair, pair)]
+        error = self._state.gradient_error(before.pair)
+        movement = measure_movement(before.pair, pair, drivers, max(4 * error, _BIAS_CORRECTION))
+        is_zero = history.is_excused(pair, Stage.GRADIENTS)
+        return Assessment(
+            [_update_check(movement, error)], follows, excuse=NUMERICALLY_ZERO if is_zero else ""
+        )
+
+    def _statistic_checks(self, before: Ruling, pair: Pair, measured: Measurement) -> list[Check]:
+        """A running statistic has the forward pass's error, in units of its module's largest."""
+        noise = after_one_call(Noise.even(self._gradients.noise(before.pair)), stored_eps(pair))
+        allowed = 1.5 * before.measurement.error_size + stored_eps(pair) * measured.size
+        if pair.reference.entry.checksum != before.entry.checksum:
+            allowed += 0.25 * noise.typical * self._history.module_size(pair)
+        return [Check(ERROR, measured.relative_error, allowed / (measured.size or 1.0))]
+
+    def _drifted(self, pair: Pair, measured: Measurement) -> Assessment:
+        """After updates that were not recorded, only the loss can show a small fault."""
+        allowed = _UNRECORDED_DRIFT * self._history.module_size(pair) / (measured.size or 1.0)
+        check = Check("drift", measured.relative_error, allowed)
+        return Assessment([check], self._history.first_difference)
+
+
+def _as_loaded(pair: Pair) -> Noise:
+    eps = stored_eps(pair)
+    if pair.reference.entry.role is Role.BUFFER and not is_low(eps):
+        return after_many_calls(eps)  # A table that each side works out for itself.
+    return Noise(1, 1, 1) * (eps if is_low(eps) else max(8 * eps, FLOAT32_EPS))
+
+
+def _as_before(same: Ruling) -> Assessment:
+    if same.status.agrees:
+        return Assessment(same.checks, excuse=same.reason)
+    return Assessment(same.checks, follows=same)
+
+
+def _update_check(movement: Movement, gradient_error: float) -> Check:
+    # An optimizer that takes a sign moves a few elements the other way for any error at all.
+    allowed = int(max(_SIGN_FLIPS, min(2 * gradient_error, 0.25)) * movement.moved)
+    check = Check("elements updated differently:", movement.unexplained, allowed)
+    wording = (
+        f"{UPDATE_ERROR} is {movement.relative_error:.1e}; {check.observed:,} of "
+        f"{movement.moved:,} elements are beyond rounding, allowed {allowed:,}"
+    )
+    return replace(check, wording=wording)
+
+
+def _same_bits(a: Pair, b: Pair) -> bool:
+    sides = zip(a.entries, b.entries, strict=True)
+    return all(x.checksum is not None and x.checksum == y.checksum for x, y in sides)
+
+
+def _same_shape(a: Pair, b: Pair) -> bool:
+    return a.is_measurable and b.is_measurable and a.reference.shape == b.reference.shape
+
+
+def _same_form(a: Pair, b: Pair) -> bool:
+    sides = zip(a.entries, b.entries, strict=True)
+    return _same_shape(a, b) and all(x.dtype == y.dtype for x, y in sides)

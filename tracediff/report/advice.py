@@ -1,0 +1,27 @@
+"""The command that takes the search further."""
+
+import shlex
+
+from tracediff.judge.model import Judgement, Status, Verdict
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+
+def next_command(judgement: Judgement) -> str | None:
+    reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
+    if not judgement.faults:
+        if any(gap.verdict is Verdict.FAIL for gap in judgement.gaps):
+            return shlex.join(
+                ["tracediff", "align", reference.path, candidate.path, "-o", "map.toml"]
+            )
+        return None
+    ruling = judgement.faults[0].ruling
+    if ruling.status is Status.INCONCLUSIVE:
+        return "record both sides again with: tracediff record --no-dropout ..."
+    has_output_gradients = any(entry.role is Role.OUTPUT_GRADIENT for entry in candidate)
+    if ruling.entry.role is Role.GRADIENT and candidate.calls and not has_output_gradients:
+        return "record both sides again with: tracediff record --activation-grads ..."
+    trace, entry = candidate, ruling.pair.candidate.entry
+    if entry.stage is Stage.GRADIENTS and entry.absent:
+        trace, entry = reference, ruling.entry
+    return shlex.join(["tracediff", "show", trace.path, entry.name])

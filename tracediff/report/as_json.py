@@ -1,0 +1,97 @@
+"""The report as JSON data. `docs/comparing.md` lists the keys."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from tracediff.judge.model import Ruling, Status
+from tracediff.judge.outliers import elements_outside
+from tracediff.report.findings import Findings
+
+SCHEMA = 1
+
+
+def as_json(findings: Findings) -> dict[str, Any]:
+    judgement, first = findings.judgement, findings.first_divergence
+    document = {
+        "schema": SCHEMA,
+        "verdict": judgement.verdict,
+        "reference": judgement.alignment.reference.path,
+        "candidate": judgement.alignment.candidate.path,
+        "first_divergence": first and asdict(first),
+        "divergences": [asdict(divergence) for _, divergence in findings.divergences],
+        "problems": [gap.problem for gap in judgement.gaps],
+        "notes": findings.notes,
+        "coverage": findings.coverage,
+        "sensitivity": findings.sensitivity and asdict(findings.sensitivity),
+        "stages": {
+            stage: {
+                "verdict": summary.verdict,
+                "paired": summary.paired,
+                "reference_only": summary.reference_only,
+                "candidate_only": summary.candidate_only,
+                "statuses": {status: summary.statuses.get(status, 0) for status in Status},
+            }
+            for stage, summary in findings.stages.items()
+        },
+        "drift": [asdict(row) for row in findings.drift],
+        "tensors": list(map(_tensor, judgement.rulings)),
+        "unpaired": [
+            {
+                "side": item.side,
+                "stage": item.entry.stage,
+                "step": item.entry.step,
+                "name": item.entry.label,
+                "reason": item.reason,
+            }
+            for item in judgement.unpaired
+        ],
+    }
+    return dict(_strict(document))
+
+
+def _tensor(ruling: Ruling) -> dict[str, Any]:
+    pair, measured, check = ruling.pair, ruling.measurement, ruling.check
+    ours, theirs = pair.entries
+    figures = {
+        "max_abs": measured.max_abs,
+        "mean_abs": measured.mean_abs,
+        "rel_l2": measured.rel_l2,
+        "worst_row": measured.worst_row,
+        "cosine": measured.cosine,
+        "worst_index": measured.worst_index,
+    }
+    return {
+        "stage": ours.stage,
+        "step": ours.step,
+        "reference": ours.label,
+        "candidate": theirs.label,
+        "status": ruling.status,
+        "elements": measured.elements,
+        **(figures if pair.is_measurable else dict.fromkeys(figures)),
+        "outside_tolerance": elements_outside(ruling),
+        "masked": measured.masked,
+        "nans": [measured.reference_nans, measured.candidate_nans],
+        "infinities": [measured.reference_infinities, measured.candidate_infinities],
+        "dtypes": [ours.dtype, theirs.dtype],
+        "shapes": [ours.shape, theirs.shape],
+        "layouts": [list(map(str, view.layout)) for view in (pair.reference, pair.candidate)],
+        "check": {
+            "quantity": check.quantity.rstrip(":"),
+            "observed": check.observed,
+            "allowed": check.allowed,
+            "text": str(check),
+        },
+        "reason": ruling.reason or None,
+    }
+
+
+def _strict(value: Any) -> Any:
+    """Plain types only, and null for a figure that JSON cannot spell."""
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return str(value) if isinstance(value, str) else value

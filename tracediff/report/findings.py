@@ -1,0 +1,142 @@
+"""The report: every figure that any format shows is worked out here."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
+
+from tracediff.explain.diagnosis import diagnose
+from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
+from tracediff.judge.noise import ERROR
+from tracediff.report.advice import next_command
+from tracediff.report.drift import Drift, drift_by_step
+from tracediff.report.notes import notes_on
+from tracediff.trace.stages import Stage
+
+_MOST_DIAGNOSED = 12
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Where a difference starts. The names are of the module or parameter to blame."""
+
+    stage: Stage
+    step: int
+    reference: str
+    candidate: str | None
+    cause: str | None = None
+    kind: str | None = None
+    """A short name for the cause, such as `position` or `optimizer`."""
+    evidence: str | None = None
+    where: str | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    verdict: Verdict
+    statuses: Mapping[Status, int]
+    reference_only: int
+    candidate_only: int
+
+    @property
+    def paired(self) -> int:
+        return sum(self.statuses.values())
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """The relative errors that the tensors of the forward pass were allowed."""
+
+    usual: float
+    largest: float
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    judgement: Judgement = field(repr=False)
+
+    @cached_property
+    def divergences(self) -> Sequence[tuple[Fault, Divergence]]:
+        faults = enumerate(self.judgement.faults)
+        return [(fault, self._divergence(fault, n < _MOST_DIAGNOSED)) for n, fault in faults]
+
+    @property
+    def first_divergence(self) -> Divergence | None:
+        if self.divergences:
+            return self.divergences[0][1]
+        for gap in self.judgement.gaps:
+            if (entry := gap.entry) is not None:
+                name = entry.path or entry.name
+                return Divergence(entry.stage, entry.step, name, None, gap.problem, "missing")
+        return None
+
+    @cached_property
+    def stages(self) -> Mapping[Stage, StageSummary]:
+        judgement = self.judgement
+        alone = Counter((item.entry.stage, item.side) for item in judgement.unpaired)
+        summaries = {
+            stage: StageSummary(
+                judgement.verdict_of(stage),
+                Counter(r.status for r in judgement.rulings if r.entry.stage is stage),
+                alone[stage, "reference"],
+                alone[stage, "candidate"],
+            )
+            for stage in Stage
+        }
+        return {
+            k: s for k, s in summaries.items() if s.paired or s.reference_only or s.candidate_only
+        }
+
+    @cached_property
+    def coverage(self) -> Mapping[str, int]:
+        measured = [ruling.measurement for ruling in self.judgement.rulings]
+        return {
+            "paired": len(measured),
+            "reference_only": sum(stage.reference_only for stage in self.stages.values()),
+            "candidate_only": sum(stage.candidate_only for stage in self.stages.values()),
+            "ignored": self.judgement.ignored,
+            "elements": sum(m.elements for m in measured),
+            "masked_elements": sum(m.masked for m in measured),
+        }
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity | None:
+        judged = [r for r in self.judgement.rulings if r.checks[0].quantity == ERROR]
+        forward = [r for r in judged if r.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)]
+        allowances = [ruling.checks[0].allowed for ruling in forward or judged]
+        return Sensitivity(median(allowances), max(allowances)) if allowances else None
+
+    @property
+    def closest_call(self) -> Ruling | None:
+        """The passing pair that used the most of its allowance."""
+        passed = (r for r in self.judgement.rulings if r.status is Status.PASS and r.check.strain)
+        return max(passed, key=lambda ruling: ruling.check.strain, default=None)
+
+    @cached_property
+    def drift(self) -> Sequence[Drift]:
+        return drift_by_step(self.judgement)
+
+    @cached_property
+    def notes(self) -> Sequence[str]:
+        return list(notes_on(self.judgement))
+
+    @property
+    def next_command(self) -> str | None:
+        return next_command(self.judgement)
+
+    def _divergence(self, fault: Fault, in_full: bool) -> Divergence:
+        diagnosis = diagnose(fault, self.judgement) if in_full else None
+        cause = diagnosis.cause if diagnosis else None
+        return Divergence(
+            stage=fault.ruling.entry.stage,
+            step=fault.ruling.entry.step,
+            reference=fault.reference,
+            candidate=fault.candidate,
+            cause=cause.text if cause else None,
+            kind=cause.kind if cause else None,
+            evidence=cause.evidence if cause else None,
+            where=diagnosis.where if diagnosis else None,
+            source=fault.source or None,
+        )

@@ -1,0 +1,29 @@
+"""Describes one tensor's values in a line, reading a block at a time."""
+
+import numpy as np
+
+from tracediff.measure.blocks import flat_range
+from tracediff.measure.engine import BLOCK, measure
+from tracediff.measure.view import View
+
+
+def statistics(view: View) -> str:
+    if not view.size:
+        return "none"
+    elements, extremes, mean = view.elements(), [], 0.0
+    for start in range(0, view.size, BLOCK):
+        block = flat_range(elements, start, min(start + BLOCK, view.size)).real
+        block = block if view.dtype.is_exact else block.astype(np.float64)
+        if (finite := block[np.isfinite(block)]).size:
+            extremes += [finite.min().item(), finite.max().item()]
+            mean += float(np.sum(finite.astype(np.float64) / view.size))
+    measured = measure(view, view)
+    special = {"NaN": measured.reference_nans, "infinite": measured.reference_infinities}
+    parts = [f"{count:,} {kind}" for kind, count in special.items() if count]
+    if extremes:
+        mean *= view.size / (view.size - sum(special.values()))
+        low, high = (
+            format(x, "" if view.dtype.is_exact else ".6g") for x in (min(extremes), max(extremes))
+        )
+        parts.insert(0, f"from {low} to {high}, mean {mean:.4g}, rms {measured.reference_size:.4g}")
+    return ", ".join(parts)
