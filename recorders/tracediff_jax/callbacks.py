@@ -5,11 +5,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+with jax.core.eval_context():
+    _TOP_LEVEL = get_opaque_trace_state()
 
 
 def is_tracing() -> bool:
     """Whether the running code is inside jit, grad, vmap or another transformation."""
-    return not jax.core.trace_ctx.is_top_level()
+    return bool(get_opaque_trace_state() != _TOP_LEVEL)
 
 
 def is_traced(value: object) -> bool:

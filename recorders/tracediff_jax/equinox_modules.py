@@ -35,7 +35,7 @@ class EquinoxModules(Modules):
                 yield part.slot, part.value, Role.PARAMETER if trainable else Role.BUFFER
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
-        return vars(module)
+        return dict(vars(module))
 
     def _parts(self, module: Any) -> Iterator[Leaf]:
         return nodes_in(module, lambda node: node is not module and self.is_module(node))

@@ -10,7 +10,7 @@ import jax
 from tracediff.capture.leaves import Leaf
 from tracediff.capture.session import Session
 
-_NOT_DRAWS = ("clone", "fold_in", "split")
+_NOT_DRAWS = {"clone", "fold_in", "split"}
 
 
 class _Thread(threading.local):
@@ -35,9 +35,8 @@ def hook_draws(session: Session) -> None:
         )
         return sample
 
-    for name, function in list(vars(jax.random).items()):
-        if _takes_key(function) and name not in _NOT_DRAWS:
-            session.patches.wrap(jax.random, name, draw)
+    keyed = (name for name, function in vars(jax.random).items() if _takes_key(function))
+    session.patches.wrap_functions(jax.random, set(keyed) - _NOT_DRAWS, draw)
 
 
 def disable_attention_dropout(session: Session, attention: Any) -> None:

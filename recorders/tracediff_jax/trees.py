@@ -1,7 +1,6 @@
 """The arrays in a pytree, under dotted paths."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import jax
@@ -32,8 +31,8 @@ def nodes_in(tree: Any, is_leaf: Callable[[Any], bool]) -> Iterator[Leaf]:
 def arrays_in(tree: Any) -> list[Leaf]:
     """Flax's boxes around arrays add nothing to a path."""
     found = []
-    for node in nodes_in(tree, lambda node: _is_box(type(node))):
-        if _is_box(type(node.value)):
+    for node in nodes_in(tree, _is_box):
+        if _is_box(node.value):
             inside = arrays_in(jax.tree.leaves(node.value))
             slots = [""] if len(inside) == 1 else [leaf.slot for leaf in inside]
             found += [
@@ -49,10 +48,9 @@ def parameters_in(tree: Any) -> list[Leaf]:
     return [Leaf(leaf.slot or BARE, leaf.value) for leaf in arrays_in(tree)]
 
 
-@cache
-def _is_box(cls: Any) -> bool:
+def _is_box(node: object) -> bool:
     # By name, because a program that uses no Flax must not import it.
     return any(
         base.__module__.startswith("flax.") and base.__name__ in ("Variable", "AxisMetadata")
-        for base in cls.__mro__
+        for base in type(node).__mro__
     )

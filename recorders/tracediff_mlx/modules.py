@@ -24,11 +24,13 @@ class MlxModules(Modules):
 
     def weights(self, module: Any) -> Iterable[tuple[str, Any, Role]]:
         for leaf in find_leaves(dict(module), is_array, is_module=self.is_module):
-            yield leaf.slot, leaf.value, Role.BUFFER if leaf.slot[0] == "_" else Role.PARAMETER
+            # MLX has no buffers: it hides such arrays, or freezes them as BatchNorm does.
+            is_buffer = leaf.slot.startswith(("_", "running_"))
+            yield leaf.slot, leaf.value, Role.BUFFER if is_buffer else Role.PARAMETER
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
         # A module keeps tuples, such as a stride, among its items.
-        return vars(module) | dict(module) | {"training": vars(module).get("_training")}
+        return {**vars(module), **module, "training": vars(module).get("_training")}
 
 
 def install(session: Session) -> None:

@@ -45,7 +45,7 @@ class CompiledEvents:
             return call(module, *args, **kwargs)
         self._pending.append(("enter", module, _copy(args), _copy(kwargs)))
         result = call(module, *args, **kwargs)
-        self._pending.append(("exit", _copy(result)))
+        self._pending.append(("exit", module, _copy(result)))
         return result
 
     def replay(self) -> None:
@@ -67,9 +67,9 @@ class CompiledEvents:
                     if self._entered[-1]:
                         arguments = named_arguments(self._kind.forward(module), args, kwargs)
                         calls.enter(self._kind, module, arguments, drew=drew and module.training)
-                case ("exit", result):
+                case ("exit", module, result):
                     if self._entered.pop():
-                        calls.exit(result, drew=drew and calls.innermost.training)
+                        calls.exit(result, drew=drew and module.training)
                 case ("log", name, value, stage):
                     self._log(name, value, stage)
 

@@ -20,7 +20,7 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
         # The compiler differentiates while it builds a backward graph.
         if torch.compiler.is_compiling() or not (losses and all(map(tensors.is_tensor, losses))):
             return run()
-        loss = losses[0] if len(losses) == 1 else sum(x.detach().sum() for x in losses)
+        loss: Any = losses[0] if len(losses) == 1 else sum(x.detach().sum() for x in losses)
         is_outermost = not session.tape.backward_passes
         session.training.begin_backward(tensors.unscaled(loss.detach()))
         found: list[Weight] = []

@@ -34,7 +34,7 @@ class TorchModules(Modules):
                     yield name, tensor, role
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
-        return vars(module)
+        return dict(vars(module))
 
     def forward(self, module: Any) -> Callable[..., Any]:
         scripted = isinstance(module, torch.jit.ScriptModule)

@@ -17,6 +17,7 @@ from tracediff_torch.gradients import names_by_identity
 
 _STATE_NAMES = {
     "exp_avg": State.FIRST_MOMENT,
+    "grad_avg": State.FIRST_MOMENT,
     "exp_avg_sq": State.SECOND_MOMENT,
     "square_avg": State.SECOND_MOMENT,
     "variance": State.SECOND_MOMENT,
@@ -28,6 +29,8 @@ _STATE_NAMES = {
     "exp_avg_sq_col": State.SECOND_MOMENT_COLUMNS,
     "momentum_buffer": State.MOMENTUM,
 }
+# Adafactor keeps the axis that it averaged over, which other libraries drop.
+_KEPT_AXES = {"row_var": -1, "col_var": -2}
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
@@ -83,6 +86,8 @@ def _state(optimizer: Any, names: Mapping[int, list[Weight]]) -> Iterator[Weight
                 counters.append(int(value))
             elif isinstance(value, torch.Tensor):
                 slot = _STATE_NAMES.get(key, key)
+                if key in _KEPT_AXES:
+                    value = value.squeeze(_KEPT_AXES[key])
                 yield from (replace(n, value=value, slot=slot) for n in names.get(id(tensor), ()))
     if counters:
         yield Weight("", "", max(counters), slot=State.STEP)

@@ -204,7 +204,7 @@ class CallLog:
             name = leaf.slot
         entry = self._add(name, stage, snapshot, call, Role.OUTPUT, leaf)
         if snapshot.checksum not in self._tape.step.given:
-            self._tape.step.producers[snapshot.checksum] = entry and entry.id
+            self._tape.step.producers[snapshot.checksum] = entry.id if entry else None
         return entry
 
     def _add_changed_arguments(

@@ -44,11 +44,13 @@ def hook_subclasses(
         if owner is None or skip(cls):
             return
         if hooked.get(owner) is not vars(owner)["__call__"]:
-            hooked[cls] = session.patches.wrap(cls, "__call__", call)
+            session.patches.wrap(cls, "__call__", call)
+            hooked[cls] = vars(cls)["__call__"]
 
     def hook_with_descendants(cls: type) -> None:
         hook(cls)
-        for subclass in type.__subclasses__(cls):
+        subclasses: list[type] = type.__subclasses__(cls)
+        for subclass in subclasses:
             hook_with_descendants(subclass)
 
     def create(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Recognises a module that a transformation has rebuilt, such as a scanned or checkpointed layer."""
+"""Recognises a module that a transformation has rebuilt, such as a checkpointed layer."""
 
 from collections import Counter
 from typing import Any

@@ -2,7 +2,7 @@
 
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from types import ModuleType
@@ -35,24 +35,34 @@ class Patches:
 
         self.on_undo(restore)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Replace a function or method by `around(original, *args, **kwargs)`.
 
         A module's function is also replaced wherever it was imported by name.
         """
-        original = getattr(owner, name)
+        if isinstance(owner, ModuleType):
+            self.wrap_functions(owner, [name], around)
+        else:
+            self.set(owner, name, self._wrapper(getattr(owner, name), around))
 
+    def wrap_functions(
+        self, module: ModuleType, names: Collection[str], around: Callable[..., Any]
+    ) -> None:
+        """`wrap` for many of a module's functions, with one search for where they were imported."""
+        originals = [getattr(module, name) for name in names]
+        wrappers = [self._wrapper(original, around) for original in originals]
+        _rebind(names, originals, wrappers)
+        self.on_undo(lambda: _rebind(names, wrappers, originals))
+
+    def _wrapper(
+        self, original: Callable[..., Any], around: Callable[..., Any]
+    ) -> Callable[..., Any]:
         @wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if self.active:
                 return around(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        if isinstance(owner, ModuleType):
-            _rebind(name, original, wrapper)
-            self.on_undo(lambda: _rebind(name, wrapper, original))
-        else:
-            self.set(owner, name, wrapper)
         return wrapper
 
 
@@ -65,14 +75,16 @@ def _assign(owner: Any, name: str, value: object) -> None:
         base.__setattr__(owner, name, value)
 
 
-def _rebind(name: str, old: object, new: object) -> None:
-    main = sys.modules.get("__main__")
-    for module in list(sys.modules.values()):
+def _rebind(names: Collection[str], old: Sequence[object], new: Sequence[object]) -> None:
+    replacements = dict(zip(map(id, old), new, strict=True))
+    usual_names = set(names)
+    for key, module in list(sys.modules.items()):
         # Not getattr, which would wake modules that import lazily.
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")
             # Only the program's own modules are searched for `import ... as`, which is slow.
             is_library = str(namespace.get("__file__", _LIBRARIES[0])).startswith(_LIBRARIES)
-            for alias in [name] if is_library and module is not main else list(namespace):
-                if namespace.get(alias) is old:
-                    namespace[alias] = new
+            is_own = key == "__main__" or not is_library
+            for name in list(namespace) if is_own else namespace.keys() & usual_names:
+                if id(namespace[name]) in replacements:
+                    namespace[name] = replacements[id(namespace[name])]

@@ -172,5 +172,5 @@ class Training:
         if not self._session.is_tensor(value):
             return value
         snapshot = self._tape.snapshot(value)
-        values = snapshot and snapshot.tensor.values()
+        values = snapshot.tensor.values() if snapshot else None
         return values.item() if values is not None and values.size == 1 else None
