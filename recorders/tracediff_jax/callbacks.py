@@ -1,11 +1,15 @@
 """Carries values out of traced code, in the order in which the program computes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax._src import callback, effects
+from jax.experimental import io_callback
+from jax.extend.core import find_top_trace, get_opaque_trace_state
+
+from tracediff.capture.patches import Patches
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
@@ -16,12 +20,25 @@ def is_tracing() -> bool:
     return bool(get_opaque_trace_state() != _TOP_LEVEL)
 
 
+def is_per_device() -> bool:
+    """Whether the running code is inside pmap or shard_map, where each device has a part."""
+    return jax.device_count() > 1 and bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def when_computed(action: Callable[[Sequence[Any]], None], values: Sequence[Any]) -> None:
-    """Call `action(values)` each time that the code now being traced is run."""
+def when_computed(
+    action: Callable[[Sequence[Any]], None], values: Sequence[Any], anchors: Iterable[Any]
+) -> None:
+    """Call `action(values)` each time that the code now being traced is run.
+
+    JAX moves what is the same in every iteration out of a loop. Depending on `anchors` keeps it in.
+    """
+    # A tracer of an outer trace would be left behind in the cache of this one.
+    current = find_top_trace(())
+    anchors = [anchor for anchor in anchors if is_traced(anchor) and anchor._trace is current]
     traced = [value for value in values if is_traced(value)]
     # The compiled code outlives this trace, so it must keep no tracer.
     constants = {i: _frozen(value) for i, value in enumerate(values) if not is_traced(value)}
@@ -31,16 +48,30 @@ def when_computed(action: Callable[[Sequence[Any]], None], values: Sequence[Any]
         given = iter(computed)
         action([constants[i] if i in constants else next(given) for i in range(count)])
 
-    def send(*arrays: Any) -> None:
-        jax.debug.callback(receive, *arrays, ordered=True)
+    def send(arrays: Sequence[Any], _anchors: Sequence[Any]) -> None:
+        if jax.device_count() == 1:
+            jax.debug.callback(receive, *arrays, ordered=True)
+        else:
+            # Only this kind keeps its order in a program that is split over several devices.
+            io_callback(receive, None, *arrays, ordered=True)
 
-    def send_batch(_size: int, _batched: Sequence[bool], *arrays: Any) -> tuple[None, None]:
-        return tap(*arrays), None
+    def send_batch(_size: int, _batched: Any, *batches: Any) -> tuple[None, None]:
+        return tap(*batches), None
 
     # On its own, a callback runs once for each example of a vmap, and again under remat.
     tap = jax.custom_batching.custom_vmap(send)
     tap.def_vmap(send_batch)
-    tap(*jax.lax.stop_gradient(traced))
+    tap(*jax.lax.stop_gradient((traced, anchors)))
+
+
+def allow_callbacks_in_derivatives(patches: Patches) -> None:
+    """Let an I/O callback go wherever a debug callback may. The custom_vmap makes that safe."""
+    for allowed in (
+        effects.remat_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.partial_eval_kept_effects,
+    ):
+        patches.set(allowed, "_effect_types", allowed._effect_types | {callback.OrderedIOEffect})
 
 
 def _frozen(value: Any) -> Any:

@@ -24,6 +24,7 @@ _OPTIMIZERS = {
 _FACTORIES = {name.lower(): name for name in (*_OPTIMIZERS.values(), "AdamW", "SGD")}
 _SHARED_NAMES = {"b1": "beta1", "b2": "beta2", "learning_rate": "lr"}
 _DECAY_NAMES = {"trace": "momentum", "scale_by_rms": "alpha", "scale_by_stddev": "alpha"}
+_GATHERER = "MultiSteps"
 _RATES = {"scale": "step_size", "scale_by_schedule": "step_size_fn"}
 
 
@@ -50,11 +51,21 @@ def describe(update: Any, before: Any, after: Any) -> list[tuple[str, list[Leaf]
     return groups
 
 
+def gatherer_in(update: Any) -> Any | None:
+    """The MultiSteps that an optimizer is, or is made with."""
+    parts = (part for group in _groups(update) for part in group)
+    return next((part.values["steps"] for part in parts if part.maker == _GATHERER), None)
+
+
 def _groups(value: Any, within: tuple[int, ...] = ()) -> list[list[_Part]]:
     """The parts of an optimizer in order. There are several lists if it partitions."""
     if id(value) in within:
         return [[]]
     within = (*within, id(value))
+    value = inspect.unwrap(value, stop=inspect.ismethod) if inspect.isfunction(value) else value
+    if isinstance(steps := getattr(value, "__self__", value), optax.MultiSteps):
+        own = _Part(_GATHERER, {"steps": steps})
+        return [[own, *group] for group in _groups(steps.inner_opt, within)]
     if isinstance(value, optax.GradientTransformation):
         return _groups(value[1], within)
     if isinstance(value, Mapping):
@@ -67,10 +78,9 @@ def _groups(value: Any, within: tuple[int, ...] = ()) -> list[list[_Part]]:
         return groups
     if not (inspect.isfunction(value) and "update" in value.__name__):
         return [[]]
-    function = inspect.unwrap(value)
-    closed = dict(_closure(function))
+    closed = dict(_closure(value))
     inner = _groups(list(closed.values()), within)
-    return inner if any(inner) else [[_Part(function.__qualname__.partition(".")[0], closed)]]
+    return inner if any(inner) else [[_Part(value.__qualname__.partition(".")[0], closed)]]
 
 
 def _closure(function: Any) -> Iterator[tuple[str, Any]]:
@@ -88,7 +98,7 @@ def _name(parts: Sequence[_Part]) -> str:
         if name := _OPTIMIZERS.get(part.maker, ""):
             decoupled = name == "Adam" and "add_decayed_weights" in makers[position:]
             return "AdamW" if decoupled else name
-    plain = ("identity", "trace", "add_decayed_weights", *_RATES)
+    plain = ("identity", "trace", "add_decayed_weights", _GATHERER, *_RATES)
     others = (maker for maker in makers if maker not in plain and "clip" not in maker)
     return next(others, "SGD").removeprefix("scale_by_")
 

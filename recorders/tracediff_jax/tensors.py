@@ -10,7 +10,7 @@ import numpy as np
 from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.capture.session import Session
 from tracediff.trace.dtypes import HostTensor
-from tracediff_jax.callbacks import is_traced, is_tracing, when_computed
+from tracediff_jax.callbacks import is_per_device, is_traced, is_tracing, when_computed
 from tracediff_jax.trees import is_array
 
 _FUSION_NOTE = (
@@ -65,6 +65,9 @@ class JaxTensors(Tensors):
         jax.effects_barrier()
         if not is_tracing():
             return False
+        if is_per_device():
+            self._session.note("what ran inside jax.pmap or shard_map was not captured")
+            return True
         is_compiled = False
 
         def run(computed: Sequence[Any]) -> None:
@@ -72,7 +75,7 @@ class JaxTensors(Tensors):
                 self._session.note(_FUSION_NOTE)
             action(computed)
 
-        when_computed(run, values)
+        when_computed(run, values, self._session.calls.open_inputs())
         # Under grad or vmap alone, the action has run by now.
         is_compiled = True
         return True

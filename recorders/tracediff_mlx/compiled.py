@@ -28,7 +28,8 @@ class _Compilation:
 
 
 _state = _Compilation()
-_enable, _disable = mx.enable_compile, mx.disable_compile
+# In a dict, because a function that is a global of a module is replaced when it is wrapped.
+_SWITCH = {True: mx.enable_compile, False: mx.disable_compile}
 
 
 def hook_compile(session: Session) -> None:
@@ -46,7 +47,7 @@ def hook_compile(session: Session) -> None:
     session.patches.wrap(mx, "compile", compile)
     session.patches.wrap(mx, "enable_compile", lambda _: setattr(_state, "wanted", True))
     session.patches.wrap(mx, "disable_compile", lambda _: setattr(_state, "wanted", False))
-    _disable()
+    _SWITCH[False]()
     session.patches.on_undo(_restore)
 
 
@@ -58,9 +59,8 @@ def compiling_inside_model(session: Session) -> Iterator[None]:
     try:
         yield
     finally:
-        _disable()
+        _SWITCH[False]()
 
 
 def _restore() -> None:
-    if _state.wanted:
-        _enable()
+    _SWITCH[_state.wanted]()

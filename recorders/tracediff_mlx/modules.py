@@ -32,6 +32,15 @@ class MlxModules(Modules):
         # A module keeps tuples, such as a stride, among its items.
         return {**vars(module), **module, "training": vars(module).get("_training")}
 
+    def contents(self, value: object) -> Mapping[str, Any]:
+        held = dict(super().contents(value))
+        # mlx-lm's caches grow in blocks, and only what lies before the offset has been written.
+        if isinstance(offset := held.get("offset"), int):
+            for name in ("keys", "values"):
+                if is_array(held.get(name)) and held[name].ndim == 4:
+                    held[name] = held[name][:, :, :offset]
+        return held
+
 
 def install(session: Session) -> None:
     def around(record: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from tracediff.capture.describe import named_arguments
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
 
+_ON_ENTRY = "_is_skip_guard_eval_unsafe_stance"
 _FUSION_NOTE = (
     "the model ran under torch.compile; recording keeps tensors that the compiler would have "
     "fused away, which can change half-precision rounding"
@@ -28,12 +29,23 @@ def install(session: Session) -> None:
     session.patches.on_undo(torch.compiler.reset)
     # One function serves every module, so compiling it alone would soon hit the recompile limit.
     eval_frame.skip_code(torch.nn.Module.__call__.__code__)
+    eval_frame.skip_code(torch.autograd.backward.__code__)
+
+    def entering(original: Callable[[], bool]) -> bool:
+        session.deliver(lambda: None)
+        return original()
+
+    # The list must be empty whenever compiled code starts, or that code is compiled again. This is
+    # the one function that every compiled function calls first, and nothing else calls.
+    if hasattr(eval_frame, _ON_ENTRY):
+        session.patches.wrap(eval_frame, _ON_ENTRY, entering)
 
 
 class CompiledEvents:
-    def __init__(self, session: Session, kind: Modules) -> None:
+    def __init__(self, session: Session, kind: Modules, earlier_values: dict[int, Any]) -> None:
         self._session = session
         self._kind = kind
+        self._earlier_values = earlier_values
         self._pending: list[tuple[Any, ...]] = []
         self._entered: list[bool] = []
         self._log = session.log
@@ -43,6 +55,8 @@ class CompiledEvents:
     def trace_call(self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
         if not self._session.patches.active:
             return call(module, *args, **kwargs)
+        for buffer in module._buffers.values():
+            self._pending.append(("buffer", buffer, _copy(buffer)))
         self._pending.append(("enter", module, _copy(args), _copy(kwargs)))
         result = call(module, *args, **kwargs)
         self._pending.append(("exit", module, _copy(result)))
@@ -54,10 +68,19 @@ class CompiledEvents:
             return
         events = self._pending[:]
         self._pending.clear()
-        calls = self._session.calls
         self._session.note(_FUSION_NOTE)
         if self._session.options.activation_grads:
             self._session.note("gradients of activations are not captured inside torch.compile")
+        for kind, *details in events:
+            if kind == "buffer":
+                self._earlier_values.setdefault(id(details[0]), details[1])
+        try:
+            self._play(events)
+        finally:
+            self._earlier_values.clear()
+
+    def _play(self, events: list[tuple[Any, ...]]) -> None:
+        calls = self._session.calls
         # Which call drew the random numbers is no longer known, so any of them may have.
         drew = calls.drew()
         for event in events:

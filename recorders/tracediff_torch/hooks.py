@@ -11,7 +11,7 @@ from tracediff_torch.tensors import TorchTensors
 
 def install(session: Session) -> None:
     kind = TorchModules()
-    compiled = CompiledEvents(session, kind)
+    compiled = CompiledEvents(session, kind, kind.earlier_values)
     tensors = TorchTensors(flush=compiled.replay)
     session.add_framework(tensors)
     hook_modules(session, kind, compiled)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from tracediff.capture.describe import frames
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
 from tracediff.trace.model import Role
@@ -19,19 +20,23 @@ from tracediff_torch.compiled import CompiledEvents
 
 
 class TorchModules(Modules):
+    def __init__(self) -> None:
+        self.earlier_values: dict[int, Any] = {}
+        """By id, what buffers held when the compiled call that is being replayed began."""
+
     def is_module(self, value: object) -> bool:
         return isinstance(value, nn.Module)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         # named_children() would drop the second name of a module that is used twice.
         present = ((name, child) for name, child in module._modules.items() if child is not None)
-        return ((name, _unwrapped(child)) for name, child in present)
+        return ((name, self.unwrapped(child)) for name, child in present)
 
     def weights(self, module: Any) -> Iterable[tuple[str, Any, Role]]:
         for tensors, role in ((module._parameters, Role.PARAMETER), (module._buffers, Role.BUFFER)):
             for name, tensor in tensors.items():
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
-                    yield name, tensor, role
+                    yield name, self.earlier_values.get(id(tensor), tensor), role
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
         return dict(vars(module))
@@ -40,6 +45,12 @@ class TorchModules(Modules):
         scripted = isinstance(module, torch.jit.ScriptModule)
         forward: Callable[..., Any] = (nn.Module if scripted else type(module)).forward
         return forward
+
+    def unwrapped(self, module: Any) -> Any:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return self.unwrapped(module.module)
+        compiled = vars(module).get("_modules", {}).get("_orig_mod")
+        return module if compiled is None else self.unwrapped(compiled)
 
     def precision(self) -> str:
         for device in ("cuda", "cpu", "mps"):
@@ -57,6 +68,9 @@ def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents)
             return compiled.trace_call(original, module, args, kwargs)
         # The compiler watches every function that starts, and must not see the recorder's own.
         compiler = set_eval_frame(None)
+        if _is_compiled_graph(module):
+            set_eval_frame(compiler)
+            return original(module, *args, **kwargs)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             set_eval_frame(compiler)
@@ -70,7 +84,7 @@ def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents)
             if not session.is_open or torch.compiler.is_compiling() or torch.jit.is_tracing():
                 return forward(*args, **kwargs)
             compiled.replay()
-            inner = _unwrapped(module)
+            inner = kind.unwrapped(module)
             if inner is session.calls.innermost:  # Its wrapper is being recorded in its name.
                 return forward(*args, **kwargs)
             _prepare(session, inner, args, kwargs)
@@ -81,15 +95,10 @@ def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents)
     session.patches.set(nn.Module, "__call__", call)
 
 
-def _unwrapped(module: Any) -> Any:
-    """The model inside the wrappers that compile or distribute it."""
-    while True:
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            module = module.module
-        elif "_orig_mod" in module._modules:
-            module = module._orig_mod
-        else:
-            return module
+def _is_compiled_graph(module: Any) -> bool:
+    """Some back ends run what they have compiled as a module."""
+    homes = (frame.f_globals.get("__name__") for frame in frames())
+    return isinstance(module, torch.fx.GraphModule) and "torch._dynamo.eval_frame" in homes
 
 
 def _prepare(session: Session, module: Any, args: Any, kwargs: Any) -> None:

@@ -10,10 +10,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from tracediff.capture.describe import frames
 from tracediff.capture.leaves import Leaf, Weight
 from tracediff.capture.session import Session
 from tracediff.capture.training import State
-from tracediff_torch.gradients import names_by_identity
+from tracediff_torch.loose import LooseParameters
 
 _STATE_NAMES = {
     "exp_avg": State.FIRST_MOMENT,
@@ -35,21 +36,24 @@ _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "dif
 
 
 def hook_optimizers(session: Session) -> None:
-    training = session.training
+    training, loose = session.training, LooseParameters(session)
 
     def before(optimizer: Any, *_: Any) -> None:
-        loose = [p for p in _parameters(session, optimizer).values() if not p[0].root]
-        training.parameters([name for (name,) in loose])
-        training.gradients([replace(name, value=name.value.grad) for (name,) in loose])
+        if not _is_inner_step(optimizer):
+            own = [name for name, *_ in loose.names_in(optimizer).values() if not name.root]
+            training.parameters(own)
+            training.gradients([replace(name, value=loose.gradient(name.value)) for name in own])
 
     def after(optimizer: Any, *_: Any) -> None:
-        names = _parameters(session, optimizer)
+        if _is_inner_step(optimizer):
+            return
+        names = loose.names_in(optimizer)
         for group in optimizer.param_groups:
             members = [name.name for tensor in group["params"] for name in names[id(tensor)]]
             training.optimized(type(optimizer).__name__, list(_settings(optimizer, group)), members)
         training.state(list(_state(optimizer, names)))
-        loose = [name for (name, *_) in names.values() if not name.root]
-        training.updated(session.calls.models.weights() + loose)
+        own = [name for name, *_ in names.values() if not name.root]
+        training.updated(session.calls.models.weights() + own)
 
     for register, hook in (
         (register_optimizer_step_pre_hook, before),
@@ -58,14 +62,11 @@ def hook_optimizers(session: Session) -> None:
         session.patches.on_undo(register(torch._disable_dynamo(hook)).remove)
 
 
-def _parameters(session: Session, optimizer: Any) -> dict[int, list[Weight]]:
-    """The names of an optimizer's tensors. One that is in no model is named by its position."""
-    names = names_by_identity(session)
-    tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
-    return {
-        id(tensor): names.get(id(tensor), [Weight("", f"parameter.{position}", tensor)])
-        for position, tensor in enumerate(tensors)
-    }
+def _is_inner_step(optimizer: Any) -> bool:
+    """A subclass that calls `super().step()` fires every hook twice."""
+    ours = (f for f in frames() if f.f_globals.get("__name__") == "torch.optim.optimizer")
+    steps = (f for f in ours if "profile_hook_step" in f.f_code.co_qualname)
+    return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1
 
 
 def _settings(optimizer: Any, group: Mapping[str, Any]) -> Iterator[Leaf]:

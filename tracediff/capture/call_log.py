@@ -106,6 +106,8 @@ class CallLog:
             entry = self._add_output(opened, opened.call, leaf)
             if entry is not None and leaf.slot in watched:
                 self._awaiting_gradient.setdefault((site, leaf.slot), []).append(entry)
+            # Under reentrant checkpointing, only the recomputed copy can be watched.
+            if entry is not None and self._tape.options.activation_grads:
                 self._watched[site.type, leaf.slot, entry.checksum] = entry
         self._add_changed_arguments(opened, opened.call, outputs, arguments)
 
@@ -163,6 +165,7 @@ class CallLog:
             if (opened := stack[depth]).site is site:
                 del stack[depth:]
                 return opened
+        self._tape.note(f"some calls of {site.path or site.type} in a loop were not captured")
         return None
 
     def _redirect_gradients(self, site: Site, recomputed: Iterable[Leaf]) -> None:

@@ -38,6 +38,7 @@ class _Frame:
     place: Place
     site: Site
     arguments: Mapping[str, Any]
+    inputs: Sequence[Leaf]
     turns: Counter[int] = field(default_factory=Counter)
 
 
@@ -65,6 +66,10 @@ class Calls:
     def last_root(self) -> Place:
         """The place of the outermost call that began last."""
         return self._thread.last_root
+
+    def open_inputs(self) -> list[Any]:
+        """The tensors that the running modules were given."""
+        return [leaf.value for frame in self._thread.frames for leaf in frame.inputs]
 
     def run(
         self,
@@ -119,7 +124,7 @@ class Calls:
         inputs = self._leaves(kind, arguments, objects=not frames)
         if not frames:
             self._thread.last_root = Place(place.root, place.path, ())
-        frames.append(_Frame(kind, module, place, site, arguments))
+        frames.append(_Frame(kind, module, place, site, arguments, inputs))
         begin = partial(self._begin, site, self.drew() or drew, kind.immutable)
         self._session.deliver(begin, place.weights, inputs)
 
@@ -197,8 +202,8 @@ class Calls:
         return Place(root, path, [Weight(root, dotted(path, n), v, r) for n, v, r in own], tree)
 
     def _leaves(self, kind: Modules, value: Any, *, objects: bool) -> list[Leaf]:
-        is_tensor = self._session.is_tensor
-        return find_leaves(value, is_tensor, is_module=kind.is_module, objects=objects)
+        is_tensor, contents = self._session.is_tensor, kind.contents if objects else None
+        return find_leaves(value, is_tensor, is_module=kind.is_module, contents=contents)
 
     def _watch_gradients(self, site: Site, outputs: Iterable[Leaf]) -> dict[int, Any]:
         """For the id of each output that has a gradient, the tensor to use in its place."""

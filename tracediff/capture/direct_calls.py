@@ -21,7 +21,7 @@ def running_owners(kind: Modules, module: Any) -> Iterator[tuple[Any, FrameType]
     for frame in reversed(list(frames())):
         if frame.f_code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
-            if owner is module or not kind.is_module(owner):
+            if not kind.is_module(owner) or (owner := kind.unwrapped(owner)) is module:
                 continue
             if any(inner is module for _, inner in walk(kind, owner)):
                 yield owner, frame

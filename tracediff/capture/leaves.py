@@ -41,16 +41,16 @@ def find_leaves(
     is_tensor: Callable[[object], bool],
     *,
     is_module: Callable[[object], bool] = lambda _: False,
-    objects: bool = False,
+    contents: Callable[[Any], Mapping[str, Any]] | None = None,
 ) -> list[Leaf]:
-    """Search containers and dataclasses, and with `objects` the attributes of other things too."""
+    """Search containers and dataclasses, and the public `contents` of other objects."""
 
     def search(value: Any, slot: str, cached: bool, within: tuple[int, ...]) -> Iterator[Leaf]:
         if is_tensor(value):
             yield Leaf(slot, value, cached)
         elif not (is_module(value) or id(value) in within or len(within) > _MAX_NESTING):
             cached = cached or bool(_CACHE.search(type(value).__name__))
-            for key, item in _items(value, objects):
+            for key, item in _items(value, contents):
                 is_cache = cached or bool(_CACHE.search(str(key)))
                 yield from search(item, dotted(slot, key), is_cache, (*within, id(value)))
 
@@ -61,7 +61,7 @@ def replace_leaves(value: Any, replacements: Mapping[int, Any], nesting: int = 0
     """Copy the containers that hold a tensor whose id is a key of `replacements`."""
     if id(value) in replacements:
         return replacements[id(value)]
-    items = dict(_items(value, objects=False)) if nesting <= _MAX_NESTING else {}
+    items = dict(_items(value, None)) if nesting <= _MAX_NESTING else {}
     rebuilt = {key: replace_leaves(item, replacements, nesting + 1) for key, item in items.items()}
     changed = {key: item for key, item in rebuilt.items() if item is not items[key]}
     if not changed:
@@ -77,7 +77,9 @@ def replace_leaves(value: Any, replacements: Mapping[int, Any], nesting: int = 0
     return duplicate
 
 
-def _items(value: Any, objects: bool) -> Iterable[tuple[Any, Any]]:
+def _items(
+    value: Any, contents: Callable[[Any], Mapping[str, Any]] | None
+) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -86,7 +88,6 @@ def _items(value: Any, objects: bool) -> Iterable[tuple[Any, Any]]:
         return ()
     if dataclasses.is_dataclass(value):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    if objects:
-        attributes = getattr(value, "__dict__", {})
-        return [(name, item) for name, item in attributes.items() if not name.startswith("_")]
+    if contents is not None:
+        return [(name, item) for name, item in contents(value).items() if not name.startswith("_")]
     return ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -36,7 +37,7 @@ def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Sessi
 def _start(session: Session) -> None:
     session.deliver(partial(session.tape.writer.add_environment, machine_facts()))
     if session.options.no_dropout:
-        session.note("dropout was turned off for this recording")
+        session.tape.writer.add_note("dropout was turned off for this recording")
     watcher = ImportWatcher()
     session.patches.on_undo(watcher.stop)
     for recorder in installed_recorders().values():
@@ -108,9 +109,10 @@ def _why_nothing_was_recorded(session: Session) -> str | None:
         )
     if session.tape.writer.entry_count:
         return None
-    if session.tape.notes:
+    is_narrowed = replace(options, activation_grads=False, no_dropout=False) != Options()
+    if session.tape.notes and not is_narrowed:
         return f"{'; '.join(session.tape.notes)}."
-    if session.calls.log.paths_seen or session.tape.step.number or options != Options():
+    if session.calls.log.paths_seen or is_narrowed:
         return (
             "no tensor was in the stages, steps and modules that were asked for. "
             "Check --stage, --steps and --exclude."

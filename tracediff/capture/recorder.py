@@ -92,6 +92,14 @@ class Modules(ABC):
         """The function whose signature names a call's arguments."""
         return type(module).__call__
 
+    def unwrapped(self, module: Any) -> Any:
+        """The model inside any wrappers that only compile or distribute it."""
+        return module
+
+    def contents(self, value: object) -> Mapping[str, Any]:
+        """What an argument or result holds that is no container, such as a cache."""
+        return getattr(value, "__dict__", {})
+
     def is_loss(self, module: Any) -> bool:
         return type(module).__name__.endswith("Loss")
 

@@ -134,7 +134,8 @@ class Training:
             if item.name and not tape.options.keeps_path(item.name):
                 continue
             # Some frameworks count in floats, but a counter must compare exactly.
-            value = np.int64(self._plain(item.value)) if item.slot == State.STEP else item.value
+            count = self._plain(item.value) if item.slot == State.STEP else None
+            value = item.value if count is None else np.int64(count)
             if snapshot := tape.snapshot(value):
                 name = f"{item.name}:{item.slot}".removeprefix(":")
                 about = {"root": item.root, "path": item.name, "slot": str(item.slot)}

@@ -1,5 +1,6 @@
 """`tracediff record`."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -46,6 +47,7 @@ def record(
     options = Options.parse(**given)
     run = _script(program, is_module, model) if program else _model(**model)
     status: str | int | None = 0
+    process = os.getpid()
     try:
         with recording(output, options, force=force) as session:
             run()
@@ -56,7 +58,7 @@ def record(
     except BaseException as error:
         launcher.print_program_error(error)
         status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    if not status:
+    if not status and os.getpid() == process:  # A forked child ends here too.
         writer = session.tape.writer
         size = f"{counted(writer.entry_count, 'tensor')} ({byte_size(writer.bytes_written)})"
         click.echo(printable(f"tracediff: recorded {size} in {output}"), err=True)

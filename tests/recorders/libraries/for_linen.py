@@ -63,6 +63,8 @@ def _parameters(module):
 
 def _named_call(forward):
     """linen knows a method by the name of its function."""
-    named = FunctionType(forward.__code__, forward.__globals__, "__call__", closure=forward.__closure__)
+    named = FunctionType(
+        forward.__code__, forward.__globals__, "__call__", closure=forward.__closure__
+    )
     named.__defaults__, named.__kwdefaults__ = forward.__defaults__, forward.__kwdefaults__
     return named

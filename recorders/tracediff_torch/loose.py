@@ -1,0 +1,51 @@
+"""Parameters that are in no module, and so are first met when an optimizer steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tracediff.capture.leaves import Weight
+from tracediff.capture.session import Session
+from tracediff_torch.gradients import names_by_identity
+
+
+class LooseParameters:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._names = WeakIdKeyDictionary()
+        self._named = 0
+        self._unclipped = WeakIdKeyDictionary()
+        clipping = ("clip_grad_norm_", "clip_grad_value_")
+        session.patches.wrap_functions(torch.nn.utils, clipping, self._clip)
+
+    def names_in(self, optimizer: Any) -> dict[int, list[Weight]]:
+        """The names of an optimizer's tensors, by id. Those in no model are numbered."""
+        names = names_by_identity(self._session)
+        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        return {id(t): names.get(id(t)) or [Weight("", self._name(t), t)] for t in tensors}
+
+    def gradient(self, tensor: Any) -> Any:
+        """The gradient as it was before any clipping."""
+        step, gradient = self._unclipped.pop(tensor, (None, None))
+        return gradient if step is self._session.tape.step else tensor.grad
+
+    def _name(self, tensor: Any) -> str:
+        if tensor not in self._names:
+            self._names[tensor] = f"parameter.{self._named}"
+            self._named += 1
+        return str(self._names[tensor])
+
+    def _clip(
+        self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if torch.compiler.is_compiling() or not self._session.tape.step.in_full:
+            return original(parameters, *args, **kwargs)
+        tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        names, step = names_by_identity(self._session), self._session.tape.step
+        for tensor in tensors:
+            is_kept = self._unclipped.get(tensor, (None,))[0] is step
+            if not (id(tensor) in names or tensor.grad is None or is_kept):
+                self._unclipped[tensor] = step, tensor.grad.clone()
+        return original(tensors, *args, **kwargs)

@@ -1,0 +1,102 @@
+"""Recording under torch.compile."""
+
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from torch import nn
+
+import tracediff
+from tests.recorders.torch_recorder.test_calls import X, Model
+
+# The compiler hides this warning of its own, but not once warnings are errors.
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
+
+PATHS = ["", "body", "body.0", "body.1"]
+
+
+def _wrapped(model, **options):
+    return torch.compile(model, **options)
+
+
+def _in_a_function(model, **options):
+    return torch.compile(lambda x: model(x), **options)
+
+
+def _in_place(model, **options):
+    model.compile(**options)
+    return model
+
+
+def _one_layer(model, **options):
+    model.body = torch.compile(model.body, **options)
+    return model
+
+
+@pytest.mark.parametrize("compile", [_wrapped, _in_a_function, _in_place, _one_layer])
+def test_code_compiled_before_recording_is_recorded_and_then_left_alone(record, compile):
+    compiled = compile(Model(), backend="aot_eager", fullgraph=True)
+    plain = compiled(X)
+    with record() as made:
+        recorded = compiled(X)
+        compiled(X + 1)
+    count = len(made.trace)
+    assert torch.equal(recorded, plain)
+    assert torch.equal(compiled(X), plain)
+    assert (made.paths(), len(made.trace)) == (PATHS * 2, count)
+    assert made.labels("parameters") == ["body.0.weight", "body.0.bias"]
+    assert_array_equal(made.read("logits", "output"), plain.detach())
+    assert_array_equal(made.read("inputs", "x#2"), X + 1)
+    assert "torch.compile" in made.notes
+
+
+@pytest.mark.parametrize("compile", [_wrapped, _in_a_function])
+def test_the_model_stays_compiled_in_one_graph(record, compile):
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    compiled = compile(Model(), backend=backend)
+    with record() as made:
+        for _ in range(3):
+            compiled(X)
+    assert (len(graphs), made.paths()) == (1, PATHS * 3)
+
+
+def test_a_graph_break_and_a_log_keep_their_order(record):
+    class Broken(Model):
+        def forward(self, x):
+            x = self.body(x)
+            torch._dynamo.graph_break()
+            tracediff.log("between", x)
+            return self.body(x)
+
+    with record() as made:
+        torch.compile(nn.Sequential(Broken()), backend="eager")(X)
+    layers = ["0.body", "0.body.0", "0.body.1"]
+    assert made.paths() == ["", "0", *layers, *layers]
+    assert made.entry("activations", "between").call == made.call("0").id
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_compiled_training_is_recorded_in_every_stage(record, whole_step):
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    forward = model if whole_step else torch.compile(model, backend="aot_eager")
+
+    def step():
+        optimizer.zero_grad()
+        forward(X).square().sum().backward()
+        optimizer.step()
+
+    step = torch.compile(step, backend="aot_eager") if whole_step else step
+    with record() as made:
+        step(), step()
+    assert made.paths(0) == made.paths(1) == ["", "0", "1"]
+    assert not made.read("parameters", "1.running_mean").any()
+    for name in ("1.weight", "1.running_mean"):
+        assert_array_equal(made.read("parameters", name, 1), made.read("updates", name))
+    assert_array_equal(made.read("gradients", "1.weight", 1), model[1].weight.grad)
+    assert_array_equal(made.read("updates", "1.weight", 1), model[1].weight.detach())
+    assert made.steps("loss") == made.steps("optimizer") == [0, 1]
