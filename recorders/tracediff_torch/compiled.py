@@ -20,15 +20,32 @@ _FUSION_NOTE = (
     "fused away, which can change half-precision rounding"
 )
 
+# Inductor removes a clone. The copy would then be the program's own tensor, and being detached it
+# would cut that tensor's gradient off. An operator that the compiler does not know is kept.
+_OPERATORS = torch.library.Library("tracediff", "FRAGMENT")
+_OPERATORS.define("copy(Tensor tensor) -> Tensor")
+_OPERATORS.impl(
+    "copy",
+    lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
+    "CompositeExplicitAutograd",
+)
+
 
 def install(session: Session) -> None:
-    from torch._dynamo import eval_frame
+    from torch._dynamo import eval_frame, utils
+    from torch._dynamo.variables import nn_module
 
+    # The compiler goes round a Module.__call__ that it takes to be torch's own, and it takes
+    # whichever one it found when it was imported.
+    hooked: Any = torch.nn.Module.__call__
+    for home in (utils, nn_module):
+        if getattr(home, "unpatched_nn_module_call", None) is hooked:
+            home.unpatched_nn_module_call = hooked.__wrapped__
     # Code compiled before has no hooks in it, and code compiled now must not keep them.
     torch.compiler.reset()
     session.patches.on_undo(torch.compiler.reset)
     # One function serves every module, so compiling it alone would soon hit the recompile limit.
-    eval_frame.skip_code(torch.nn.Module.__call__.__code__)
+    eval_frame.skip_code(hooked.__code__)
     eval_frame.skip_code(torch.autograd.backward.__code__)
 
     def entering(original: Callable[[], bool]) -> bool:
@@ -104,4 +121,10 @@ class CompiledEvents:
 
 
 def _copy(tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
+    return tree_map_only(torch.Tensor, _copy_of, tree)
+
+
+def _copy_of(tensor: Any) -> Any:
+    # A subclass, such as a distributed tensor, would not know the operator.
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return torch.ops.tracediff.copy(tensor.detach()) if is_plain else tensor.detach().clone()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tracediff.capture.leaves import Weight
 from tracediff.capture.session import Session
@@ -13,6 +14,14 @@ from tracediff_torch.tensors import TorchTensors
 
 
 def hook_gradients(session: Session, tensors: TorchTensors) -> None:
+    # torch.func puts other tensors in the parameters' places, only for the length of a call.
+    stand_ins = WeakIdKeyDictionary()
+
+    def remember(weights: Sequence[Weight]) -> None:
+        for weight in weights:
+            if type(weight.value) is torch.Tensor and weight.role is Role.PARAMETER:
+                stand_ins.setdefault(weight.value, [replace(weight, value=None)])
+
     def differentiate(
         outputs: Any, run: Callable[[], Any], gradients: Callable[[Any], list[Weight]]
     ) -> Any:
@@ -45,7 +54,7 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
         return differentiate(
             outputs,
             lambda: original(outputs, inputs, *args, **kwargs),
-            lambda gradients: _named(session, _as_list(inputs), _as_list(gradients)),
+            lambda gradients: _named(session, stand_ins, _as_list(inputs), _as_list(gradients)),
         )
 
     def scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -61,6 +70,7 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
             step.updated = True
         return original(scaler, *args, **kwargs)
 
+    session.calls.weight_listeners.append(remember)
     for owner, name, around in (
         (torch.autograd, "backward", backward),
         (torch.autograd, "grad", grad),
@@ -84,8 +94,10 @@ def names_by_identity(session: Session) -> dict[int, list[Weight]]:
     return names
 
 
-def _named(session: Session, inputs: Sequence[Any], gradients: Sequence[Any]) -> list[Weight]:
-    names = names_by_identity(session)
+def _named(
+    session: Session, stand_ins: Any, inputs: Sequence[Any], gradients: Sequence[Any]
+) -> list[Weight]:
+    names = names_by_identity(session) | {id(tensor): name for tensor, name in stand_ins.items()}
     return [
         replace(name, value=gradient)
         for position, (tensor, gradient) in enumerate(zip(inputs, gradients, strict=True))

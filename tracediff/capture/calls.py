@@ -167,7 +167,9 @@ class Calls:
     def _place_of_outermost(self, kind: Modules, module: Any) -> Place | None:
         """None if the module turns out to be inside a call, which has then been entered."""
         owners = list(direct_calls.running_owners(kind, module))
-        model = owners[0][0] if owners else self.models.owner_of(kind, module)
+        model = self.models.owner_of(kind, owners[0][0] if owners else module)
+        if model is None and owners:
+            model = owners[0][0]
         for owner, frame in owners:
             if direct_calls.is_forward(kind, owner, frame) and direct_calls.can_watch_returns():
                 arguments = direct_calls.untouched_arguments(frame)
@@ -186,15 +188,16 @@ class Calls:
                 caller.turns[id(original)] += 1
                 tree.adopt(kind, module, path)
                 return Place(root, path, (), tree)
-        if module not in tree:
+        if module not in tree or tree.is_helper_elsewhere(module, caller.place.path):
             # Made on the spot, or kept where the framework does not look.
             name = type(module).__name__
             if earlier := caller.turns[id(type(module))]:
                 name += f"_{earlier}"
             caller.turns[id(type(module))] += 1
             path = dotted(caller.place.path, name)
-            tree.adopt(kind, module, path)
-            return Place(root, path, weights_in(kind, module, root, path), tree)
+            weights = weights_in(kind, module, root, path)
+            tree.adopt(kind, module, path, is_helper=not weights)
+            return Place(root, path, weights, tree)
         path = tree.path_of(module, caller.place.path, caller.turns[id(module)])
         caller.turns[id(module)] += 1
         # Some modules get their weights only after the root began.

@@ -62,8 +62,8 @@ def _finish(session: Session, destination: Destination, failure: str | None) -> 
     try:
         # Delivering also waits for whatever a framework still has on its way.
         session.deliver(partial(_add_final_facts, session))
-    except BaseException as error:
-        writer.close(_failure(error) or "the program was stopped")
+    except BaseException as late:
+        writer.close(_failure(late) or "the program was stopped")
         raise
     finally:
         session.patches.undo()

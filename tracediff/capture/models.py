@@ -38,12 +38,20 @@ class ModuleTree:
         # Keyed by id because some frameworks' modules are unhashable, and equal when empty.
         self._paths: dict[int, list[str]] = {}
         self._kept_alive: list[Any] = []
+        self._callers_of_helpers: dict[int, set[str]] = {}
         self.adopt(kind, model, "")
 
     def __contains__(self, module: object) -> bool:
         return id(module) in self._paths
 
-    def adopt(self, kind: Modules, module: Any, path: str) -> None:
+    def is_helper_elsewhere(self, module: Any, caller: str) -> bool:
+        """Whether a module is a helper that has no name under this caller yet."""
+        return caller not in self._callers_of_helpers.get(id(module), {caller})
+
+    def adopt(self, kind: Modules, module: Any, path: str, *, is_helper: bool = False) -> None:
+        """A helper has no weights and no home in the model, so each caller names it anew."""
+        if is_helper:
+            self._callers_of_helpers.setdefault(id(module), set()).add(path.rpartition(".")[0])
         for inner_path, inner in walk(kind, module, path):
             self._paths.setdefault(id(inner), []).append(inner_path)
             self._kept_alive.append(inner)

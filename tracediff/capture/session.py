@@ -53,16 +53,19 @@ class Session:
 
     def deliver(self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]) -> None:
         """Run `action(*groups)` once their values exist: now, or when traced code is run."""
+        if not self.is_open:
+            return
+        values = [item.value for group in groups for item in group]
+        # Compiled code keeps the action, and must not keep the placeholders that it was traced on.
+        blanks = [[replace(item, value=None) for item in group] for group in groups]
 
-        def with_values(values: Sequence[Any]) -> None:
-            given = iter(values)
-            filled = [[replace(item, value=next(given)) for item in group] for group in groups]
+        def with_values(computed: Sequence[Any]) -> None:
+            given = iter(computed)
+            filled = [[replace(item, value=next(given)) for item in group] for group in blanks]
             self._write(partial(action, *filled))
 
-        if self.is_open:
-            values = [item.value for group in groups for item in group]
-            if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
-                self._write(partial(action, *groups))
+        if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
+            self._write(partial(action, *groups))
 
     def begin_step(self) -> None:
         self.deliver(self.tape.begin_step)

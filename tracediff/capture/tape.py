@@ -76,8 +76,13 @@ class Tape:
         self.backward_passes = 0
         """While one runs, a module call is the recomputation of an earlier one."""
         self.notes: list[str] = []
+        self._withdrawn = 0
         self._to_host = to_host
         self._next_disk_check = 0.0
+
+    @property
+    def entry_count(self) -> int:
+        return self.writer.entry_count - self._withdrawn
 
     def begin_step(self) -> None:
         self.end_step()
@@ -137,6 +142,7 @@ class Tape:
             self.step.latest[key] = self.add(name, stage, snapshot, occurrence=0, **about)
             if earlier is not None:
                 self.writer.withdraw(earlier)
+                self._withdrawn += 1
 
     def _check_disk(self, coming: int) -> None:
         size = self.writer.bytes_written + coming

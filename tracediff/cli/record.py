@@ -59,8 +59,8 @@ def record(
         launcher.print_program_error(error)
         status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     if not status and os.getpid() == process:  # A forked child ends here too.
-        writer = session.tape.writer
-        size = f"{counted(writer.entry_count, 'tensor')} ({byte_size(writer.bytes_written)})"
+        tape = session.tape
+        size = f"{counted(tape.entry_count, 'tensor')} ({byte_size(tape.writer.bytes_written)})"
         click.echo(printable(f"tracediff: recorded {size} in {output}"), err=True)
     sys.exit(status)
 

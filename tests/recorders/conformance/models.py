@@ -1,4 +1,4 @@
-"""Tiny models whose numbers are small multiples of 1/8, so that every library computes them alike."""
+"""Tiny models whose numbers are small multiples of 1/8, so that no library rounds them."""
 
 import numpy as np
 

@@ -146,6 +146,13 @@ def test_layers_that_a_transformation_rebuilds_keep_their_names(record):
     assert made.entry("activations", "stacked:output#2").shape == (2, 3)
 
 
+def test_recording_keeps_no_tracer_alive(record):
+    model = equinox.nn.Sequential([equinox.nn.LayerNorm(3)])
+    with record() as made, jax.checking_leaks():
+        jax.jit(jax.grad(lambda model: jax.vmap(model)(X).sum()))(model)
+    assert made.labels("gradients") == ["layers.0.weight", "layers.0.bias"]
+
+
 def _linen_step():
     model = linen.BatchNorm(use_running_average=False, momentum=0.5)
     state = model.init(KEY, X)

@@ -70,6 +70,18 @@ def test_a_module_made_during_the_call_is_named_by_its_class(record):
     assert made.paths() == ["", "Tanh", "Tanh_1"]
 
 
+def test_a_global_helper_module_is_named_under_each_caller(record):
+    helper = nn.Tanh()
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return helper(helper(x))
+
+    with record() as made:
+        nn.Sequential(Layer(), Layer())(X)
+    assert made.paths() == ["", "0", "0.Tanh", "0.Tanh", "1", "1.Tanh", "1.Tanh"]
+
+
 def test_an_argument_that_the_root_changes_is_one_of_its_results(record):
     class Fill(nn.Module):
         def forward(self, x, out):

@@ -4,9 +4,11 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 import tracediff
-from tests.recorders.torch_recorder.test_calls import X, Model
+from tests.recorders.torch_recorder.test_calls import Model, X
 
 # The compiler hides this warning of its own, but not once warnings are errors.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
@@ -62,6 +64,33 @@ def test_the_model_stays_compiled_in_one_graph(record, compile):
         for _ in range(3):
             compiled(X)
     assert (len(graphs), made.paths()) == (1, PATHS * 3)
+
+
+def test_a_compiler_that_removes_copies_still_gives_the_result_its_gradient(record):
+    def without_copies(graph, _inputs):
+        """As inductor does, which takes too long to be run here."""
+        for node in list(graph.graph.nodes):
+            if node.target in (torch.ops.aten.clone.default, torch.ops.aten.detach.default):
+                node.replace_all_uses_with(node.args[0])
+        graph.recompile()
+        return make_boxed_func(graph.forward)
+
+    model = Model()
+    with record() as made:
+        backend = aot_autograd(fw_compiler=without_copies)
+        _in_a_function(model, backend=backend)(X).sum().backward()
+    assert_array_equal(made.read("gradients", "body.0.bias"), model.body[0].bias.grad)
+
+
+def test_the_compiler_may_be_imported_after_recording_began(run_script):
+    made = run_script(
+        """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Tanh())
+        torch.compile(lambda x: model(x), backend="eager")(torch.ones(1))
+        """
+    )
+    assert made.paths() == ["", "0", "1"]
 
 
 def test_a_graph_break_and_a_log_keep_their_order(record):

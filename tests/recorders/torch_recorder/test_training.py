@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.recorders.torch_recorder.test_calls import X, Model, tiny_gpt
+from tests.recorders.torch_recorder.test_calls import Model, X, tiny_gpt
 
 
 def test_a_tied_parameter_is_recorded_under_both_names(record):
@@ -36,6 +36,14 @@ def test_autograd_grad_is_a_loss_too(record):
         (gradient,) = torch.autograd.grad(loss, [model.weight])
     assert made.read("loss", "loss") == loss.item()
     assert_array_equal(made.read("gradients", "weight"), gradient)
+
+
+def test_torch_func_gradients_have_their_parameters_names(record):
+    model = nn.Linear(3, 1)
+    with record() as made:
+        differentiate = torch.func.grad(lambda p: torch.func.functional_call(model, p, X).sum())
+        gradients = differentiate(dict(model.named_parameters()))
+    assert_array_equal(made.read("gradients", "weight"), gradients["weight"].detach())
 
 
 def test_an_activation_s_gradient_survives_a_change_in_place(record):
@@ -69,6 +77,21 @@ def test_reentrant_checkpointing_makes_no_new_calls_or_losses(record):
     assert made.labels("loss") == ["loss"]
     assert_array_equal(made.read("gradients", "block.0.weight"), model.block[0].weight.grad)
     assert_array_equal(made.read("gradients", "block.1:output"), torch.full((2, 3), 3.0))
+
+
+def test_a_layer_that_is_recomputed_through_forward_is_no_model_of_its_own(record):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = Model()
+
+        def forward(self, x):
+            return checkpoint(self.layer.forward, x, use_reentrant=False)
+
+    model = Checkpointed()
+    with record() as made:
+        model(X).sum().backward()
+    assert made.labels("gradients") == ["layer.body.0.weight", "layer.body.0.bias"]
 
 
 def _scaled_step(model, optimizer, scaler, x):

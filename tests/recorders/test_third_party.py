@@ -1,0 +1,38 @@
+"""The recipe of docs/recorders.md, followed to the letter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PROJECT = HERE.parents[1]
+
+
+def test_a_recorder_from_another_package_passes_the_conformance_suite(tmp_path):
+    installed = tmp_path / "toynet_recorder-1.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: toynet-recorder\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text(
+        "[tracediff.recorders]\ntoynet = toynet_recorder:RECORDER\n"
+    )
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(str, (tmp_path, HERE / "third_party"))),
+        "CONFORMANCE_LIBRARIES": "toynet_testing:Toy",
+    }
+    options = ["-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "runs"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, HERE / "conformance" / "test_calls.py"],
+        cwd=PROJECT,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    assert "skipped" not in done.stdout
+
+
+def test_the_manual_shows_the_code_that_is_tested():
+    manual = (PROJECT / "docs" / "recorders.md").read_text()
+    for path in (HERE / "third_party").glob("toynet_*.py"):
+        assert path.read_text() in manual
