@@ -1,6 +1,7 @@
 """Records every call of a flax.linen.Module."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from flax import linen
@@ -38,15 +39,16 @@ class LinenModules(Modules):
 
 def install(session: Session) -> None:
     kind, calls = LinenModules(), session.calls
+    initialising: list[Any] = []
 
     def intercept(forward: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, caller = context.module, calls.innermost
+        if module.scope is not None and module.is_initializing():
+            return initialise(module, forward, args, kwargs)
         if context.method_name != "__call__" or not session.is_open:
             return forward(*args, **kwargs)
         if session.options.no_dropout and isinstance(module, linen.Dropout):
             forward = _identity
-        if module.scope is not None and module.is_initializing():
-            return forward(*args, **kwargs)
         if caller is None:
             return run_root(module, forward, args, kwargs)
         if not kind.is_module(caller) or module.scope is None:
@@ -56,6 +58,15 @@ def install(session: Session) -> None:
             return forward(*args, **kwargs)
         place = Place(calls.last_root.root, _path(module), ())
         return calls.run(kind, module, forward, args, kwargs, place)
+
+    def initialise(module: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_outermost = not initialising
+        initialising.append(module)
+        try:
+            with session.ignoring_logs() if is_outermost else nullcontext():
+                return forward(*args, **kwargs)
+        finally:
+            initialising.pop()
 
     def run_root(module: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         check_for_unseen_gradient(session)

@@ -36,7 +36,8 @@ def hook_draws(session: Session) -> None:
         return sample
 
     keyed = (name for name, function in vars(jax.random).items() if _takes_key(function))
-    session.patches.wrap_functions(jax.random, set(keyed) - _NOT_DRAWS, draw)
+    for name in set(keyed) - _NOT_DRAWS:
+        session.patches.wrap(jax.random, name, draw)
 
 
 def disable_attention_dropout(session: Session, attention: Any) -> None:

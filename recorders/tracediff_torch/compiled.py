@@ -39,7 +39,7 @@ def install(session: Session) -> None:
     # whichever one it found when it was imported.
     hooked: Any = torch.nn.Module.__call__
     for home in (utils, nn_module):
-        if getattr(home, "unpatched_nn_module_call", None) is hooked:
+        if hasattr(home, "unpatched_nn_module_call") and home.unpatched_nn_module_call is hooked:
             home.unpatched_nn_module_call = hooked.__wrapped__
     # Code compiled before has no hooks in it, and code compiled now must not keep them.
     torch.compiler.reset()

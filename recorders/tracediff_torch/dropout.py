@@ -20,7 +20,8 @@ _DROPOUT_P_POSITION = 4
 
 
 def disable_dropout(session: Session) -> None:
-    session.patches.wrap_functions(functional, _DROPOUTS, lambda _, input, *args, **kwargs: input)
+    for name in _DROPOUTS:
+        session.patches.wrap(functional, name, lambda _, input, *args, **kwargs: input)
     session.patches.wrap(functional, "scaled_dot_product_attention", _attention)
     for recurrent in (nn.RNN, nn.LSTM, nn.GRU):
         session.patches.wrap(recurrent, "forward", _recurrent)

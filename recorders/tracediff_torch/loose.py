@@ -17,8 +17,8 @@ class LooseParameters:
         self._names = WeakIdKeyDictionary()
         self._named = 0
         self._unclipped = WeakIdKeyDictionary()
-        clipping = ("clip_grad_norm_", "clip_grad_value_")
-        session.patches.wrap_functions(torch.nn.utils, clipping, self._clip)
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            session.patches.wrap(torch.nn.utils, name, self._clip)
 
     def names_in(self, optimizer: Any) -> dict[int, list[Weight]]:
         """The names of an optimizer's tensors, by id. Those in no model are numbered."""

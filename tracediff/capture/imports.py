@@ -14,10 +14,7 @@ class ImportWatcher(MetaPathFinder):
         sys.meta_path.insert(0, self)
 
     def when_imported(self, module: str, hook: Callable[[], None]) -> None:
-        if sys.modules.get(module) is not None:
-            hook()
-        else:
-            self._waiting.setdefault(module, []).append(hook)
+        self._waiting.setdefault(module, []).append(hook)
 
     def stop(self) -> None:
         self._waiting.clear()

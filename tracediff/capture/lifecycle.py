@@ -1,5 +1,6 @@
 """Starts a recording, and ends it with the trace in an honest state however the program ends."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -42,11 +43,16 @@ def _start(session: Session) -> None:
     session.patches.on_undo(watcher.stop)
     for recorder in installed_recorders().values():
         for module, hook in recorder.hooks.items():
-            watcher.when_imported(module, partial(_install, hook, session))
+            if sys.modules.get(module) is None:
+                watcher.when_imported(module, partial(_install, hook, session))
+            else:
+                resolve_name(hook)(session)
+    session.patches.spread()
 
 
 def _install(hook: str, session: Session) -> None:
     resolve_name(hook)(session)
+    session.patches.spread()
 
 
 def _failure(error: BaseException) -> str | None:

@@ -2,26 +2,35 @@
 
 import sys
 import sysconfig
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _MISSING = object()
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+
+class _Swap(NamedTuple):
+    name: str
+    old: object
+    new: object
 
 
 class Patches:
     def __init__(self) -> None:
         self.active = True
         self._undo = ExitStack()
+        self._swaps: list[_Swap] = []
+        self._spread = 0
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.callback(action)
 
     def undo(self) -> None:
         self.active = False
+        _rebind([_Swap(name, old=new, new=old) for name, old, new in self._swaps])
         self._undo.close()
 
     def set(self, owner: Any, name: str, value: object) -> None:
@@ -36,34 +45,29 @@ class Patches:
         self.on_undo(restore)
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Replace a function or method by `around(original, *args, **kwargs)`.
+        """Replace a function or method by `around(original, *args, **kwargs)`."""
+        original = getattr(owner, name)
 
-        A module's function is also replaced wherever it was imported by name.
-        """
-        if isinstance(owner, ModuleType):
-            self.wrap_functions(owner, [name], around)
-        else:
-            self.set(owner, name, self._wrapper(getattr(owner, name), around))
-
-    def wrap_functions(
-        self, module: ModuleType, names: Collection[str], around: Callable[..., Any]
-    ) -> None:
-        """`wrap` for many of a module's functions, with one search for where they were imported."""
-        originals = [getattr(module, name) for name in names]
-        wrappers = [self._wrapper(original, around) for original in originals]
-        _rebind(names, originals, wrappers)
-        self.on_undo(lambda: _rebind(names, wrappers, originals))
-
-    def _wrapper(
-        self, original: Callable[..., Any], around: Callable[..., Any]
-    ) -> Callable[..., Any]:
         @wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if self.active:
                 return around(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        return wrapper
+        if isinstance(owner, ModuleType):
+            vars(owner)[name] = wrapper
+            self._swaps.append(_Swap(name, original, wrapper))
+        else:
+            self.set(owner, name, wrapper)
+
+    def spread(self) -> None:
+        """Replace the wrapped functions wherever they were imported by name.
+
+        Searching every module is slow, so the core does it once, after the hooks are installed.
+        """
+        if fresh := self._swaps[self._spread :]:
+            self._spread = len(self._swaps)
+            _rebind(fresh)
 
 
 def _assign(owner: Any, name: str, value: object) -> None:
@@ -75,9 +79,9 @@ def _assign(owner: Any, name: str, value: object) -> None:
         base.__setattr__(owner, name, value)
 
 
-def _rebind(names: Collection[str], old: Sequence[object], new: Sequence[object]) -> None:
-    replacements = dict(zip(map(id, old), new, strict=True))
-    usual_names = set(names)
+def _rebind(swaps: Sequence[_Swap]) -> None:
+    replacements = {id(swap.old): swap.new for swap in swaps}
+    usual_names = {swap.name for swap in swaps}
     for key, module in list(sys.modules.items()):
         # Not getattr, which would wake modules that import lazily.
         if issubclass(type(module), ModuleType):
@@ -86,5 +90,5 @@ def _rebind(names: Collection[str], old: Sequence[object], new: Sequence[object]
             is_library = str(namespace.get("__file__", _LIBRARIES[0])).startswith(_LIBRARIES)
             is_own = key == "__main__" or not is_library
             for name in list(namespace) if is_own else namespace.keys() & usual_names:
-                if id(namespace[name]) in replacements:
+                while id(namespace[name]) in replacements:
                     namespace[name] = replacements[id(namespace[name])]

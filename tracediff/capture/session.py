@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Number
@@ -36,6 +37,7 @@ class Session:
         self.training = Training(self)
         self.functional = FunctionalGradients(self)
         self.write_error: OSError | None = None
+        self._ignores_logs = False
         self._process = os.getpid()
         self._lock = threading.RLock()
 
@@ -69,6 +71,15 @@ class Session:
 
     def begin_step(self) -> None:
         self.deliver(self.tape.begin_step)
+
+    @contextmanager
+    def ignoring_logs(self) -> Iterator[None]:
+        """For a run of the model that only creates its weights."""
+        self.deliver(partial(setattr, self, "_ignores_logs", True))
+        try:
+            yield
+        finally:
+            self.deliver(partial(setattr, self, "_ignores_logs", False))
 
     def log(self, name: str, value: Any, stage: str) -> None:
         if not isinstance(name, str):
@@ -107,6 +118,8 @@ class Session:
             raise UnreadableError(error) from None
 
     def _add_named(self, name: str, stage: Stage, thread: int, leaves: Sequence[Leaf]) -> None:
+        if self._ignores_logs:
+            return
         if self.tape.backward_passes and self.calls.log.depth(thread):
             return  # A checkpointed module is being recomputed.
         step = self.tape.step

@@ -9,6 +9,8 @@ import pytest
 from flax import linen, nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tracediff
+
 X = np.array([[1, -2, 0.5], [0.25, 3, -1]], np.float32)
 KEY = jax.random.key(0)
 ONES = linen.initializers.ones
@@ -21,12 +23,20 @@ class Block(linen.Module):
 
 
 def test_linen_s_init_and_eval_shape_are_not_recorded(record):
-    model = linen.Dense(2)
+    class Logging(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            y = linen.Dense(2, kernel_init=linen.initializers.uniform())(x)
+            tracediff.log("probe", y)
+            return y
+
+    model = Logging()
     with record() as made:
+        model.init(KEY, X)
         variables = jax.jit(model.init)(KEY, X)
         jax.eval_shape(model.apply, variables, X)
         model.apply(variables, X)
-    assert made.paths() == [""]
+    assert (made.paths(), made.labels(role="named")) == (["", "Dense_0"], ["probe"])
     assert not made.entries(after_draw=True)
 
 
