@@ -55,7 +55,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
         pair for step in steps for scope in scopes.of_step(step) for pair in matcher.match(scope)
     ]
 
-    named = NamedPairer(sampler, ours.trace.entries, config.mask)
+    named = NamedPairer(sampler, ours.trace.entries, config)
     by_hand = list(named.settle(list(pair_by_hand(_loose(ours), _loose(theirs), rules))))
     claimed = {entry for pair in by_hand for entry in pair.entries}
     drafts = (
@@ -69,8 +69,9 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     pairs += [*_output_gradients(ours.trace, theirs.trace, pairs), *layouts.pairs()]
 
     claimed = {entry for pair in pairs for entry in pair.entries}
-    rest = ([entry for entry in side.trace if entry not in claimed] for side in (ours, theirs))
-    pairs += named.settle(list(named.namesakes(*rest)))
+    rest = [[entry for entry in side.trace if entry not in claimed] for side in (ours, theirs)]
+    name_prefixes = Prefixes.between(_names(ours), _names(theirs))
+    pairs += named.settle(list(named.namesakes(rest[0], rest[1], name_prefixes)))
 
     reasons = {entry: reason for item, reason in rejected.items() for entry in item.pair.entries}
     return Alignment(
@@ -81,6 +82,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
         weights=layouts.weights,
         calls=[(pair.reference, pair.candidate, pair.evidence) for pair in calls],
         partings=scopes.partings,
+        shortfalls=scopes.shortfalls,
         warnings=rules.warnings() + _unused_patterns(config, reference, candidate),
     )
 
@@ -110,6 +112,10 @@ def _paths(side: Side) -> list[str]:
     return [path for _, path in (*side.calls_of, *side.owned)]
 
 
+def _names(side: Side) -> list[str]:
+    return [entry.name for entry in side.trace if entry.role is Role.NAMED]
+
+
 def _loose(side: Side) -> list[Entry]:
     return [
         e for e in side.trace if not belongs_to_weight(e) and e.role is not Role.OUTPUT_GRADIENT
@@ -128,7 +134,7 @@ def _settled(drafts: Sequence[Draft]) -> list[Placed]:
         return draft.calls.is_root and draft.reference.entry.role is Role.INPUT
 
     conventions = Conventions()
-    for draft in drafts:
+    for draft in sorted(drafts, key=lambda draft: draft.reference.entry.id):
         conventions.observe(draft.fits, trusted=is_model_input(draft))
     placed = []
     for draft in drafts:

@@ -12,6 +12,7 @@ from tracediff.align.model import Pair
 from tracediff.align.names import without_numbers
 from tracediff.align.side import Side, grouped
 from tracediff.align.tensors import CallPair
+from tracediff.measure.view import Slice, View
 from tracediff.trace.model import Role
 
 _GROSS = 0.02
@@ -68,8 +69,8 @@ class _Finder:
         outputs = [item for item in placed if item.role is Role.OUTPUT]
         self._outputs = grouped(outputs, lambda item: item.calls.reference.id)
         self._sharing = [
-            grouped(placed, lambda item: item.pair.reference.entry.checksum),
-            grouped(placed, lambda item: item.pair.candidate.entry.checksum),
+            grouped(placed, lambda item: _bits(item.pair.reference)),
+            grouped(placed, lambda item: _bits(item.pair.candidate)),
         ]
 
     def reason(self, item: Placed) -> str | None:
@@ -82,7 +83,8 @@ class _Finder:
             if not self._shapes_recover(item):
                 return None
             return f"not the same quantity: the shapes are {ours.shape} and {theirs.shape}"
-        relatives = [*self._sharing[0][ours.checksum], *self._sharing[1][theirs.checksum]]
+        views = item.pair.reference, item.pair.candidate
+        relatives = [o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)]]
         if any(self._continues(item, other) for other in relatives):
             return None
         if item.role is Role.INPUT:
@@ -117,3 +119,9 @@ class _Finder:
         """A wrong shape that is a fault carries on to the model's results."""
         root = [*self._reference.trace.lineage(item.calls.reference.id)][-1]
         return all(other.pair.is_measurable for other in self._outputs.get(root.id, ()))
+
+
+def _bits(view: View) -> Hashable:
+    """One stretch of tokens, or one part of a fused tensor, says nothing about another."""
+    cuts = tuple((step.start, step.stop) for step in view.layout if isinstance(step, Slice))
+    return view.entry.checksum, cuts

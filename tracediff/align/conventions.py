@@ -21,20 +21,30 @@ def clear_winner(fits: Sequence[Fit]) -> Fit | None:
 
 class Conventions:
     def __init__(self) -> None:
-        self._votes: Counter[tuple[int, ...]] = Counter()
+        self._votes: Counter[tuple[int, tuple[int, ...]]] = Counter()
 
     def observe(self, fits: Sequence[Fit], *, trusted: bool = False) -> None:
-        """Learn from a pair whose values are clear, if its shapes alone demand a transposition."""
+        """Learn from a pair whose values are clear. Pairs must come in the order of the data flow.
+
+        A new transposition is learnt only where no known one fits the shapes.
+        """
         winner = clear_winner(fits) if fits else None
-        if winner and (trusted or not winner.order or all(fit.order for fit in fits)):
-            self._votes[winner.order] += 1
+        if winner and (trusted or winner in self._usual(fits)):
+            self._votes[_convention(winner)] += 1
 
     def choose(self, fits: Sequence[Fit], *, trusted: bool = False) -> Fit:
         """`trusted` lets values justify a layout that nothing else in the port uses."""
-        if not (trusted or all(fit.order for fit in fits)):
-            fits = [fit for fit in fits if not fit.order or self._votes[fit.order]]
+        fits = fits if trusted else self._usual(fits)
         if winner := clear_winner(fits):
             return winner
         nearest = min(fit.distance for fit in fits)
         plausible = [f for f in fits if f.distance * _DECISIVE <= nearest] or fits
-        return max(plausible, key=lambda fit: self._votes[fit.order])
+        return max(plausible, key=lambda fit: self._votes[_convention(fit)])
+
+    def _usual(self, fits: Sequence[Fit]) -> Sequence[Fit]:
+        return [fit for fit in fits if not fit.order or self._votes[_convention(fit)]] or fits
+
+
+def _convention(fit: Fit) -> tuple[int, tuple[int, ...]]:
+    """That a port's matrices keep their order says nothing about its images."""
+    return len(fit.order) or sum(length > 1 for length in fit.candidate.shape), fit.order

@@ -10,6 +10,8 @@ from tracediff.align.layouts import divisors
 from tracediff.align.sampling import SAME_WEIGHT, Sampler, as_plain_floats
 from tracediff.measure.view import Layout, Reshape, Shape, Slice, View
 
+_MOST_LAYERS = 512
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -66,7 +68,8 @@ def places_of(sampler: Sampler, part: View, whole: View) -> Iterator[View]:
     """The pieces of `whole` that begin and end with the same elements as `part`."""
     array = sampler.array(whole.entry)
     yield from _places_along_axes(sampler, part, whole, array)
-    if array.ndim > 1 and whole.size // len(array) > part.size:
+    could_be_stack = array.ndim > 1 and len(array) <= _MOST_LAYERS
+    if could_be_stack and whole.size // len(array) > part.size:
         for index in range(len(array)):
             layer = whole.then(Slice(0, index, index + 1))
             yield from _places_along_axes(sampler, part, layer, array[index : index + 1])

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff.align.masks import real_positions
-from tracediff.align.model import Parting
+from tracediff.align.model import Parting, Shortfall
 from tracediff.align.side import Side
 from tracediff.align.windows import Crop, Window
 from tracediff.config.settings import MaskRule
 from tracediff.measure.view import View
+from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Role
 
@@ -90,6 +91,14 @@ class Generation:
         if a is None or b is None or len(a.tokens) != len(b.tokens):
             return None
         return cls(a, b, _parting(a, b))
+
+    def shortfall(self) -> Shortfall | None:
+        last, reached = self.reference.chunks[-1], self.candidate.tokens.shape[1]
+        # Some decoding loops work one token ahead of what they return.
+        is_ahead = self.reference.is_incremental and last.stop - last.new == 1
+        if self.parting or last.stop - is_ahead <= reached:
+            return None
+        return Shortfall(last.call, f"the last {counted(last.stop - reached, 'token')}")
 
     def windows(self, mask: MaskRule) -> Iterator[tuple[Call, Call, Window]]:
         end = self.parting.position if self.parting else self.reference.tokens.shape[1]

@@ -68,6 +68,14 @@ class Parting:
         return f"{text}; {tie}: the scores are {self.margin:.2g} apart, and off by {self.noise:.2g}"
 
 
+@dataclass(frozen=True)
+class Shortfall:
+    """The reference ran a model more often than the candidate did, or on more tokens."""
+
+    call: Call
+    lacking: str
+
+
 @dataclass(frozen=True, eq=False)
 class Alignment:
     reference: Trace
@@ -79,6 +87,7 @@ class Alignment:
     calls: Sequence[tuple[Call, Call, str]]
     """The calls that correspond, with the evidence."""
     partings: Sequence[Parting]
+    shortfalls: Sequence[Shortfall]
     warnings: Sequence[str]
 
 

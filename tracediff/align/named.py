@@ -9,7 +9,7 @@ from tracediff.align.model import Pair
 from tracediff.align.names import Prefixes, words
 from tracediff.align.sampling import UNRELATED, Fit, Sampler
 from tracediff.align.side import grouped
-from tracediff.config.settings import MaskRule
+from tracediff.config.settings import Config
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry, Role
@@ -32,25 +32,24 @@ def pair_by_hand(
 class NamedPairer:
     """A name is all the evidence there is, so shapes must agree more strictly than in a call."""
 
-    def __init__(self, sampler: Sampler, everything: Sequence[Entry], mask: MaskRule) -> None:
+    def __init__(self, sampler: Sampler, everything: Sequence[Entry], config: Config) -> None:
         self._sampler = sampler
         self._named = grouped((e for e in everything if e.role is Role.NAMED), lambda e: e.step)
-        self._mask = mask
+        self._mask = config.mask
+        self._keeps_key = config.keeps_key
         self._real: dict[int, Array | None] = {}
 
     def namesakes(
-        self, ours: Sequence[Entry], theirs: Sequence[Entry]
+        self, ours: Sequence[Entry], theirs: Sequence[Entry], prefixes: Prefixes
     ) -> Iterator[tuple[View, View, str, bool]]:
         candidates = grouped(theirs, lambda entry: entry.name)
         references = grouped(ours, lambda entry: entry.name)
         by_words = grouped(candidates.keys() - references.keys(), words)
-        prefixes = Prefixes.between(references, candidates)
         for name, entries in references.items():
             spellings = [n for w in prefixes.translations(name) for n in by_words.get(w, ())]
-            other = name if name in candidates else spellings[0] if len(spellings) == 1 else None
-            for a, b in _same_moments(
-                entries, candidates.pop(other, []) if other is not None else []
-            ):
+            is_respelt = len(spellings) == 1 and not self._keeps_key(entries[0])
+            other = spellings[0] if is_respelt and name not in candidates else name
+            for a, b in _same_moments(entries, candidates.pop(other, [])):
                 # Recorded tensors of two stages can share a name, and calls are paired elsewhere.
                 if Role.NAMED in (a.role, b.role) or (a.role is b.role and a.call is None):
                     yield View(a), View(b), "same name", False

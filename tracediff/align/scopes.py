@@ -8,10 +8,11 @@ import numpy as np
 
 from tracediff.align.generation import Generation
 from tracediff.align.masks import real_positions
-from tracediff.align.model import Parting
+from tracediff.align.model import Parting, Shortfall
 from tracediff.align.side import Side, grouped, module_key
 from tracediff.align.windows import Crop, Window
 from tracediff.config.settings import MaskRule
+from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role
 
@@ -30,6 +31,7 @@ class Scopes:
         self, reference: Side, candidate: Side, same_model: set[tuple[str, str]], mask: MaskRule
     ) -> None:
         self.partings: list[Parting] = []
+        self.shortfalls: list[Shortfall] = []
         self._sides = reference, candidate
         self._same_model = same_model
         self._mask = mask
@@ -52,10 +54,14 @@ class Scopes:
     def _of_model(self, ours: Sequence[Call], theirs: Sequence[Call]) -> Iterator[Scope]:
         if generation := Generation.between(self._sides, ours, theirs):
             self.partings += filter(None, [generation.parting])
+            self.shortfalls += filter(None, [generation.shortfall()])
             yield from (Scope([a], [b], window) for a, b, window in generation.windows(self._mask))
         elif len(ours) != len(theirs) and (batches := self._micro_batches(ours, theirs)):
             yield from batches
         else:
+            if missing := ours[len(theirs) :]:
+                lacking = f"{counted(len(missing), 'call')} of {missing[0].root}"
+                self.shortfalls.append(Shortfall(missing[0], lacking))
             for a, b in zip(ours, theirs, strict=False):
                 yield Scope([a], [b], self._padding_window(a, b))
 

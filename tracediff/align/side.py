@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
 from typing import TypeVar
 
 from tracediff.align.model import WeightKey, weight_key
@@ -51,6 +52,15 @@ class Side:
             self.weights.setdefault(weight_key(entry), entry)
         self.owned = grouped(self.weights, owner_key)
         self.has_outputs = any(entry.role is Role.OUTPUT for entry in trace)
+
+    @cached_property
+    def last_within(self) -> dict[int, int]:
+        """For each call, the last call to begin before it ended."""
+        last = {id: id for id in self.trace.calls}
+        for call in reversed(list(self.trace.calls.values())):
+            if call.parent is not None:
+                last[call.parent] = max(last[call.parent], last[call.id])
+        return last
 
     def roots(self, step: int) -> list[Call]:
         return [call for call in self.children.get(None, ()) if call.step == step]

@@ -12,6 +12,7 @@ from tracediff.align.side import belongs_to_weight, grouped
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role
 
+REORDERED = "reordered within an axis"
 _FACTORED = ("second_moment_rows", "second_moment_columns")
 
 
@@ -74,7 +75,7 @@ class WeightLayouts:
         trusted = self._is_checked_by_use(link)
         fit = self._conventions.choose(fits, trusted=trusted)
         if trusted and fit.distance > SAME_WEIGHT and (found := self._shuffled(link, fits)):
-            pair = Pair(link.reference, found[0], link.evidence)
+            pair = Pair(link.reference, found[0], f"{link.evidence}, {REORDERED}")
             self.shuffles[pair] = found[1]
             return pair
         return Pair(link.reference, fit.candidate, link.evidence)

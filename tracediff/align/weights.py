@@ -29,14 +29,15 @@ def link_weights(
     _link_by_hand(links, rules)
     namesakes = _Namesakes.find(links, prefixes)
     for reference, candidate in namesakes.equal:
-        links.add_if_free(reference, candidate, f"{_SAME_NAME} and values")
+        if reference.entry.name == candidate.entry.name or not _keeps_key(reference, is_exact):
+            links.add_if_free(reference, candidate, f"{_SAME_NAME} and values")
     for reference, candidate in namesakes.others:
         if is_exact(reference.entry) and reference.entry.name == candidate.entry.name:
             links.add_if_free(reference, candidate, _SAME_NAME)
     # A round trip must keep its keys, so there a name that has changed is not looked for.
     for side in (links.reference, links.candidate):
         for view in links.free(side):
-            if view.entry.role is Role.NAMED and is_exact(view.entry):
+            if _keeps_key(view, is_exact):
                 links.reserve(side, weight_key(view.entry))
     # Two weights that were swapped on loading are a fault, which pairing by value would hide.
     if namesakes.cover_the_model and namesakes.are_reliable and not results_agree:
@@ -94,6 +95,10 @@ class _Namesakes:
         fewest = min(len(links.reference.weights), len(links.candidate.weights))
         same_size = len(equal) + sum(a.size == b.size for a, b in others)
         return cls(equal, others, len(equal) >= max(unequal, 1), same_size >= _NEARLY_ALL * fewest)
+
+
+def _keeps_key(view: View, is_exact: Callable[[Entry], bool]) -> bool:
+    return view.entry.role is Role.NAMED and is_exact(view.entry)
 
 
 def _name(view: View) -> tuple[tuple[str, ...], str]:

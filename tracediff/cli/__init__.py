@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from tracediff.cli.align import align
 from tracediff.cli.compare import compare
 from tracediff.cli.record import record
 from tracediff.cli.show import show
@@ -33,5 +34,5 @@ def main() -> None:
     """
 
 
-for command in (record, compare, show):
+for command in (record, compare, align, show):
     main.add_command(command)

@@ -22,6 +22,7 @@ _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 2}
     default=None,
     help="Fail if any tensor of the reference has no partner. [only those named by hand]",
 )
+@click.option("--baseline", type=Path, metavar="TRACE", help="The reference at another precision.")
 @click.option("--json", "json_file", type=Path, metavar="FILE", help="Write JSON; - for stdout.")
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
 def compare(
@@ -31,6 +32,7 @@ def compare(
     tol: tuple[str, ...],
     stages: tuple[str, ...],
     strict: bool | None,
+    baseline: Path | None,
     json_file: Path | None,
     verbose: bool,
 ) -> None:
@@ -40,7 +42,7 @@ def compare(
     from tracediff.report.as_json import as_json
     from tracediff.report.findings import Findings
 
-    findings = Findings(judged(reference, candidate, config, tol, stages, strict))
+    findings = Findings(judged(reference, candidate, config, tol, stages, strict, baseline))
     if json_file != Path("-"):
         layout.show(terminal.lines(findings, verbose=verbose))
     if json_file:

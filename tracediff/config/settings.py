@@ -8,9 +8,10 @@ from typing import Any
 
 from tracediff.config import tables
 from tracediff.config.pair_rules import PairRule
-from tracediff.config.tolerances import ALL_STAGES, KEYS, ToleranceRule
+from tracediff.config.tolerances import ALL_STAGES, KEYS, ToleranceRule, tolerance_for
 from tracediff.errors import TracediffError
 from tracediff.text import dotted
+from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 
 CONFIG_FILE = "tracediff.toml"
@@ -38,6 +39,10 @@ class Config:
     mask: MaskRule = MaskRule()
     strict: bool | None = None
     source: Path | None = None
+
+    def keeps_key(self, entry: Entry) -> bool:
+        """Whether a tensor is part of a round trip, which must keep names as well as bits."""
+        return entry.role is Role.NAMED and tolerance_for(self.tolerances, entry).exact
 
 
 def load_config(

@@ -1,0 +1,32 @@
+"""`tracediff align`."""
+
+from pathlib import Path
+
+import click
+
+from tracediff.cli.output import write_file
+from tracediff.errors import TracediffError
+from tracediff.text import counted, printable
+
+
+@click.command()
+@click.argument("reference", type=Path)
+@click.argument("candidate", type=Path)
+@click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="- for stdout.")
+@click.option("--config", type=Path, metavar="FILE", help="Pairing rules to start from.")
+@click.option("--force", is_flag=True, help="Replace FILE if it is already there.")
+def align(reference: Path, candidate: Path, output: Path, config: Path | None, force: bool) -> None:
+    """Write which tensor is which, as a config file that you can edit."""
+    from tracediff.align.map_file import map_file
+    from tracediff.config.settings import load_config
+    from tracediff.pipeline import aligned
+
+    if output.is_file() and output.stat().st_size and not force:
+        raise TracediffError(
+            f"{output} exists, and may hold your edits. Choose another path, or add --force."
+        )
+    alignment = aligned(reference, candidate, load_config(config))
+    write_file(output, map_file(alignment))
+    pairs, alone = counted(len(alignment.pairs), "pair"), len(alignment.unpaired)
+    for line in (*alignment.warnings, f"{pairs} of tensors, and {alone:,} on one side only"):
+        click.echo(printable(f"tracediff: {line}"), err=True)
