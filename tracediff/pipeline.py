@@ -7,6 +7,7 @@ from pathlib import Path
 from tracediff.align.aligner import align
 from tracediff.align.model import Alignment
 from tracediff.config.settings import Config, load_config
+from tracediff.judge.baseline import Baseline
 from tracediff.judge.model import Judgement
 from tracediff.judge.verdict import judge
 from tracediff.progress import progress
@@ -26,9 +27,10 @@ def compare(
     tol: Iterable[str] = (),
     stages: Iterable[str] = (),
     strict: bool | None = None,
+    baseline: PathLike | Trace | None = None,
 ) -> Report:
     """Compare two traces. The arguments mean what the options of `tracediff compare` mean."""
-    return Report(judged(reference, candidate, config, tol, stages, strict))
+    return Report(judged(reference, candidate, config, tol, stages, strict, baseline))
 
 
 def assert_close(
@@ -39,10 +41,11 @@ def assert_close(
     tol: Iterable[str] = (),
     stages: Iterable[str] = (),
     strict: bool | None = None,
+    baseline: PathLike | Trace | None = None,
 ) -> None:
     """Raise AssertionError, with the report as its text, unless the traces agree."""
     __tracebackhide__ = True
-    report = compare(reference, candidate, config=config, tol=tol, stages=stages, strict=strict)
+    report = Report(judged(reference, candidate, config, tol, stages, strict, baseline))
     if not report.passed:
         raise AssertionError(str(report))
 
@@ -50,14 +53,22 @@ def assert_close(
 def judged(
     reference: PathLike | Trace,
     candidate: PathLike | Trace,
-    config: PathLike | None,
-    tol: Iterable[str],
-    stages: Iterable[str],
-    strict: bool | None,
+    config: PathLike | None = None,
+    tol: Iterable[str] = (),
+    stages: Iterable[str] = (),
+    strict: bool | None = None,
+    baseline: PathLike | Trace | None = None,
 ) -> Judgement:
     settings = load_config(None if config is None else Path(config), _several(tol), strict)
     selected = {Stage.parse(stage) for stage in _several(stages)}
-    return judge(aligned(reference, candidate, settings), settings, selected)
+    calibration = Baseline()
+    if baseline is not None:
+        # It is the reference's own code, so the rules for the candidate's names do not apply.
+        plain = Config(stages=settings.stages, mask=settings.mask, strict=False)
+        calibration = Baseline.of(
+            judge(aligned(reference, baseline, plain), plain, selected, calibration)
+        )
+    return judge(aligned(reference, candidate, settings), settings, selected, calibration)
 
 
 def aligned(reference: PathLike | Trace, candidate: PathLike | Trace, config: Config) -> Alignment:

@@ -24,7 +24,7 @@ def load(run: PretrainedRun) -> Forward:
     folder = Path(run.model)
     if not folder.is_dir():
         folder = Path(snapshot_download(run.model, allow_patterns=_FILES))
-    model, _ = utils.load_model(folder, get_model_classes=_prefix_tolerant_classes)
+    model = load_model(folder)
     model.set_dtype(getattr(mx, run.dtype))
     tokens = mx.array([checked_prompt(AutoTokenizer.from_pretrained(folder).encode(run.prompt))])
 
@@ -36,6 +36,10 @@ def load(run: PretrainedRun) -> Forward:
         mx.eval(logits)
 
     return forward
+
+
+def load_model(folder: Path) -> Any:
+    return utils.load_model(folder, get_model_classes=_prefix_tolerant_classes)[0]
 
 
 def _prefix_tolerant_classes(config: dict[str, Any]) -> tuple[type, type]:

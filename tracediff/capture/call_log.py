@@ -21,6 +21,7 @@ class Site:
     caller: str
     """The path of the module that made the call."""
     type: str
+    kind: str
     settings: Settings
     source: str
     precision: str
@@ -74,6 +75,7 @@ class CallLog:
             root=site.root,
             path=path,
             type=site.type,
+            kind=site.kind,
             occurrence=tape.step.count(site.root, path),
             settings=site.settings,
             source=site.source,

@@ -113,6 +113,7 @@ class Calls:
             path=place.path,
             caller=frames[-1].place.path if frames else "",
             type=type(module).__name__,
+            kind="anonymous" if place.tree and place.tree.is_helper(module) else "module",
             settings=simple_settings(kind.attributes(module))
             | simple_settings(arguments, prefix="argument."),
             source=calling_line(),

@@ -44,6 +44,9 @@ class ModuleTree:
     def __contains__(self, module: object) -> bool:
         return id(module) in self._paths
 
+    def is_helper(self, module: Any) -> bool:
+        return id(module) in self._callers_of_helpers
+
     def is_helper_elsewhere(self, module: Any, caller: str) -> bool:
         """Whether a module is a helper that has no name under this caller yet."""
         return caller not in self._callers_of_helpers.get(id(module), {caller})

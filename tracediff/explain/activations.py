@@ -9,9 +9,11 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.explain.case import Case, Cause, values_of
 from tracediff.trace.dtypes import Array
+from tracediff.trace.stages import Stage
 
 _SAMPLE = 1 << 14
 _NEAREST_OPERANDS = 4
+_NONE = "no activation"
 _erf = np.vectorize(math.erf, otypes=[float])
 
 
@@ -21,7 +23,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
-    "no activation": lambda x: x,
+    _NONE: lambda x: x,
     "exact GELU (erf)": lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
     "approximate GELU (tanh)": lambda x: (
         x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
@@ -42,6 +44,8 @@ _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
 
 
 def variant(case: Case) -> Cause | None:
+    if case.entry.stage not in (Stage.ACTIVATIONS, Stage.LOGITS):
+        return None
     shape = case.values[0].shape
     results = _sampled(case.values)
     for inputs, gates in _operands(case, shape):
@@ -49,6 +53,11 @@ def variant(case: Case) -> Cause | None:
         if ours[0] != theirs[0] and max(ours[1], theirs[1]) <= min(case.allowed, 0.02):
             evidence = f"the reference applies {ours[0]}, and the candidate {theirs[0]}"
             return Cause("activation", "a different activation function", evidence)
+    for side, (given, result) in (("reference", results[::-1]), ("candidate", results)):
+        name, error = _best_fit(given, np.ones(1), result)
+        if name != _NONE and error <= min(case.allowed, 0.3 * case.error) and case.error > 0.1:
+            evidence = f"the {side} is {name} of the other"
+            return Cause("activation", "an activation function on one side only", evidence)
     return None
 
 

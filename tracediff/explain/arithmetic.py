@@ -35,7 +35,7 @@ def factor_or_offset_along_axis(case: Case) -> Cause | None:
     others = tuple(axis for axis in range(ours.ndim) if axis != channel)
     real = (ours != 0) | (theirs != 0)
     for name, over in (("row", (channel,)), ("channel", others)):
-        if np.prod([ours.shape[axis] for axis in over]) < _FEWEST_TO_FIT:
+        if np.prod([ours.shape[axis] for axis in over]) < 2 or ours.size < 4 * _FEWEST_TO_FIT:
             continue
         offsets = (theirs - ours).sum(over, keepdims=True) / np.maximum(
             real.sum(over, keepdims=True), 1
@@ -51,6 +51,23 @@ def factor_or_offset_along_axis(case: Case) -> Cause | None:
             hint = "a gain" if name == "channel" else "a normalisation"
             evidence = f"factors of {_span(factors[ours.any(over, keepdims=True)])}; {_ROUNDING}"
             return Cause("factor", f"a factor for each {name} ({hint})", evidence)
+    return None
+
+
+def missing_term(case: Case) -> Cause | None:
+    ours, theirs = case.values
+    alike = (
+        r for r in case.operands() if r.pair.reference.shape == case.ruling.pair.reference.shape
+    )
+    for operand in alike if ours.size >= _FEWEST_TO_FIT else ():
+        term = values_of(operand.pair)[0]
+        sign = np.sign(np.sum(term * (theirs - ours)))
+        if case.is_explained_by(ours + sign * term):
+            text = "a term of a sum, such as a residual connection, on one side only"
+            evidence = (
+                f"candidate = reference {'+-'[int(sign < 0)]} {operand.entry.name}; {_ROUNDING}"
+            )
+            return Cause("residual", text, evidence)
     return None
 
 

@@ -18,7 +18,7 @@ from tracediff.trace.model import Entry
 
 _MOST_ELEMENTS = 1 << 22
 _EXPLAINED = 0.3
-"""A cause must leave at most this share of the error."""
+"""The share of the error that a cause may leave; twice that, if it is well within rounding."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Case:
     def is_explained_by(self, prediction: Array) -> bool:
         """Whether the candidate is this, with only rounding left over."""
         remaining = relative_error(prediction, self.values[1])
-        return remaining <= min(self.allowed, _EXPLAINED * self.error)
+        is_plain_rounding = remaining <= min(self.allowed / 3, 2 * _EXPLAINED * self.error)
+        return is_plain_rounding or remaining <= min(self.allowed, _EXPLAINED * self.error)
 
     def operands(self) -> Iterator[Ruling]:
         """The tensors that the blamed code had in hand, latest first."""

@@ -5,6 +5,7 @@ import numpy as np
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case, Cause
 from tracediff.explain.location import border_width, differing
+from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 _FORWARD = (Stage.ACTIVATIONS, Stage.LOGITS)
@@ -30,6 +31,18 @@ def borders(case: Case) -> Cause | None:
     if case.entry.stage not in _FORWARD or not border_width(case):
         return None
     return Cause("padding", "padding: how the image's border is handled", "the interior agrees")
+
+
+def cached_decoding(case: Case) -> Cause | None:
+    theirs, candidate = case.ruling.pair.candidate.entry, case.judgement.alignment.candidate
+    calls = list(candidate.lineage(theirs.call))
+    if not calls or not any(e.cached for e in candidate.tensors_of(calls[-1], Role.INPUT)):
+        return None
+    earlier = (r for r in case.judgement.rulings if r.pair.candidate.entry.name == theirs.name)
+    if not any(r.status.agrees and r.pair.candidate.entry.id < theirs.id for r in earlier):
+        return None
+    text = "cached decoding: the position offset, the mask, or what the cache keeps"
+    return Cause("cache", text, "this tensor agreed until the model was given a filled cache")
 
 
 def mask_or_position(case: Case) -> Cause | None:

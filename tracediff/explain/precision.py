@@ -16,6 +16,9 @@ def non_finite(case: Case) -> Cause | None:
     measured, pair = case.ruling.measurement, case.ruling.pair
     if not (measured.unequal_non_finite or case.ruling.check.quantity == "NaN"):
         return None
+    if origin := case.fault.origin:
+        evidence = f"it begins at the padded positions of {origin.entry.name}"
+        return Cause("nan", "a NaN that leaks from padding, as from a fully masked row", evidence)
     if measured.candidate_infinities != measured.reference_infinities and pair.is_measurable:
         side = "candidate" if measured.candidate_infinities else "reference"
         largest = max(float(np.abs(values).max()) for values in case.values)
@@ -35,7 +38,13 @@ def rounded_values(case: Case) -> Cause | None:
     for name, bits in _MANTISSA_BITS.items():
         fits = [np.array_equal(_rounded(side, bits), side) for side in (ours, theirs)]
         is_coarser = 2.0**-bits > stored_eps(case.ruling.pair)
-        if fits[0] != fits[1] and is_coarser and ours.size >= 8 and case.error < 4 * 2.0**-bits:
+        is_varied = ours.size >= 8 and np.ptp(ours) and np.ptp(theirs)
+        if (
+            fits[0] != fits[1]
+            and is_coarser
+            and is_varied
+            and case.error < min(4 * 2.0**-bits, 0.1)
+        ):
             side = "reference" if fits[0] else "candidate"
             return Cause("precision", _LOWER, f"every value of the {side} fits {name}")
     return None

@@ -4,15 +4,19 @@ from itertools import combinations, product
 
 import numpy as np
 
-from tracediff.align.model import weight_key
+from tracediff.align.model import Pair, weight_key
+from tracediff.align.names import without_numbers
 from tracediff.align.side import owner_key
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case, Cause, relative_error, values_of
+from tracediff.measure.view import Permute
+from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 _SHIFTS = (1, -1, 2, -2)
 _GROSS = 0.1
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 64
 
 
 def transposed(case: Case) -> Cause | None:
@@ -45,6 +49,24 @@ def transposed_weight(case: Case) -> Cause | None:
                     f"the candidate's output is its input times {weight.entry.name} transposed"
                 )
                 return Cause("transpose", "a square weight used transposed", evidence)
+    return None
+
+
+def odd_layout(case: Case) -> Cause | None:
+    """The module's weight is laid out unlike all the port's other weights of its kind."""
+    module = case.entry.root, case.entry.path
+    weights = [pair for pair in case.judgement.alignment.weights if pair.is_measurable]
+    for weight in weights if case.entry.role is Role.OUTPUT else ():
+        shape = weight.reference.shape
+        if owner_key(weight_key(weight.reference.entry)) == module and len(shape) > 1:
+            kind = without_numbers(weight.candidate.entry.name)
+            peers = (p for p in weights if without_numbers(p.candidate.entry.name) == kind)
+            usual = {_permutations(p) for p in peers if p is not weight}
+            if len(usual) == 1 and _permutations(weight) not in usual:
+                evidence = (
+                    f"{weight.candidate.entry.name} is laid out unlike its like in other layers"
+                )
+                return Cause("transpose", "a weight with its axes transposed", evidence)
     return None
 
 
@@ -97,14 +119,20 @@ def permuted(case: Case) -> Cause | None:
     return None
 
 
-def _have_same_columns(a: np.ndarray, b: np.ndarray, allowed: float) -> bool:
-    """Whether each of some columns of b is one of a's."""
-    a, b = a[:256], b[:256, :: max(b.shape[1] // 64, 1)]
-    squares = (a**2).sum(0)[:, None] + (b**2).sum(0) - 2 * a.T @ b
-    nearest = np.sqrt(np.maximum(squares.min(0), 0))
-    return len(a) >= 4 and bool(
-        np.linalg.norm(nearest) <= max(min(allowed, 0.05), 1e-6) * np.linalg.norm(b)
-    )
+def _permutations(pair: Pair) -> tuple[Permute, ...]:
+    return tuple(step for step in pair.candidate.layout if isinstance(step, Permute))
+
+
+def _have_same_columns(a: Array, b: Array, allowed: float) -> bool:
+    """Whether the columns of b that are most out of place are all somewhere in a."""
+    rows = np.random.default_rng(0).permutation(len(a))[:_SAMPLED_ROWS]
+    a, b = a[rows], b[rows]
+    gaps = np.linalg.norm(b - a, axis=0)
+    moved = np.argsort(-gaps)[:_SAMPLED_COLUMNS]
+    squares = (a**2).sum(0)[:, None] + (b[:, moved] ** 2).sum(0) - 2 * a.T @ b[:, moved]
+    remaining = np.linalg.norm(np.sqrt(np.maximum(squares.min(0), 0)))
+    rounding = max(allowed, 1e-6) * np.linalg.norm(b[:, moved])
+    return len(a) >= 4 and bool(remaining <= min(rounding, 0.1 * np.linalg.norm(gaps[moved])))
 
 
 def _name(case: Case, axis: int) -> str:

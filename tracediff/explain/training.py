@@ -8,6 +8,8 @@ import numpy as np
 from tracediff.explain.arithmetic import figure, fitted_factor
 from tracediff.explain.case import Case, Cause, relative_error, values_of
 from tracediff.explain.settings import is_same_setting
+from tracediff.judge.gradients import ABSENT
+from tracediff.judge.history import weight_identity
 from tracediff.judge.precision import stored_eps
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry, OptimizerRun, Role, Trace
@@ -17,12 +19,27 @@ _STATE_SETTINGS = ("beta1", "beta2", "momentum", "dampening", "alpha")
 
 
 def missing_gradient(case: Case) -> Cause | None:
-    if case.entry.stage is not Stage.GRADIENTS or not case.ruling.check.wording:
-        return None
-    if case.ruling.check.quantity != "error":
+    if case.ruling.check.quantity != ABSENT:
         return None
     text = "a stopped gradient, or a frozen parameter"
     return Cause("stopped gradient", text, case.ruling.check.wording)
+
+
+def accumulated_gradient(case: Case) -> Cause | None:
+    if case.entry.stage is not Stage.GRADIENTS:
+        return None
+    before = (
+        ruling.pair
+        for ruling in case.judgement.rulings
+        if (ruling.entry.stage, ruling.entry.step) == (Stage.GRADIENTS, case.entry.step - 1)
+        and weight_identity(ruling.pair) == weight_identity(case.ruling.pair)
+        and ruling.pair.is_measurable
+        and ruling.pair.reference.shape == case.ruling.pair.reference.shape
+    )
+    if any(case.is_explained_by(case.values[0] + values_of(pair)[1]) for pair in before):
+        evidence = "candidate = reference + the gradient of the step before"
+        return Cause("accumulation", "gradients are not zeroed between steps", evidence)
+    return None
 
 
 def loss_reduction(case: Case) -> Cause | None:

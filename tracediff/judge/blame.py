@@ -1,53 +1,88 @@
 """Finds the code to blame: the innermost call whose inputs agree and whose results do not."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from tracediff.align.side import belongs_to_weight
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
 from tracediff.judge.model import Fault, Ruling
-from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
+
+_OF_CALLS = (Role.INPUT, Role.OUTPUT, Role.OUTPUT_GRADIENT)
 
 
 class Blame:
     def __init__(self, history: History, flow: Flow) -> None:
         self._history = history
         self._flow = flow
-        self._partners = {
-            (ours.id, theirs.id): (ours, theirs) for ours, theirs, _ in history.alignment.calls
-        }
+        self._traces = history.alignment.reference, history.alignment.candidate
 
     def fault(self, ruling: Ruling) -> Fault:
-        """To be called as soon as the ruling is made, while its call is still the current one."""
         ours, theirs = ruling.pair.entries
         if belongs_to_weight(ours):
             return Fault(ruling, ours.path, theirs.path, agreeing=self._causes(ruling))
-        is_made_by_a_call = ours.role in (Role.INPUT, Role.OUTPUT, Role.OUTPUT_GRADIENT)
-        calls = self._calls(ours, theirs) if is_made_by_a_call else None
-        if calls is None or (ours.stage is Stage.LOSS and not calls[0].path):
+        if ours.role not in _OF_CALLS or theirs.role not in _OF_CALLS:
             return Fault(ruling, ours.name, theirs.name)
-        scope = self._flow.scope_of(ruling.pair)
-        running = self._history.alignment.candidate.calls.get(theirs.call or 0)
+        origin = self._origin_of_nan(ruling)
+        scope = self._flow.scope_of(origin.pair)
+        agreeing = [r for r in scope.rulings if r.status.agrees and r.entry.id < origin.entry.id]
+        latest = agreeing[-1].pair.entries if agreeing else (None, None)
+        makers = list(map(_makers, self._traces, origin.pair.entries, latest))
+        if not all(makers) or (ours.stage is Stage.LOSS and not makers[0][0].path):
+            return Fault(ruling, ours.name, theirs.name)
+        reference, candidate = _named(makers[0], makers[1])
+        running = next(self._traces[1].lineage(origin.pair.candidate.entry.call))
         return Fault(
             ruling,
-            calls[0].path or calls[0].root,
-            calls[1].path or calls[1].root,
-            calls=calls,
-            agreeing=[r for r in scope.rulings if r.status.agrees and r.entry.id < ours.id],
-            source=running.source if running else "",
+            reference.path or reference.root,
+            candidate.path or candidate.root,
+            calls=(reference, candidate),
+            agreeing=agreeing,
+            source=running.source,
+            origin=None if origin is ruling else origin,
         )
-
-    def _calls(self, ours: Entry, theirs: Entry) -> tuple[Call, Call] | None:
-        """An input, or the gradient of an output, is the work of the caller's own code."""
-        alignment = self._history.alignment
-        skip = 0 if ours.role is Role.OUTPUT else 1
-        candidates = list(alignment.candidate.lineage(theirs.call))[skip:]
-        for reference in list(alignment.reference.lineage(ours.call))[skip:]:
-            for candidate in candidates:
-                if calls := self._partners.get((reference.id, candidate.id)):
-                    return calls
-        return None
 
     def _causes(self, ruling: Ruling) -> list[Ruling]:
         earlier = self._history.of_weight(ruling.pair, *Stage)
         step = ruling.entry.step - (ruling.entry.stage is Stage.PARAMETERS)
         return [r for r in earlier if r.status.agrees and r.entry.step == step]
+
+    def _origin_of_nan(self, ruling: Ruling) -> Ruling:
+        """A NaN at a padded position is harmless until it leaks. Then its maker is to blame."""
+        if ruling.pair.keep is None or not ruling.measurement.candidate_nans:
+            return ruling
+        earlier = self._history.of_stage(ruling.entry.step, Stage.ACTIVATIONS)
+        masked = (r for r in earlier if r.measurement.masked and r.entry.role in _OF_CALLS)
+        return next(filter(_has_nan_in_candidate_only, masked), ruling)
+
+
+def _makers(trace: Trace, entry: Entry, latest_agreeing: Entry | None) -> list[Call]:
+    """The calls, innermost first, that hold both a tensor and the last one that agreed before it.
+
+    An input, or the gradient of an output, is the work of the caller's own code.
+    """
+    calls = list(trace.lineage(entry.call))[0 if entry.role is Role.OUTPUT else 1 :]
+    if latest_agreeing is None or entry.role is not Role.INPUT:
+        return calls
+    around = set(trace.lineage(latest_agreeing.call))
+    return [call for call in calls if call in around] or calls
+
+
+def _named(ours: Sequence[Call], theirs: Sequence[Call]) -> tuple[Call, Call]:
+    """A module that is no attribute of its model stands for a function of the one that calls it."""
+    if ours[0].is_anonymous != theirs[0].is_anonymous and len(ours) > 1 and len(theirs) > 1:
+        ours, theirs = ours[1:], theirs[1:]
+    reference, candidate = (
+        next((call for call in calls if not call.is_anonymous), calls[-1])
+        for calls in (ours, theirs)
+    )
+    return reference, candidate
+
+
+def _has_nan_in_candidate_only(ruling: Ruling) -> bool:
+    views = ruling.pair.reference, ruling.pair.candidate
+    ours, theirs = (bool(np.isnan(view.read()).any()) for view in views)
+    return theirs and not ours

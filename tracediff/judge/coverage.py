@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from tracediff.align.model import Alignment, Pair, Unpaired
 from tracediff.align.side import grouped
+from tracediff.config.settings import Config
 from tracediff.judge.model import Gap, Verdict
-from tracediff.text import counted, listed
-from tracediff.trace.model import Call, Entry, Role, Trace
+from tracediff.text import listed
+from tracediff.trace.model import Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 _MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
@@ -16,14 +17,14 @@ def gaps(
     alignment: Alignment,
     pairs: Sequence[Pair],
     unpaired: Sequence[Unpaired],
+    config: Config,
     *,
-    strict: bool | None,
     needs_output: bool,
 ) -> list[Gap]:
     if stopped := list(_stopped_early(alignment)):
         return stopped  # That explains whatever is missing.
     lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
-    found = [*_missing_stages(alignment, pairs, lost), *_missing_runs(alignment, lost)]
+    found = [*_missing_stages(alignment, pairs, lost), *_shortfalls(alignment)]
     if not any(_is_output(pair) or not needs_output for pair in _with_elements(pairs)):
         what = "no output" if _with_elements(pairs) else "nothing"
         way_out = "Check the names with `tracediff show`, or pair them in the config"
@@ -32,12 +33,16 @@ def gaps(
     required = [
         entry
         for entry in lost
-        if (entry.role is Role.NAMED if strict is None else strict)
+        if (entry.role is Role.NAMED if config.strict is None else config.strict)
         and (entry.step, entry.stage) not in reported
     ]
     for entries in grouped(required, lambda entry: entry.stage).values():
         names = listed(dict.fromkeys(entry.name for entry in entries))
         found.append(Gap(f"the candidate lacks {names}", entry=entries[0]))
+    extra = [u.entry for u in unpaired if u.side == "candidate" and config.keeps_key(u.entry)]
+    if extra and config.strict is not False:
+        names = listed(entry.name for entry in extra)
+        found.append(Gap(f"only the candidate has {names}", entry=extra[0]))
     return found + list(_partings(alignment))
 
 
@@ -71,19 +76,10 @@ def _missing_stages(
         yield Gap(f"the candidate has {how} {stage} at step {numbers}", entry=entries[0])
 
 
-def _missing_runs(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
-    """The reference ran a model more often than the candidate, or on more tokens."""
-    paired = {ours for ours, _, _ in alignment.calls if ours.parent is None}
-    models = {(call.step, call.root, call.path) for call in paired}
-    parted = {parting.step for parting in alignment.partings}
-    runs: dict[Call, Entry] = {}
-    for entry in lost:
-        if entry.stage is Stage.LOGITS and entry.call is not None and entry.step not in parted:
-            call = alignment.reference.calls[entry.call]
-            if call not in paired and (call.step, call.root, call.path) in models:
-                runs.setdefault(call, entry)
-    for call, entry in list(runs.items())[:1]:
-        yield Gap(f"the candidate lacks {counted(len(runs), 'call')} of {call.root}", entry=entry)
+def _shortfalls(alignment: Alignment) -> Iterator[Gap]:
+    for shortfall in alignment.shortfalls:
+        results = alignment.reference.tensors_of(shortfall.call, Role.OUTPUT)
+        yield Gap(f"the candidate lacks {shortfall.lacking}", entry=next(iter(results), None))
 
 
 def _partings(alignment: Alignment) -> Iterator[Gap]:

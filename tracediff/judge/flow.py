@@ -8,15 +8,17 @@ from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
 from tracediff.judge.history import History
 from tracediff.judge.model import Ruling
+from tracediff.judge.near_ties import ROUTED
 from tracediff.judge.noise import Noise
+from tracediff.judge.plain import is_discrete
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Call, Role, Trace
+from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
 
 _MOST_UNSEEN_CALLS = 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Scope:
     """What the code of one call has had in hand: its inputs, and its children's tensors."""
 
@@ -53,7 +55,6 @@ class Flow:
         self._weights: dict[tuple[int, ModuleKey | None], list[Ruling]] = defaultdict(list)
         # A module may keep tensors from its earlier calls, as attention does in a cache.
         self._remembered: dict[ModuleKey, Noise] = defaultdict(Noise)
-        self._last_descendant = _last_descendants(self._traces[0])
         self._reached = -1
 
     def sources_of(self, pair: Pair) -> Sources:
@@ -76,6 +77,12 @@ class Flow:
             return self._enclosing(self._traces[0].calls[entry.call].parent)
         return self._enclosing(entry.call)
 
+    def nearby(self, scope: Scope) -> list[Ruling]:
+        """What a call has had in hand, after what the two calls around it have."""
+        ancestors = list(self._traces[0].lineage(scope.call.id if scope.call else None))[:3]
+        scopes = dict.fromkeys(self._enclosing(call.id) for call in reversed(ancestors))
+        return [ruling for outer in scopes or [scope] for ruling in outer.rulings]
+
     def add(self, ruling: Ruling) -> None:
         entry = ruling.entry
         if belongs_to_weight(entry):
@@ -85,8 +92,10 @@ class Flow:
         if entry.stage in (Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES):
             return
         # Only rounding may widen later allowances. A fault passes on the noise that it was given.
-        agrees = ruling.status.agrees
-        noise = Noise.seen_in(ruling.measurement) if agrees else self.sources_of(ruling.pair).noise
+        if ruling.status.agrees and ruling.reason != ROUTED and not is_discrete(ruling.pair):
+            noise = Noise.seen_in(ruling.measurement)
+        else:
+            noise = self.sources_of(ruling.pair).noise
         own = self._enclosing(entry.call)
         own.add(ruling, noise)
         if own.call is not None and entry.role is not Role.NAMED:
@@ -126,7 +135,7 @@ class Flow:
         entry = pair.reference.entry
         if entry.call is None:
             return self._reached
-        return self._last_descendant[entry.call] if entry.role is Role.OUTPUT else entry.call
+        return self._side.last_within[entry.call] if entry.role is Role.OUTPUT else entry.call
 
     def _is_remote(self, pair: Pair, scope: Scope) -> bool:
         entry = pair.reference.entry
@@ -144,12 +153,7 @@ def _pooled(weights: list[Ruling]) -> Noise:
     measured = [ruling.measurement for ruling in weights if ruling.status == "pass"]
     error = math.hypot(*(m.error_size * math.sqrt(m.elements) for m in measured))
     size = math.hypot(*(m.size * math.sqrt(m.elements) for m in measured))
-    return Noise.even(error / size if error else 0.0)
-
-
-def _last_descendants(trace: Trace) -> dict[int, int]:
-    last = {id: id for id in trace.calls}
-    for call in reversed(list(trace.calls.values())):
-        if call.parent is not None:
-            last[call.parent] = max(last[call.parent], last[call.id])
-    return last
+    # Training moves a matrix along its inputs, so there its drift adds up over a whole row.
+    is_trained = any(ruling.entry.step for ruling in weights)
+    coherence = max((m.elements**0.25 / 2 for m in measured if is_trained), default=1.0)
+    return Noise.even(max(coherence, 1.0) * error / size if error else 0.0)

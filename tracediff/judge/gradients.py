@@ -17,9 +17,10 @@ from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
+ABSENT = "absent gradient"
 NUMERICALLY_ZERO = "the gradient is zero but for rounding"
-_MOST = 0.9
-"""The allowance stays below the error of a gradient that is missing altogether."""
+_MOST_IN_SCALE = 0.35
+"""Rounding can turn a deep net's gradient any way at all, but leaves it about the same size."""
 _LARGEST_FOR_KINKS = 1 << 24
 
 
@@ -41,12 +42,14 @@ class GradientRule:
         step = pair.reference.entry.step
         noise, allowed = self.noise(pair), self.allowance(pair)
         follows = self._history.first_difference
-        if measured.relative_error > allowed and not follows:
-            allowed = min(allowed + 4 * math.sqrt(self._crossed_kinks(step)), _MOST)
-        checks = [Check(ERROR, measured.relative_error, allowed, _absence(pair, measured))]
-        if measured.elements >= 64:
-            summation = self._step_noise(step).summation
-            checks.append(scale_check(max(8 * noise, summation, allowed / 4), measured))
+        if measured.relative_error > allowed / 2:
+            allowed += 4 * math.sqrt(self._crossed_kinks(step))
+        checks = [Check(ERROR, measured.relative_error, allowed)]
+        if absence := _absence(pair, measured):
+            checks.insert(0, Check.failed(ABSENT, absence))
+        elif measured.elements >= 64:
+            in_scale = max(8 * noise, self._step_noise(step).summation, allowed / 4)
+            checks.append(scale_check(min(in_scale, _MOST_IN_SCALE), measured))
         is_zero = measured.error_size <= self._rounding_of_neighbours(pair, noise)
         return Assessment(checks, follows, excuse=NUMERICALLY_ZERO if is_zero else "")
 
@@ -58,7 +61,8 @@ class GradientRule:
         """The square root is for kinks: an error e takes a share e of a ReLU's inputs across 0."""
         noise = self.noise(pair)
         summation = self._step_noise(pair.reference.entry.step).summation
-        return min(max(2 * math.sqrt(noise), 12 * noise, summation), _MOST)
+        shown = self._history.baseline.at_least(pair, self._history.precisions.of(pair)).typical
+        return max(2 * math.sqrt(noise), 12 * noise, summation, shown)
 
     def _rounding_of_neighbours(self, pair: Pair, noise: float) -> float:
         """A gradient that cancels to zero keeps the rounding of terms as large as these."""
@@ -80,9 +84,12 @@ class GradientRule:
             if (pair.reference.entry.step, pair.reference.entry.role) == (step, Role.GRADIENT)
         ]
         results = [ruling for ruling in forward if ruling.entry.stage is Stage.LOGITS]
+        # The softmax's sum is seldom as bad as it could be, and the loss shows when it is.
+        losses = (r.measurement.error_size for r in history.agreeing_floats(step, Stage.LOSS))
+        worst_sum = longest_row(results) * FLOAT32_EPS
         return _StepNoise(
             forward=max(errors, default=0.0),
-            summation=longest_row(results) * FLOAT32_EPS,
+            summation=min(max(worst_sum, 80 * max(losses, default=0.0)), 4 * worst_sum),
             usual_size=median(filter(None, sizes)) if any(sizes) else 0.0,
         )
 

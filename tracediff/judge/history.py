@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import ModuleKey, Side, belongs_to_weight, grouped, owner_key
+from tracediff.judge.baseline import Baseline
 from tracediff.judge.model import Ruling, Status
+from tracediff.judge.near_ties import ROUTED
 from tracediff.judge.precision import Precisions
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
@@ -16,14 +18,20 @@ FORWARD_STAGES = (Stage.INPUTS, Stage.ACTIVATIONS, Stage.LOGITS)
 
 class History:
     def __init__(
-        self, alignment: Alignment, reference: Side, measured: Mapping[Pair, Measurement]
+        self,
+        alignment: Alignment,
+        reference: Side,
+        measured: Mapping[Pair, Measurement],
+        baseline: Baseline,
     ) -> None:
         self.alignment = alignment
         self.reference = reference
         self.measured = measured
+        self.baseline = baseline
         self.precisions = Precisions(alignment)
         self.rulings: list[Ruling] = []
         self.first_difference: Ruling | None = None
+        self.has_excuses = False
         self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)
         self._by_weight: dict[object, list[Ruling]] = defaultdict(list)
         self._by_module = grouped(measured, _module_moment)
@@ -33,6 +41,7 @@ class History:
         self._by_stage[ruling.entry.step, ruling.entry.stage].append(ruling)
         if belongs_to_weight(ruling.entry):
             self._by_weight[weight_identity(ruling.pair)].append(ruling)
+        self.has_excuses |= ruling.status is Status.EXCUSED
         if not ruling.status.agrees:
             self.first_difference = self.first_difference or ruling
 
@@ -48,13 +57,10 @@ class History:
         """The size of the largest tensor like this one that the same module has."""
         return max(self.measured[other].size for other in self._by_module[_module_moment(pair)])
 
-    def earlier_step_difference(self, step: int) -> Ruling | None:
-        first = self.first_difference
-        return first if first and first.entry.step < step else None
-
     def agreeing_floats(self, step: int, *stages: Stage) -> Iterator[Ruling]:
         for ruling in self.of_stage(step, *stages):
-            if ruling.status.agrees and not ruling.pair.reference.dtype.is_exact:
+            is_float = not ruling.pair.reference.dtype.is_exact
+            if ruling.status.agrees and is_float and ruling.reason != ROUTED:
                 yield ruling
 
     def is_excused(self, pair: Pair, stage: Stage) -> bool:

@@ -6,7 +6,7 @@ from tracediff.judge.forward import ForwardRule
 from tracediff.judge.history import FORWARD_STAGES, History
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call
-from tracediff.judge.precision import FLOAT32_EPS, stored_eps
+from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.stages import Stage
 
@@ -65,7 +65,11 @@ class LossRule:
 
 def _from_logits(results: list[Ruling], measured: Measurement, eps: float) -> float:
     given = max(ruling.measurement.typical_row for ruling in results)
-    relative = after_one_call(Noise.even(given), eps).typical
+    eps = max(eps, *(stored_eps(ruling.pair) for ruling in results))
+    # A mean over many tokens has less error than one token, which half precision needs to use.
+    relative = (
+        2.5 * max(given, eps) if is_low(eps) else after_one_call(Noise.even(given), eps).typical
+    )
     # Cross-entropy moves by at most twice what its logits do, and sums over a whole row of them.
     moved = 2 * max(ruling.measurement.error_size for ruling in results)
     summed = _SUMMATION * min(eps, FLOAT32_EPS) * longest_row(results)

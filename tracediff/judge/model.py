@@ -93,6 +93,8 @@ class Assessment:
     """Why it is no fault if a check fails."""
     doubt: str = ""
     """Why nothing can be concluded if a check fails."""
+    update_error: float = 0.0
+    """The relative error of after minus before, if that is more than rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +109,8 @@ class Fault:
     """What the blamed code was given, all of which agrees."""
     source: str = ""
     """The candidate's line that was running."""
+    origin: Ruling | None = None
+    """The tensor where it began, if that was at padded positions only."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,7 @@ class Gap:
     problem: str
     verdict: Verdict = Verdict.FAIL
     entry: Entry | None = None
-    """The reference's first tensor that this leaves without a partner."""
+    """The first tensor that this leaves without a partner."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,93 +1,134 @@
-"""Excuses a discrete choice that rounding tipped the other way: an expert, or a quantised step."""
+"""Excuses a discrete choice that rounding tipped the other way: an expert, or a quantised step.
 
+The tensors that the choice was made from all agree. So where their two sides choose differently,
+it was a near tie.
+"""
+
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.judge.model import Check, Ruling
+from tracediff.align.side import Side
+from tracediff.judge.model import Ruling
+from tracediff.judge.precision import stored_eps
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array
 
+ROUTED = "its tokens were routed by a near tie"
 _LARGEST = 1 << 24
 _MOST_CHOICES = 8
-_MOST_EXPERTS = 512
-_MOST_LEVELS = 256
 _MOST_TIPPED = 0.34
-_NEAREST_SOURCES = 12
+_NEAREST_SOURCES = 16
 
 
-def excuse(pair: Pair, checks: Sequence[Check], sources: Sequence[Ruling]) -> str:
-    """`sources` all agree, so any choice that differs between their two sides was a near tie."""
-    if not pair.is_measurable or not 0 < pair.reference.size <= _LARGEST:
-        return ""
-    if any(check.wording for check in checks):
-        return ""
-    noisy = [s for s in sources if s.measurement.error_size and s.entry.size <= _LARGEST]
-    ours, theirs = _values(pair)
+def excuse(pair: Pair, allowed: float, sources: Sequence[Ruling], reference: Side) -> str:
+    """`allowed` is the relative error that a row may have if no choice in it was tipped."""
+    noisy = [
+        source
+        for source in sources
+        if source.status == "pass" and source.measurement.error_size and _is_readable(source.pair)
+    ]
     for source in reversed(noisy[-_NEAREST_SOURCES:]):
-        for explain in (_tipped_choice, _tipped_step):
-            if source.pair.is_measurable and (
-                reason := explain(ours, theirs, pair, checks, source)
-            ):
+        if _is_router(source, reference) and (reason := _tipped_experts(pair, allowed, source)):
+            return reason
+        if _is_readable(pair):
+            reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed, source)
+            if reason:
                 return reason
     return ""
 
 
-def _tipped_choice(
-    ours: Array, theirs: Array, pair: Pair, checks: Sequence[Check], source: Ruling
-) -> str:
-    shape = source.pair.reference.shape
-    is_index = pair.reference.dtype.is_exact
-    if not shape or shape[-1] < 2 or (shape[-1] > _MOST_EXPERTS and not is_index):
+def _tipped_indices(pair: Pair, source: Ruling) -> str:
+    """An argmax or a top-k, whose two sides picked scores that are as good as equal."""
+    rows, width = _rows_of(source.pair)
+    count = pair.reference.size // rows
+    if pair.reference.dtype.kind != "integer" or pair.reference.size % rows or count >= width:
         return ""
-    rows = source.pair.reference.size // shape[-1]
-    if not _has_rows(ours.shape, rows) or (shape[-1] >= ours.size // rows > _MOST_CHOICES):
+    picks = [side.reshape(rows, -1).astype(np.int64) for side in _values(pair)]
+    if any(side.min() < 0 or side.max() >= width for side in picks):
         return ""
-    a, b = ours.reshape(rows, -1), theirs.reshape(rows, -1)
-    if is_index:
-        differing = (a != b).any(axis=1)
+    ours, theirs = (side.reshape(rows, -1) for side in _values(source.pair))
+    noise = _score_noise(source, ours, theirs)
+    differing = (picks[0] != picks[1]).any(axis=1)
+    scores = [np.take_along_axis(ours, side, axis=1) for side in picks]
+    is_top = scores[0].min(axis=1) >= np.sort(ours, axis=1)[:, -count] - noise[:, 0]
+    is_tie = (np.abs(scores[0] - scores[1]) <= noise).all(axis=1)
+    return _tie(source, differing) if (is_top & is_tie)[differing].all() else ""
+
+
+def _tipped_experts(pair: Pair, allowed: float, router: Ruling) -> str:
+    rows, _ = _rows_of(router.pair)
+    ours, theirs = (side.reshape(rows, -1) for side in _values(router.pair))
+    best_first = np.sort(ours, axis=1)[:, ::-1][:, : _MOST_CHOICES + 1]
+    # For each row and each k: whether the k-th expert and the next are as good as equal.
+    is_tie = -np.diff(best_first, axis=1) <= _score_noise(router, ours, theirs)
+    if not is_tie.any():
+        return ""
+    if not pair.is_measurable or rows not in np.cumprod([1, *pair.reference.shape]):
+        # An expert's share of the tokens. A fault here still shows where the shares are joined.
+        return ROUTED
+    if not _is_readable(pair):
+        return ""
+    ours, theirs = (side.reshape(rows, -1) for side in _values(pair))
+    sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
+    differing = np.linalg.norm(theirs - ours, axis=1) > allowed * sizes
+    is_rare = 0 < differing.sum() <= max(1, _MOST_TIPPED * rows)
+    return _tie(router, differing) if is_rare and is_tie[differing].all(axis=0).any() else ""
+
+
+def _score_noise(source: Ruling, ours: Array, theirs: Array) -> Array:
+    """How far apart two scores of a row may be, and still swap: here, or once rounded again."""
+    rounding = stored_eps(source.pair) * np.abs(ours).max(axis=1, keepdims=True)
+    noise: Array = 2 * np.abs(theirs - ours).max(axis=1, keepdims=True) + rounding
+    return noise
+
+
+def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
+    """Where two quantised values differ, what was quantised lies half way between them."""
+    if source.pair.reference.shape != pair.reference.shape:
+        return ""
+    (ours, theirs), (given, other) = _values(pair), _values(source.pair)
+    gaps = np.abs(theirs - ours)
+    if pair.reference.dtype.is_exact:
+        differing = gaps > 0
+        follows = np.sign(theirs - ours) == np.sign(other - given)
+        is_step = (gaps == 1) & follows
     else:
-        sizes = np.maximum(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
-        differing = np.linalg.norm(a - b, axis=1) > checks[0].allowed * sizes
-    scores = (side.reshape(rows, -1) for side in _values(source.pair))
-    # Frameworks break an exact tie either way, so one counts as tipped too.
-    ranked = [(np.argsort(-s, axis=1, kind="stable"), -np.sort(-s, axis=1)) for s in scores]
-    top = min(_MOST_CHOICES, shape[-1] - 1)
-    tipped = (ranked[0][0] != ranked[1][0])[:, :top].any(axis=1)
-    for _, values in ranked:
-        tipped |= (np.diff(values[:, : top + 1], axis=1) == 0).any(axis=1)
+        differing = gaps > allowed * np.maximum(np.abs(ours), np.abs(theirs))
+        reach = 4 * np.abs(other - given) + allowed * np.abs(given)
+        is_step = np.abs(given - (ours + theirs) / 2) <= np.minimum(reach, gaps / 2)
     count = int(differing.sum())
-    if not count or (differing & ~tipped).any() or count > max(1, _MOST_TIPPED * rows):
-        return ""
-    return f"a near tie in {source.entry.name} went the other way in {counted(count, 'row')}"
-
-
-def _tipped_step(
-    ours: Array, theirs: Array, pair: Pair, checks: Sequence[Check], source: Ruling
-) -> str:
-    if source.pair.reference.shape != ours.shape or not ours.ndim:
-        return ""
-    levels = np.unique(ours)
-    if not 1 < levels.size <= min(_MOST_LEVELS, ours.size // 4):
-        return ""
-    gaps = np.diff(levels)
-    differing = np.abs(ours - theirs) > gaps.min() / 2
-    before_ours, before_theirs = (side[differing] for side in _values(source.pair))
-    low, high = np.sort([ours[differing], theirs[differing]], axis=0)
-    skipped = np.searchsorted(levels, high - gaps.min() / 2) - np.searchsorted(
-        levels, low + gaps.min() / 2
-    )
-    # Each output moved one level, and the way that its input moved.
-    follows = np.sign(theirs - ours)[differing] == np.sign(before_theirs - before_ours)
-    count = int(differing.sum())
-    if not count or skipped.any() or not follows.all() or count > _MOST_TIPPED * ours.size:
+    if not 0 < count <= max(1, _MOST_TIPPED * ours.size) or not is_step[differing].all():
         return ""
     return f"{counted(count, 'value')} of {source.entry.name} lay at the edge of a quantised step"
 
 
-def _has_rows(shape: tuple[int, ...], rows: int) -> bool:
-    return rows in np.cumprod([1, *shape])
+def _is_router(source: Ruling, reference: Side) -> bool:
+    """Whether, beside the module that gave these scores, there is one set of weights for each."""
+    entry, experts = source.entry, _rows_of(source.pair)[1]
+    if entry.role != "output" or experts < 2:
+        return False
+    parent = entry.path.rpartition(".")[0]
+    weights = [w for (_, name), w in reference.weights.items() if name.startswith(parent)]
+    if any(len(w.shape) == 3 and w.shape[0] == experts < min(w.shape[1:]) for w in weights):
+        return True
+    numbers = {int(n) for w in weights for n in re.findall(r"\d+", w.path.removeprefix(parent))}
+    return numbers >= set(range(experts)) and experts not in numbers
+
+
+def _tie(source: Ruling, differing: Array) -> str:
+    rows = counted(int(differing.sum()), "row")
+    return f"a near tie in {source.entry.name} went the other way in {rows}"
+
+
+def _is_readable(pair: Pair) -> bool:
+    return pair.is_measurable and bool(pair.reference.shape) and 0 < pair.reference.size <= _LARGEST
+
+
+def _rows_of(pair: Pair) -> tuple[int, int]:
+    return pair.reference.size // pair.reference.shape[-1], pair.reference.shape[-1]
 
 
 def _values(pair: Pair) -> tuple[Array, Array]:

@@ -35,6 +35,13 @@ class Noise:
             max(self.scale, other.scale),
         )
 
+    def __and__(self, other: "Noise") -> "Noise":
+        return Noise(
+            min(self.typical, other.typical),
+            min(self.worst, other.worst),
+            min(self.scale, other.scale),
+        )
+
     def __mul__(self, factor: "float | Noise") -> "Noise":
         by = factor if isinstance(factor, Noise) else Noise.even(factor)
         return Noise(self.typical * by.typical, self.worst * by.worst, self.scale * by.scale)
@@ -45,11 +52,14 @@ def scale_error(measured: Measurement) -> float:
     return gap / measured.size if gap else 0.0
 
 
+def least_noise(eps: float) -> Noise:
+    """What one call leaves in exact inputs. Half precision sums in float32, and rounds once."""
+    return (Noise(0.5, 0.7, 0.5) if is_low(eps) else Noise(8, 12, 8)) * eps
+
+
 def after_one_call(given: Noise, eps: float) -> Noise:
     """The most that one call may make of the error in what it was given."""
-    if is_low(eps):
-        return (given | Noise(0.5, 0.7, 0.5) * eps) * Noise(5, 8, 5)
-    return (given | Noise(8, 12, 8) * eps) * Noise(16, 24, 16)
+    return (given | least_noise(eps)) * (Noise(5, 8, 5) if is_low(eps) else Noise(16, 24, 16))
 
 
 def after_many_calls(eps: float) -> Noise:

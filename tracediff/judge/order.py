@@ -22,7 +22,7 @@ def in_order_of_cause(pairs: Iterable[Pair], reference: Side) -> list[Pair]:
 
     def depth(entry: Entry) -> float:
         if entry.call is not None:
-            return entry.call / len(trace.calls) - 1e-9
+            return (reference.last_within[entry.call] + 0.5) / len(trace.calls)
         key = weight_key(entry)
         if key not in reference.weights:
             return -entry.id

@@ -14,7 +14,7 @@ from tracediff.judge.losses import LossRule
 from tracediff.judge.model import Assessment, Check, Ruling, Status
 from tracediff.judge.named import NamedRule
 from tracediff.judge.optimizer_state import StateRule
-from tracediff.judge.weights import WeightRule
+from tracediff.judge.weights import UPDATE_ERROR, WeightRule
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -44,7 +44,7 @@ class Bench:
     def rule_on(self, pair: Pair, tolerance: Tolerance) -> Ruling:
         measured = self._history.measured[pair]
         expected = self._rule_for(pair)(pair, measured)
-        checks: Sequence[Check] = expected.checks
+        checks = list(expected.checks)
         excuse, doubt = expected.excuse, expected.doubt
         if blatant := plain.blatant_fault(pair, measured, tolerance):
             checks, excuse, doubt = [blatant], "", ""
@@ -52,6 +52,10 @@ class Bench:
             checks = [plain.discrete_check(pair, measured, tolerance)]
         elif tolerance.is_explicit:
             checks = list(plain.explicit_checks(pair, measured, tolerance))
+            # Any relative tolerance on a weight would hide its far smaller update.
+            relative = tolerance.rel_l2 or (None if tolerance.atol else tolerance.rtol)
+            if relative and expected.update_error:
+                checks.append(Check(UPDATE_ERROR, expected.update_error, relative))
         if tolerance.is_explicit:
             excuse = ""
         status, reason = _status(checks, expected.follows, excuse, doubt)

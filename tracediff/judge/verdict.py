@@ -6,8 +6,10 @@ from tracediff.align.model import Alignment
 from tracediff.align.side import Side
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import tolerance_for
+from tracediff.judge.baseline import Baseline
 from tracediff.judge.blame import Blame
 from tracediff.judge.coverage import gaps
+from tracediff.judge.effective_updates import with_effective_updates
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
 from tracediff.judge.measuring import measure_all
@@ -19,13 +21,19 @@ from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
 
-def judge(alignment: Alignment, config: Config, stages: Collection[Stage] = ()) -> Judgement:
+def judge(
+    alignment: Alignment, config: Config, stages: Collection[Stage], baseline: Baseline
+) -> Judgement:
     """Judge the given stages, or all of them."""
 
     def is_selected(entry: Entry) -> bool:
         return not stages or entry.stage in stages
 
-    selected = [pair for pair in alignment.pairs if is_selected(pair.reference.entry)]
+    selected = [
+        pair
+        for pair in with_effective_updates(alignment.pairs)
+        if is_selected(pair.reference.entry)
+    ]
     tolerances = {pair: tolerance_for(config.tolerances, *pair.entries) for pair in selected}
     reference = Side(alignment.reference)
     pairs = in_order_of_cause((pair for pair in selected if not tolerances[pair].ignore), reference)
@@ -33,7 +41,7 @@ def judge(alignment: Alignment, config: Config, stages: Collection[Stage] = ()) 
     unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
 
     measured = measure_all({pair: closeness_for(tolerances[pair], pair) for pair in pairs})
-    history = History(alignment, reference, measured)
+    history = History(alignment, reference, measured, baseline)
     flow = Flow(history)
     bench, blame = Bench(history, flow), Blame(history, flow)
     faults: dict[tuple[Stage, str], Fault] = {}
@@ -48,7 +56,7 @@ def judge(alignment: Alignment, config: Config, stages: Collection[Stage] = ()) 
         rulings=history.rulings,
         unpaired=unpaired,
         faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
-        gaps=gaps(alignment, pairs, unpaired, strict=config.strict, needs_output=not stages),
+        gaps=gaps(alignment, pairs, unpaired, config, needs_output=not stages),
         warnings=[*alignment.warnings, *_unused_tolerances(alignment, config)],
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
     )

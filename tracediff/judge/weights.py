@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tracediff.align.model import Pair
+from tracediff.judge import reparametrisation
 from tracediff.judge.gradients import NUMERICALLY_ZERO, GradientRule
 from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Ruling
@@ -39,7 +40,8 @@ class WeightRule:
             return self._moved(before, pair, measured)
         if entry.step or entry.stage is Stage.UPDATES:
             return self._drifted(pair, measured)
-        return Assessment(checks_within(_as_loaded(pair), pair, measured))
+        checks = checks_within(_as_loaded(pair), pair, measured)
+        return Assessment(checks, excuse=reparametrisation.excuse(pair, measured, self._history))
 
     def _moved(self, before: Ruling, pair: Pair, measured: Measurement) -> Assessment:
         history, step = self._history, before.entry.step
@@ -55,16 +57,18 @@ class WeightRule:
         error = self._state.gradient_error(before.pair)
         movement = measure_movement(before.pair, pair, drivers, max(4 * error, _BIAS_CORRECTION))
         is_zero = history.is_excused(pair, Stage.GRADIENTS)
-        return Assessment(
-            [_update_check(movement, error)], follows, excuse=NUMERICALLY_ZERO if is_zero else ""
-        )
+        check = _update_check(movement, error)
+        if is_zero or check.holds:
+            return Assessment([check], follows, excuse=NUMERICALLY_ZERO if is_zero else "")
+        return Assessment([check], follows, update_error=movement.relative_error)
 
     def _statistic_checks(self, before: Ruling, pair: Pair, measured: Measurement) -> list[Check]:
         """A running statistic has the forward pass's error, in units of its module's largest."""
         noise = after_one_call(Noise.even(self._gradients.noise(before.pair)), stored_eps(pair))
         allowed = 1.5 * before.measurement.error_size + stored_eps(pair) * measured.size
         if pair.reference.entry.checksum != before.entry.checksum:
-            allowed += 0.25 * noise.typical * self._history.module_size(pair)
+            share = 0.08 if is_low(stored_eps(pair)) else 0.25
+            allowed += share * noise.typical * self._history.module_size(pair)
         return [Check(ERROR, measured.relative_error, allowed / (measured.size or 1.0))]
 
     def _drifted(self, pair: Pair, measured: Measurement) -> Assessment:

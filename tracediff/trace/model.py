@@ -109,6 +109,11 @@ class Call:
     precision: str = ""
     rank: int = 0
 
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether the module is no attribute of its model, so that its path is made up."""
+        return self.kind == "anonymous"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OptimizerRun:

@@ -1,0 +1,53 @@
+"""Plain dot-product attention on one sequence, with the choices that ports get wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracediff.trace.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Attention:
+    head_size: int
+    scale: float
+    ahead: int | None
+    """How many later positions each one sees: 0 is causal, and None is all."""
+    rope_base: float | None = None
+    rope_interleaved: bool = False
+    window: int | None = None
+    masks_padding: bool = True
+    tiles_groups: bool = False
+    """Whether shared key heads repeat as 0 1 0 1, not as 0 0 1 1."""
+
+    def __call__(self, operands: Sequence[Array], real: Array) -> Array:
+        """The queries, keys and values are [position, channel]. `real` is false at padding."""
+        q, k, v = (x.reshape(len(x), -1, self.head_size).swapaxes(0, 1) for x in operands)
+        heads = np.arange(len(q))
+        shared = heads % len(k) if self.tiles_groups else heads // (len(q) // len(k))
+        scores = self._rotated(q) @ self._rotated(k)[shared].swapaxes(1, 2) * self.scale
+        scores = np.where(self._visible(real), scores, -1e300)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed: Array = weights / weights.sum(-1, keepdims=True) @ v[shared]
+        return mixed.swapaxes(0, 1).reshape(len(real), -1) * real[:, None]
+
+    def _visible(self, real: Array) -> Array:
+        length = len(real)
+        lead = np.arange(length) - np.arange(length)[:, None]
+        visible = (lead <= (length if self.ahead is None else self.ahead)) & (
+            -lead < (self.window or length)
+        )
+        return visible & real if self.masks_padding else visible
+
+    def _rotated(self, x: Array) -> Array:
+        if self.rope_base is None:
+            return x
+        half = self.head_size // 2
+        angles = np.arange(x.shape[1])[:, None] * self.rope_base ** (-np.arange(half) / half)
+        a, b = (
+            (x[..., ::2], x[..., 1::2]) if self.rope_interleaved else (x[..., :half], x[..., half:])
+        )
+        cos, sin = np.cos(angles), np.sin(angles)
+        # Queries and keys come out in the same order, which their product does not depend on.
+        return np.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)

@@ -1,0 +1,48 @@
+"""Calibrates allowances with a baseline: the reference, run again at another precision."""
+
+from dataclasses import dataclass, field
+
+from tracediff.align.model import Pair
+from tracediff.errors import TracediffError
+from tracediff.judge.model import Judgement, Status
+from tracediff.judge.noise import Noise, least_noise
+from tracediff.judge.precision import Precisions, is_low
+from tracediff.trace.stages import Stage
+
+_LEAST = Noise(2.5, 3, 3)
+_MOST = Noise(4, 6, 8)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    in_eps: dict[int, Noise] = field(default_factory=dict)
+    """For an entry of the reference, the baseline's error in units of its rounding step."""
+
+    @classmethod
+    def of(cls, judgement: Judgement) -> "Baseline":
+        path = judgement.alignment.candidate.path
+        way_out = "Record the reference again, with only its precision changed."
+        for ruling in judgement.rulings:
+            is_given = ruling.entry.stage in (Stage.INPUTS, Stage.PARAMETERS)
+            if is_given and ruling.status is Status.FAIL:
+                raise TracediffError(
+                    f"the baseline {path} has another {ruling.entry.name!r}. {way_out}"
+                )
+        precisions = Precisions(judgement.alignment)
+        in_eps = {
+            ruling.entry.id: Noise.seen_in(ruling.measurement) * (1 / eps)
+            for ruling in judgement.rulings
+            if (eps := precisions.of(ruling.pair)) and ruling.measurement.error_size
+        }
+        if judgement.gaps or not in_eps:
+            problem = judgement.gaps[0].problem if judgement.gaps else "it equals the reference"
+            raise TracediffError(f"cannot use {path} as a baseline: {problem}. {way_out}")
+        return cls(in_eps)
+
+    def at_least(self, pair: Pair, eps: float) -> Noise:
+        """What a tensor must be allowed, since the reference's own code loses that much."""
+        return self.in_eps.get(pair.reference.entry.id, Noise()) * eps * _LEAST
+
+    def at_most(self, pair: Pair, eps: float) -> Noise | None:
+        seen = self.in_eps.get(pair.reference.entry.id)
+        return seen and (seen * eps | least_noise(eps) * (1 if is_low(eps) else 4)) * _MOST

@@ -1,0 +1,127 @@
+"""How much more than usual a piece of code magnifies the error that it is given.
+
+Each estimate reads only tensors that agree, and the reference's size of the result. So a fault
+cannot raise its own allowance.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from tracediff.align.model import Pair
+from tracediff.judge.flow import Sources
+from tracediff.judge.model import Ruling
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Role
+
+_RARE = 1e-3
+"""The chance of a cancellation that is still allowed for."""
+_USUAL_GAIN = 2
+"""What the ordinary allowance already covers."""
+_MOST_GAIN = 1000
+_LARGEST = 1 << 24
+_NEAREST = 4
+_SPARSE = 0.35
+
+
+def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
+    rulings = (ruling for ruling in sources.scope.rulings if ruling.status.agrees)
+    operands = [r for r in rulings if r.pair.is_measurable and not r.pair.reference.dtype.is_exact]
+    if not (operands and pair.is_measurable and measured.reference_size):
+        return 1.0
+    alike = [r for r in operands if r.pair.reference.shape == pair.reference.shape][-_NEAREST:]
+    estimates = (
+        _few_sums(measured, operands),
+        _products(pair, measured, operands, sources.weights) / _USUAL_GAIN,
+        _scores(pair, operands) / _USUAL_GAIN,
+        _difference(pair, measured, alike) / _USUAL_GAIN,
+        _rectification(pair, measured, alike) / _USUAL_GAIN,
+        _centring(operands[-1]) / _USUAL_GAIN,
+    )
+    return min(max(1.0, *estimates), _MOST_GAIN)
+
+
+def _few_sums(measured: Measurement, operands: Sequence[Ruling]) -> float:
+    """All of n sums come out c times too small with a chance of about c**-n."""
+    by_chance: float = _RARE ** (-1 / max(measured.elements, 1))
+    return min(operands[-1].measurement.reference_size / measured.reference_size, by_chance)
+
+
+def _products(
+    pair: Pair, measured: Measurement, operands: Sequence[Ruling], weights: Sequence[Ruling]
+) -> float:
+    """In a matrix product the terms' errors add up, even where the terms themselves cancel."""
+    matrices = [weight for weight in weights if len(weight.entry.shape) > 1]
+    if pair.reference.entry.role is not Role.OUTPUT or not matrices:
+        return 1.0
+    matrix = max(matrices, key=lambda weight: weight.entry.size)
+    widths = set(matrix.pair.reference.shape) & set(pair.reference.shape)
+    terms = matrix.pair.reference.size / max(widths, default=matrix.pair.reference.size)
+    uncancelled = matrix.measurement.reference_size * operands[-1].measurement.reference_size
+    return uncancelled * math.sqrt(terms) / measured.reference_size
+
+
+def _scores(pair: Pair, operands: Sequence[Ruling]) -> float:
+    """Softmax turns the absolute error of query times key into a relative one."""
+    projections = [r for r in operands if r.entry.role is Role.OUTPUT]
+    inputs = {r.entry.checksum for r in operands if r.entry.role is Role.INPUT}
+    # Results that were handed on to another module are not what this code multiplies.
+    unused = [r for r in projections if r.entry.checksum not in inputs or len(r.entry.shape) > 3]
+    is_fused = len(unused) == 1 and unused[0].entry.size >= 1.2 * pair.reference.entry.size
+    if len(unused) < 3 and not is_fused:
+        return 1.0
+    sizes = [ruling.measurement.reference_size for ruling in unused[-6:]]
+    first, second = (sorted(sizes, reverse=True) * 2)[:2]
+    return first * second
+
+
+def _difference(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> float:
+    """Two operands that nearly cancel leave their own absolute error in a small result."""
+    large = [
+        r for r in alike if r.measurement.reference_size > _USUAL_GAIN * measured.reference_size
+    ]
+    for a, b in combinations(large, 2) if pair.reference.size <= _LARGEST else ():
+        x, y = _values(a), _values(b)
+        remainder = min(_size(x - y), _size(x + y))
+        if remainder and math.isclose(remainder, measured.reference_size, rel_tol=0.5):
+            return a.measurement.reference_size / measured.reference_size
+    return 1.0
+
+
+def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> float:
+    """What a ReLU lets through of a mostly negative input is small, but has the input's error."""
+    if not alike or pair.reference.size > _LARGEST:
+        return 1.0
+    values = np.abs(pair.reference.read().real.astype(np.float64))
+    live = float(np.mean(values > 0.1 * measured.reference_size))
+    given = alike[-1].measurement.reference_size
+    return given * math.sqrt(live) / measured.reference_size if live < _SPARSE else 1.0
+
+
+def _centring(operand: Ruling) -> float:
+    """A norm or a softmax takes away what its input has in common, but not that part's error."""
+    if operand.pair.reference.size > _LARGEST or len(operand.pair.reference.shape) < 2:
+        return 1.0
+    values = _values(operand)
+    axes = set(range(values.ndim))
+    options = [{values.ndim - 1}, axes - {values.ndim - 1}, axes - {1}]
+    spreads = [
+        _size(values - values.mean(tuple(over), keepdims=True))
+        for over in options
+        if math.prod(values.shape[axis] for axis in over) >= 8
+    ]
+    spread = min(spreads, default=0.0)
+    return _size(values) / spread if spread else 1.0
+
+
+def _values(ruling: Ruling) -> Array:
+    values = ruling.pair.reference.read().real.astype(np.float64)
+    finite: Array = np.nan_to_num(values, posinf=0, neginf=0)
+    return finite
+
+
+def _size(values: Array) -> float:
+    return float(np.linalg.norm(values)) / math.sqrt(values.size or 1)

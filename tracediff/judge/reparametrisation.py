@@ -1,0 +1,55 @@
+"""Excuses a weight that a port stores in another form, such as a gain with its 1 already added."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracediff.align.model import Pair, weight_key
+from tracediff.judge.history import History
+from tracediff.judge.noise import after_many_calls
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+
+STORED_DIFFERENTLY = "it is stored in another form, and what is computed from it agrees"
+_GROSS = 0.3
+_SAMPLE = 4096
+
+
+def excuse(pair: Pair, measured: Measurement, history: History) -> str:
+    if not pair.is_measurable or measured.typical_row < _GROSS or not _is_monotonic(pair):
+        return ""
+    results = list(_first_results(pair, history))
+    agree = (
+        result.is_measurable
+        and history.measured[result].worst_row
+        <= min(after_many_calls(history.precisions.of(result)).typical, _GROSS / 8)
+        for result in results
+    )
+    return STORED_DIFFERENTLY if results and all(agree) else ""
+
+
+def _is_monotonic(pair: Pair) -> bool:
+    """Whether one side is a rising or a falling function of the other."""
+    positions = np.linspace(
+        0, pair.reference.size - 1, min(pair.reference.size, _SAMPLE), dtype=int
+    )
+    views = pair.reference, pair.candidate
+    ours, theirs = (view.elements().flat[positions].real.astype(np.float64) for view in views)
+    if not (np.ptp(ours) and np.ptp(theirs)):
+        return bool(np.ptp(ours) == np.ptp(theirs))
+    steps = np.diff(theirs[np.argsort(ours)])
+    slack = 2 * max(pair.reference.dtype.eps, pair.candidate.dtype.eps) * np.abs(theirs).max()
+    return bool((steps >= -slack).all() or (steps <= slack).all())
+
+
+def _first_results(weight: Pair, history: History) -> Iterator[Pair]:
+    """The outputs of the innermost compared call around each use of a weight."""
+    side, entry = history.reference, weight.reference.entry
+    outputs = [pair for pair in history.measured if pair.reference.entry.role is Role.OUTPUT]
+    compared = {pair.reference.entry.call for pair in outputs}
+    user = side.user_of(weight_key(entry))
+    uses = [call for call in side.calls_of[user] if call.step == entry.step] if user else []
+    nearest = {
+        next((c.id for c in side.trace.lineage(u.id) if c.id in compared), None) for u in uses
+    }
+    return (pair for pair in outputs if pair.reference.entry.call in nearest)
