@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test lint benchmarks
+
+demo: $(INSTALLED)
+	$(BIN)/tracediff record --force -o traces/torch --model $(MODEL) --backend torch
+	$(BIN)/tracediff record --force -o traces/mlx --model $(MODEL) --backend mlx
+	$(BIN)/tracediff compare traces/torch traces/mlx
+	@printf '\nNow the same port, with a wrong RoPE base in one of its 30 layers:\n\n'
+	$(BIN)/tracediff record --force -o traces/mlx-bug examples/wrong_rope_base.py
+	$(BIN)/tracediff compare traces/torch traces/mlx-bug; test $$? -eq 1
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(INSTALLED)
+	$(BIN)/python -m benchmarks.alignment
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,mlx,jax,hf,dev]'
+	touch $@

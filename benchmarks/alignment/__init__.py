@@ -1,0 +1,1 @@
+"""How much the aligner pairs, whether it pairs anything wrongly, and how long it takes."""

@@ -1,0 +1,1 @@
+"""Plants faults in real ports, and scores verdicts on them and on correct ports."""

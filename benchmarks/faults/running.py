@@ -1,0 +1,93 @@
+"""Records a case and judges it."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from benchmarks.faults import (
+    cache_and_expert_faults,
+    controls,
+    decoder_faults,
+    encoder_faults,
+    image_faults,
+    pretrained_faults,
+    training_faults,
+)
+from benchmarks.faults.model import Case
+from benchmarks.faults.rivals import RIVALS, final_error
+from benchmarks.ports.port import Port
+from tracediff.pipeline import judged
+from tracediff.report.findings import Divergence, Findings
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    passed: bool
+    first: Divergence | None
+    strain: float
+    """The most of its allowance that a passing tensor used."""
+    final_error: float
+    rivals_passed: Mapping[str, bool]
+
+    @property
+    def is_located(self) -> bool:
+        """The blame may also fall on something inside the faulty module."""
+        fault, first = self.case.fault, self.first
+        if fault is None or first is None or first.stage != fault.stage:
+            return False
+        return any(
+            fnmatchcase(first.reference, name) for name in (fault.module, f"{fault.module}.*")
+        )
+
+    @property
+    def has_right_cause(self) -> bool:
+        return bool(self.case.fault and self.first and self.first.kind in self.case.fault.causes)
+
+    @property
+    def has_wrong_cause(self) -> bool:
+        return bool(self.first and self.first.kind) and not self.has_right_cause
+
+
+def all_cases() -> list[Case]:
+    sources = (
+        controls,
+        pretrained_faults,
+        decoder_faults,
+        cache_and_expert_faults,
+        encoder_faults,
+        image_faults,
+        training_faults,
+    )
+    return sorted((c for source in sources for c in source.cases()), key=lambda c: c.subject.name)
+
+
+def run(case: Case, folder: Path, *, keep: bool = False, rivals: bool = False) -> Outcome:
+    """Traces that are already in `folder` are used again."""
+    findings = findings_for(case, folder)
+    judgement, closest = findings.judgement, findings.closest_call
+    outcome = Outcome(
+        case,
+        judgement.verdict == "pass",
+        findings.first_divergence,
+        closest.check.strain if closest else 0.0,
+        final_error(judgement),
+        {name: passes(judgement) for name, passes in RIVALS.items() if rivals},
+    )
+    if not keep:
+        shutil.rmtree(folder / case.name)
+    return outcome
+
+
+def findings_for(case: Case, folder: Path) -> Findings:
+    reference = _recorded(case.subject.reference, folder / case.subject.name / "reference")
+    candidate = _recorded(case.candidate, folder / case.name)
+    return Findings(judged(reference, candidate))
+
+
+def _recorded(build: Callable[[], Port], path: Path) -> Path:
+    if not path.exists():
+        build().record(path.with_suffix(".partial")).rename(path)
+    return path

@@ -1,0 +1,145 @@
+"""The pairs of ports that the benchmark runs."""
+
+import atexit
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.faults.model import Plant, Subject
+from benchmarks.ports import (
+    decoders,
+    encoder,
+    pretrained,
+    resnet,
+    resnet_linen,
+    resnet_mlx,
+    training,
+)
+from benchmarks.ports.port import Port
+
+_PRETRAINED = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+
+
+def decoder(
+    model: str,
+    variant: str = "",
+    *,
+    backend: str = "mlx",
+    length: int = 14,
+    seed: int = 0,
+    chunks: tuple[Sequence[int], Sequence[int]] = ((), ()),
+    gradients: bool = False,
+    **settings: Any,
+) -> Subject:
+    """transformers with eager attention, against mlx-lm, or itself with `sdpa` or `compiled`."""
+
+    def given() -> tuple[Path, list[list[int]]]:
+        checkpoint = _checkpoint(model, seed, **settings)
+        if model in _PRETRAINED:
+            return checkpoint, decoders.prompt_tokens(checkpoint, length)
+        return checkpoint, decoders.random_tokens(length, seed=seed)
+
+    def reference() -> Port:
+        if gradients:
+            return training.gradients_in_torch(*given())
+        return decoders.in_torch(*given(), chunks=chunks[0])
+
+    def candidate(dtype: str) -> Port:
+        if gradients:
+            build = training.gradients_in_mlx if backend == "mlx" else training.gradients_in_torch
+            return build(*given(), dtype)
+        if backend == "mlx":
+            return decoders.in_mlx(*given(), dtype, chunks=chunks[1])
+        port = decoders.in_torch(*given(), dtype, attention="sdpa", chunks=chunks[1])
+        if backend == "compiled":
+            port.model.forward = torch.compile(port.model.forward)
+        return port
+
+    return Subject(model, variant, reference, _in_place(candidate))
+
+
+def in_lower_precision(model: str) -> Subject:
+    """transformers with eager attention, against itself with its default attention."""
+    candidate = _in_place(lambda dtype: pretrained.in_torch(model, dtype))
+    return Subject(model, "", lambda: pretrained.in_torch(model, "float32", "eager"), candidate)
+
+
+def minilm(
+    variant: str = "", *, sentences: Sequence[str] = encoder.SENTENCES, **port: Any
+) -> Subject:
+    """Its plants return the keyword arguments of `encoder.in_linen`."""
+
+    def candidate(dtype: str, plant: Plant) -> Port:
+        arguments = {
+            "inputs": encoder.batch(sentences, port.get("bucket")),
+            "model": port.get("model"),
+        }
+        return encoder.in_linen(**plant(arguments), dtype=dtype, jit=port.get("jit", False))
+
+    return Subject("minilm", variant, lambda: encoder.in_torch(encoder.batch(sentences)), candidate)
+
+
+def resnet_in_mlx(variant: str = "", *, seed: int = 0, size: int = 64) -> Subject:
+    pixels = resnet.images(seed, size=size)
+    candidate = _in_place(lambda dtype: resnet_mlx.in_mlx(pixels, dtype, seed))
+    return Subject("resnet-mlx", variant, lambda: resnet.in_torch(pixels, seed=seed), candidate)
+
+
+def resnet_in_linen(variant: str = "", *, seed: int = 0, size: int = 64) -> Subject:
+    """Its plants return the keyword arguments of `resnet_linen.in_linen`."""
+    pixels = resnet.images(seed, size=size)
+
+    def candidate(dtype: str, plant: Plant) -> Port:
+        return resnet_linen.in_linen(**plant({"pixels": pixels}), dtype=dtype, seed=seed)
+
+    return Subject("resnet-linen", variant, lambda: resnet.in_torch(pixels, seed=seed), candidate)
+
+
+def resnet_training(variant: str = "", *, seed: int = 0) -> Subject:
+    candidate = _in_place(lambda dtype: training.resnet_in_mlx(dtype, seed))
+    return Subject("train-resnet", variant, lambda: training.resnet_in_torch(seed=seed), candidate)
+
+
+def script(
+    framework: str,
+    variant: str = "",
+    *,
+    seed: int = 0,
+    steps: int = 5,
+    both: tuple[Plant, Plant] = (str, str),
+) -> Subject:
+    """The PyTorch example against another. `both` edits the two alike."""
+
+    def reference() -> Port:
+        return training.from_source(both[0](training.script("torch", seed=seed, steps=steps)))
+
+    def candidate(dtype: str, plant: Plant) -> Port:
+        return training.from_source(plant(both[1](training.script(framework, dtype, seed, steps))))
+
+    return Subject(f"train-{framework}", variant, reference, candidate)
+
+
+def _in_place(build: Callable[[str], Port]) -> Callable[[str, Plant], Port]:
+    def candidate(dtype: str, plant: Plant) -> Port:
+        port = build(dtype)
+        plant(port.model)
+        return port
+
+    return candidate
+
+
+@cache
+def _checkpoint(model: str, seed: int, **settings: Any) -> Path:
+    if model in _PRETRAINED:
+        return decoders.pretrained_checkpoint(_PRETRAINED[model])
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return decoders.random_checkpoint(Path(folder), model, seed=seed, **settings)

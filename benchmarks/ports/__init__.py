@@ -1,0 +1,1 @@
+"""Pairs of implementations of one model, shared by the benchmarks and the tests."""

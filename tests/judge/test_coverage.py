@@ -1,0 +1,94 @@
+"""No silent pass."""
+
+import numpy as np
+import pytest
+import torch
+
+import tracediff
+from tests.toys import logged, net, run, tokens
+
+X = np.arange(1.0, 7.0)
+
+
+def test_a_missing_stage_fails(tmp_path):
+    reference = run(tmp_path / "a", net())
+    candidate = run(tmp_path / "b", net(), stages=["inputs", "parameters", "activations"])
+    report = tracediff.compare(reference, candidate)
+    assert "FAIL  the candidate has no logits at step 0" in str(report)
+    assert report.first_divergence.stage == "logits"
+    assert report.to_dict()["stages"]["logits"]["verdict"] == "fail"
+    assert tracediff.compare(reference, candidate, stages=["activations"]).passed
+    assert tracediff.compare(candidate, reference).passed
+
+
+def test_a_missing_step_fails(tmp_path):
+    for name, steps in (("a", 3), ("b", 2)):
+        with tracediff.record(tmp_path / name):
+            for _ in range(steps):
+                tracediff.log("x", X)
+                tracediff.step()
+    assert "has no step 2" in str(tracediff.compare(tmp_path / "a", tmp_path / "b", strict=False))
+
+
+def test_a_missing_run_of_the_model_fails(tmp_path):
+    model = net()
+    with tracediff.record(tmp_path / "a"):
+        model(tokens())
+        model(tokens(seed=1))
+    report = tracediff.compare(tmp_path / "a", run(tmp_path / "b", model))
+    assert "FAIL  the candidate lacks 1 call of Net" in str(report)
+
+
+def test_agreeing_inputs_and_weights_are_no_pass(tmp_path):
+    traces = [run(tmp_path / name, net(), stages=["inputs", "parameters"]) for name in "ab"]
+    assert "FAIL  no output could be compared" in str(tracediff.compare(*traces))
+    assert tracediff.compare(*traces, stages="parameters").passed
+
+
+@pytest.mark.parametrize("options", [{"stages": "gradients"}, {"tol": "all:ignore=true"}])
+def test_comparing_nothing_is_no_pass(tmp_path, options):
+    trace = run(tmp_path / "a", net())
+    assert "FAIL  nothing could be compared" in str(tracediff.compare(trace, trace, **options))
+
+
+def test_empty_tensors_are_no_pass(tmp_path):
+    trace = logged(tmp_path / "a", x=np.zeros((0, 3)))
+    assert not tracediff.compare(trace, trace).passed
+
+
+def test_tensors_named_by_hand_are_strict(tmp_path):
+    both, one = logged(tmp_path / "a", x=X, y=2 * X), logged(tmp_path / "b", x=X)
+    assert "the candidate lacks y" in str(tracediff.compare(both, one))
+    assert tracediff.compare(both, one, strict=False).passed
+    assert tracediff.compare(both, one, tol="all:y:ignore").passed
+    assert tracediff.compare(one, both).to_dict()["coverage"]["candidate_only"] == 1
+
+
+def test_recorded_tensors_are_strict_on_request(tmp_path):
+    reference, candidate = run(tmp_path / "a", net()), run(tmp_path / "b", net(), exclude="*.norm")
+    assert tracediff.compare(reference, candidate).passed
+    assert not tracediff.compare(reference, candidate, strict=True).passed
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "fail")])
+def test_an_incomplete_trace_is_compared_as_far_as_it_goes(tmp_path, factor, verdict):
+    with pytest.raises(KeyError), tracediff.record(tmp_path / "b"):
+        tracediff.log("x", factor * X)
+        raise KeyError
+    report = tracediff.compare(logged(tmp_path / "a", x=X), tmp_path / "b")
+    assert report.verdict == verdict
+    assert "the candidate is incomplete: the program raised KeyError" in str(report)
+
+
+def test_damage_is_found_in_a_tensor_that_has_no_partner(tmp_path):
+    reference, candidate = logged(tmp_path / "a", x=X), logged(tmp_path / "b", x=X, y=2 * X)
+    next(candidate.glob("*-y/c.0")).write_bytes((3 * X).tobytes())
+    with pytest.raises(tracediff.TracediffError, match=r"damaged.*'y'"):
+        tracediff.compare(reference, candidate)
+
+
+def test_equal_checksums_do_not_stand_in_for_lost_bytes(tmp_path):
+    reference, candidate = (logged(tmp_path / name, x=torch.ones(4)) for name in "ab")
+    next(candidate.glob("*-x/c.0")).unlink()
+    with pytest.raises(tracediff.TracediffError, match="is missing"):
+        tracediff.compare(reference, candidate)
