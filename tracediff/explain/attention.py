@@ -39,7 +39,11 @@ def refitted(case: Case) -> Cause | None:
             if relative_error(fit(operands, real), ours) <= close:
                 changes = [*_changes(fit, len(real)), _rescaled(fit, operands, real, theirs)]
                 left = [relative_error(changed(operands, real), theirs) for changed, _ in changes]
-                return changes[int(np.argmin(left))][1] if min(left) <= close else None
+                return (
+                    changes[int(np.argmin(left))][1]
+                    if min(left) <= max(close, 0.1 * error)
+                    else None
+                )
     return None
 
 

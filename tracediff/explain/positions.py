@@ -5,7 +5,7 @@ import numpy as np
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case, Cause
 from tracediff.explain.location import border_width, differing
-from tracediff.trace.model import Role
+from tracediff.trace.model import Role, Trace
 from tracediff.trace.stages import Stage
 
 _FORWARD = (Stage.ACTIVATIONS, Stage.LOGITS)
@@ -63,6 +63,9 @@ def mask_or_position(case: Case) -> Cause | None:
     if not bad[-1] and bad[:-1].mean() > 0.7:
         evidence = "only the last position, which may see every other, agrees"
         return Cause("mask", "the causal mask: positions see the wrong neighbours", evidence)
+    if first and _is_rotary(case):
+        evidence = f"the rotation's inputs agree, and its results differ from position {first} on"
+        return Cause("position", "position handling (RoPE pairing, base or precision)", evidence)
     if first == 0 or bad[first:].mean() < 0.7:
         return None
     if first == 1 or _grows_gradually(case, first):
@@ -72,6 +75,15 @@ def mask_or_position(case: Case) -> Cause | None:
     return Cause(
         "mask", f"a mask or sliding window that takes effect at position {first}", evidence
     )
+
+
+def _is_rotary(case: Case) -> bool:
+    alignment, entries = case.judgement.alignment, case.ruling.pair.entries
+    lineages = map(
+        Trace.lineage, (alignment.reference, alignment.candidate), (e.call for e in entries)
+    )
+    types = [call.type.lower() for calls in lineages for call in list(calls)[:1]]
+    return case.entry.role is Role.OUTPUT and any("rope" in t or "rotary" in t for t in types)
 
 
 def _grows_gradually(case: Case, first: int) -> bool:

@@ -65,17 +65,23 @@ def _products(
 
 
 def _scores(pair: Pair, operands: Sequence[Ruling]) -> float:
-    """Softmax turns the absolute error of query times key into a relative one."""
-    projections = [r for r in operands if r.entry.role is Role.OUTPUT]
-    inputs = {r.entry.checksum for r in operands if r.entry.role is Role.INPUT}
-    # Results that were handed on to another module are not what this code multiplies.
-    unused = [r for r in projections if r.entry.checksum not in inputs or len(r.entry.shape) > 3]
-    is_fused = len(unused) == 1 and unused[0].entry.size >= 1.2 * pair.reference.entry.size
-    if len(unused) < 3 and not is_fused:
-        return 1.0
-    sizes = [ruling.measurement.reference_size for ruling in unused[-6:]]
-    first, second = (sorted(sizes, reverse=True) * 2)[:2]
-    return first * second
+    """Softmax turns the absolute error of query times key into a relative one.
+
+    Attention is known by three projections, two of them of one input; or by one that is wider.
+    """
+    entry = pair.reference.entry
+    outputs = [ruling for ruling in operands if ruling.entry.role is Role.OUTPUT]
+    children = {ruling.entry.call for ruling in outputs}
+    inputs = {
+        r.entry.call: r.entry.checksum for r in reversed(operands) if r.entry.call in children
+    }
+    # A result that was handed on to another module is not what this code multiplies.
+    unused = [ruling for ruling in outputs if ruling.entry.checksum not in inputs.values()]
+    is_fused = entry.role is Role.INPUT and bool(unused) and unused[0].entry.size > 1.2 * entry.size
+    shares_input = len(set(inputs.values())) < len(inputs)
+    is_attention = is_fused or (shares_input and len({r.entry.call for r in unused}) >= 3)
+    sizes = sorted((ruling.measurement.reference_size for ruling in unused), reverse=True)
+    return math.prod((sizes * 2)[:2]) if is_attention else 1.0
 
 
 def _difference(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> float:
@@ -98,7 +104,7 @@ def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -
     values = np.abs(pair.reference.read().real.astype(np.float64))
     live = float(np.mean(values > 0.1 * measured.reference_size))
     given = alike[-1].measurement.reference_size
-    return given * math.sqrt(live) / measured.reference_size if live < _SPARSE else 1.0
+    return given / measured.reference_size if live < _SPARSE else 1.0
 
 
 def _centring(operand: Ruling) -> float:

@@ -84,6 +84,7 @@ def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Che
 
 def scale_check(allowed: float, measured: Measurement) -> Check:
     """Rounding is unbiased, so it changes a tensor's size much less than its elements."""
-    error = min(measured.relative_error, 0.3)
-    by_chance = error**2 + 3 * error / math.sqrt(measured.elements or 1)
+    rest = min(math.sqrt(max(measured.relative_error**2 - scale_error(measured) ** 2, 0)), 0.3)
+    # The errors within one row can all lean the same way.
+    by_chance = rest**2 + 3 * rest / math.sqrt(measured.row_errors.size or 1)
     return Check("error in scale", scale_error(measured), allowed + by_chance)
