@@ -65,7 +65,7 @@ def cases() -> Iterator[Case]:
                 in_layer(2, "attention", "nn.softmax(scores)", "nn.softmax(scores, axis=-2)"),
                 "activations",
                 attention,
-                [],
+                ["softmax"],
                 held_out=True,
             ),
             Fault(

@@ -104,7 +104,7 @@ def cases() -> Iterator[Case]:
                 "average-for-max-pool",
                 _model("nn.max_pool", "nn.avg_pool"),
                 "activations",
-                root,
+                "resnet.embedder",
                 [],
             ),
             Fault(

@@ -49,9 +49,10 @@ def _polygraphy(judgement: Judgement) -> bool:
     from polygraphy.comparator import CompareFunc, IterationResult
     from polygraphy.logger import G_LOGGER
 
+    G_LOGGER.colors = False
     arrays = list(_arrays(judgement))
     results = [IterationResult({str(n): x[side] for n, x in enumerate(arrays)}) for side in (1, 0)]
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
         return all(map(bool, CompareFunc.simple()(*results).values()))
 
 
@@ -75,4 +76,4 @@ def _arrays(judgement: Judgement) -> Iterator[tuple[Any, Any, str]]:
         keep = True if pair.keep is None else pair.keep
         views = pair.reference, pair.candidate
         a, b = (np.where(keep, view.read().astype(np.float32), np.float32(0)) for view in views)
-        yield np.atleast_1d(a), np.atleast_1d(b), pair.candidate.entry.dtype
+        yield np.ascontiguousarray(a), np.ascontiguousarray(b), pair.candidate.entry.dtype

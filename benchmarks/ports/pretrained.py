@@ -28,10 +28,12 @@ MODELS: Mapping[str, tuple[str, str]] = {
 
 def in_torch(name: str, dtype: str, attention: str | None = None) -> Port:
     source, loader = MODELS[name]
-    precision = getattr(torch, dtype)
+    torch.manual_seed(0)  # For any weight that the checkpoint lacks.
     model = getattr(transformers, loader).from_pretrained(
-        source, dtype=precision, attn_implementation=attention
+        source, dtype=torch.float32, attn_implementation=attention
     )
+    precision = getattr(torch, dtype)
+    model.to(precision)
     inputs = {k: v.to(precision) if v.is_floating_point() else v for k, v in _inputs(model).items()}
     return Port(model.eval(), torch.no_grad()(lambda: model(**inputs)))
 

@@ -48,11 +48,18 @@ def variant(case: Case) -> Cause | None:
         return None
     shape = case.values[0].shape
     results = _sampled(case.values)
-    for inputs, gates in _operands(case, shape):
-        ours, theirs = map(_best_fit, inputs, gates, results)
-        if ours[0] != theirs[0] and max(ours[1], theirs[1]) <= min(case.allowed, 0.02):
-            evidence = f"the reference applies {ours[0]}, and the candidate {theirs[0]}"
-            return Cause("activation", "a different activation function", evidence)
+    options = list(_operands(case, shape))
+    fits = [list(map(_best_fit, inputs, gates, results)) for inputs, gates in options]
+    if fits:
+        chosen = np.argmin([[error for _, error in fit] for fit in fits], axis=0)
+        ours, theirs = fits[chosen[0]][0], fits[chosen[1]][1]
+        if max(ours[1], theirs[1]) <= min(case.allowed, 0.02):
+            if ours[0] != theirs[0]:
+                evidence = f"the reference applies {ours[0]}, and the candidate {theirs[0]}"
+                return Cause("activation", "a different activation function", evidence)
+            if fits[chosen[0]][1][1] > 0.1:
+                evidence = f"the candidate applies {ours[0]} to the other of the two tensors"
+                return Cause("activation", "the gate and its operand are swapped", evidence)
     for side, (given, result) in (("reference", results[::-1]), ("candidate", results)):
         name, error = _best_fit(given, np.ones(1), result)
         if name != _NONE and error <= min(case.allowed, 0.3 * case.error) and case.error > 0.1:

@@ -5,7 +5,6 @@ import numpy as np
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case, Cause, values_of
 from tracediff.trace.dtypes import Array
-from tracediff.trace.model import Role
 
 _ROUNDING = "what remains is rounding"
 _FEWEST_TO_FIT = 4
@@ -71,31 +70,6 @@ def missing_term(case: Case) -> Cause | None:
     return None
 
 
-def norm_eps(case: Case) -> Cause | None:
-    """Each row is rescaled by as much as a different eps would, given that row's variance."""
-    ours, theirs = case.values
-    inputs = [r for r in case.operands() if r.entry.role is Role.INPUT]
-    if case.entry.role is not Role.OUTPUT or ours.ndim < 2 or len(inputs) != 1:
-        return None
-    given = values_of(inputs[0].pair)[0]
-    if given.shape != ours.shape or ours.size < _FEWEST_TO_FIT * ours.shape[-1]:
-        return None
-    bias = _bias(case, ours.shape[-1]) * ours.any(-1, keepdims=True)
-    stretch = fitted_factor(ours - bias, theirs - bias, (-1,)) ** -2.0 - 1
-    is_constant = case.is_explained_by(
-        (ours - bias) * fitted_factor(ours - bias, theirs - bias) + bias
-    )
-    for variance in (given.var(-1, keepdims=True), np.mean(given**2, -1, keepdims=True)):
-        used = (variance > 0) & np.isfinite(stretch)
-        change = float(np.median((stretch * variance)[used])) if used.any() else 0.0
-        rescaled = (ours - bias) / np.sqrt(1 + change / np.where(used, variance, np.inf)) + bias
-        if not is_constant and abs(change) < 0.1 and case.is_explained_by(rescaled):
-            direction = "larger" if change > 0 else "smaller"
-            evidence = f"each row is rescaled as by an eps {abs(change):.1e} {direction}"
-            return Cause("eps", "a different eps in a normalisation", evidence)
-    return None
-
-
 def clamp(case: Case) -> Cause | None:
     """One side is the other, cut off at a limit or squashed towards it by tanh."""
     ours, theirs = case.values
@@ -131,13 +105,6 @@ def _fits(case: Case, prediction: Array, held: Array) -> bool:
     gap = np.linalg.norm(case.values[1] - case.values[0])
     remaining = np.linalg.norm(prediction - held)
     return bool(remaining <= min(0.2 * gap, max(case.allowed, 1e-3) * np.linalg.norm(held)))
-
-
-def _bias(case: Case, length: int) -> Array:
-    for ruling in case.judgement.rulings:
-        if ruling.entry.name == f"{case.entry.path}.bias" and ruling.entry.shape == (length,):
-            return values_of(ruling.pair)[0]
-    return np.zeros(length)
 
 
 def _span(values: Array) -> str:

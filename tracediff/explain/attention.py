@@ -83,6 +83,7 @@ def _changes(fit: Attention, length: int) -> Iterator[tuple[Attention, Cause]]:
     }.items():
         yield found("mask", "the causal mask", how, ahead=ahead)
     yield found("mask", "the padding mask", "with the padding unmasked", masks_padding=False)
+    yield found("softmax", "the softmax's axis", "with a softmax over queries", softmax_axis=-2)
     for window in range(1, length):
         yield found(
             "mask", "a sliding window in the mask", f"with a window of {window}", window=window

@@ -38,6 +38,19 @@ def differing_setting(case: Case) -> Cause | None:
     )
 
 
+def uneven_padding(case: Case) -> Cause | None:
+    """With a stride, "SAME" pads the far edge more than the near one."""
+    if case.fault.calls is None:
+        return None
+    paddings = [call.settings.get("padding") for call in case.fault.calls]
+    strides = [c.settings.get(key) or 1 for c in case.fault.calls for key in ("stride", "strides")]
+    is_same = [str(padding).lower() == "same" for padding in paddings]
+    if None in paddings or is_same[0] == is_same[1] or all(is_same_setting(s, 1) for s in strides):
+        return None
+    evidence = f"padding is {paddings[1]}, not {paddings[0]}"
+    return Cause("padding", "SAME padding, which is uneven with a stride", evidence)
+
+
 def odd_one_out(case: Case) -> str | None:
     """A setting in which the candidate's module, and only it, departs from the other layers."""
     if case.fault.calls is None:

@@ -18,6 +18,7 @@ class Attention:
     rope_interleaved: bool = False
     window: int | None = None
     masks_padding: bool = True
+    softmax_axis: int = -1
     tiles_groups: bool = False
     """Whether shared key heads repeat as 0 1 0 1, not as 0 0 1 1."""
 
@@ -28,8 +29,8 @@ class Attention:
         shared = heads % len(k) if self.tiles_groups else heads // (len(q) // len(k))
         scores = self._rotated(q) @ self._rotated(k)[shared].swapaxes(1, 2) * self.scale
         scores = np.where(self._visible(real), scores, -1e300)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed: Array = weights / weights.sum(-1, keepdims=True) @ v[shared]
+        weights = np.exp(scores - scores.max(self.softmax_axis, keepdims=True))
+        mixed: Array = weights / weights.sum(self.softmax_axis, keepdims=True) @ v[shared]
         return mixed.swapaxes(0, 1).reshape(len(real), -1) * real[:, None]
 
     def _visible(self, real: Array) -> Array:

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from tracediff.align.model import Alignment
 from tracediff.judge.model import Fault, Ruling, Status, Verdict
 from tracediff.report.findings import Divergence, Findings
 from tracediff.report.layout import labelled, plain, table
-from tracediff.text import counted, dotted, listed
+from tracediff.text import counted, listed
 from tracediff.trace.model import Role
 
 _COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCONCLUSIVE: "yellow"}
@@ -56,7 +57,7 @@ def _headline(findings: Findings) -> Iterator[Text]:
 def _details(findings: Findings) -> Iterator[Text]:
     judgement = findings.judgement
     if findings.divergences:
-        yield from _first_fault(*findings.divergences[0])
+        yield from _first_fault(*findings.divergences[0], judgement.alignment)
         others = findings.divergences[1:]
         for fault, other in others[:_MOST_FAULTS]:
             where = f"{other.reference} ({other.stage}, step {other.step})"
@@ -71,14 +72,16 @@ def _details(findings: Findings) -> Iterator[Text]:
         yield labelled("next", command)
 
 
-def _first_fault(fault: Fault, divergence: Divergence) -> Iterator[Text]:
+def _first_fault(fault: Fault, divergence: Divergence, alignment: Alignment) -> Iterator[Text]:
     if divergence.candidate != divergence.reference:
         yield labelled("candidate", divergence.candidate)
     if agreeing := [r for r in fault.agreeing if r.entry.role is not Role.INPUT] or fault.agreeing:
-        names = listed(dict.fromkeys(_short(r, fault) for r in agreeing[-4:]))
+        names = listed(dict.fromkeys(_short(r, fault, alignment) for r in agreeing[-4:]))
         error = max(ruling.measurement.typical_row for ruling in agreeing[-4:])
         yield labelled("agree", f"{names}: error {error:.1e}", "green")
-    yield labelled("differs", f"{_short(fault.ruling, fault)}: {fault.ruling.check}", "red")
+    yield labelled(
+        "differs", f"{_short(fault.ruling, fault, alignment)}: {fault.ruling.check}", "red"
+    )
     for label, text in (
         ("where", divergence.where),
         ("likely", divergence.cause),
@@ -162,16 +165,16 @@ def _unpaired(findings: Findings) -> Iterator[Text]:
     return table(["only in", "step", "stage", "tensor", "why"], rows, left=5) if rows else iter(())
 
 
-def _short(ruling: Ruling, fault: Fault) -> str:
+def _short(ruling: Ruling, fault: Fault, alignment: Alignment) -> str:
     """A tensor's name as seen from the blamed module."""
     entry = ruling.entry
     if fault.calls is None:
         is_its_own = ruling is fault.ruling or entry.role is Role.NAMED
-        return entry.label if is_its_own else dotted(entry.slot or entry.stage)
-    name = entry.label.removeprefix(f"{fault.calls[0].path}.").removeprefix(
-        f"{fault.calls[0].path}:"
-    )
-    return name.replace(":", " ")
+        return entry.label if is_its_own else entry.slot or entry.stage
+    module = fault.calls[0].path
+    if any(call.is_anonymous for call in alignment.reference.lineage(entry.call)):
+        entry, module = ruling.pair.candidate.entry, fault.calls[1].path
+    return entry.label.removeprefix(f"{module}.").removeprefix(f"{module}:").replace(":", " ")
 
 
 def _figure(value: float | None, spec: str) -> str:

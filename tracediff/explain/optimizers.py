@@ -1,0 +1,149 @@
+"""Causes in the optimizer, and in running statistics."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracediff.explain.arithmetic import figure, fitted_factor
+from tracediff.explain.case import Case, Cause, relative_error, values_of
+from tracediff.explain.settings import is_same_setting
+from tracediff.judge.plain import is_counter
+from tracediff.judge.precision import stored_eps
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Entry, OptimizerRun, Role, Trace
+from tracediff.trace.stages import Stage
+
+_STATE_SETTINGS = ("beta1", "beta2", "momentum", "dampening", "alpha")
+
+
+def lost_update(case: Case) -> Cause | None:
+    if (moves := _moves(case)) is None or moves[1].any() == moves[2].any():
+        return None
+    side = "candidate" if moves[1].any() else "reference"
+    return Cause("lost update", "an update that is lost", f"the {side}'s tensor did not change")
+
+
+def optimizer_settings(case: Case) -> Cause | None:
+    is_state = case.entry.stage is Stage.OPTIMIZER
+    if not is_state and (_moves(case) is None or _is_statistic(case)):
+        return None
+    alignment = case.judgement.alignment
+    step = case.entry.step - (case.entry.stage is Stage.PARAMETERS)
+    traces = alignment.reference, alignment.candidate
+    ours, theirs = (_run(t, e, step) for t, e in zip(traces, case.ruling.pair.entries, strict=True))
+    if ours is None or theirs is None:
+        return None
+    differences = [
+        f"{key} is {_short(theirs.settings[key])}, not {_short(value)}"
+        for key, value in ours.settings.items()
+        if key in theirs.settings
+        and not is_same_setting(value, theirs.settings[key])
+        and (key in _STATE_SETTINGS or not is_state)
+    ]
+    if not differences:
+        return None
+    fitted = fitted_update(case)
+    names = ", ".join(text.partition(" ")[0].replace("_", " ") for text in differences)
+    evidence = "; ".join([*differences, *([fitted.evidence] if fitted else [])])
+    return Cause("optimizer", f"the optimizer's settings: {names}", evidence)
+
+
+def fitted_update(case: Case) -> Cause | None:
+    """Fits the candidate's update as a multiple of the reference's, plus one of the weight."""
+    if (moves := _moves(case)) is None or _is_statistic(case):
+        return None
+    before, ours, theirs = (values.reshape(-1) for values in moves)
+    rounding = 2 * stored_eps(case.ruling.pair) * np.linalg.norm(before)
+
+    def explains(prediction: Array) -> bool:
+        return bool(
+            np.linalg.norm(prediction - theirs) <= 0.2 * np.linalg.norm(ours - theirs) + rounding
+        )
+
+    decay = float(fitted_factor(before, theirs - ours))
+    factor = float(fitted_factor(ours, theirs))
+    by_decay, by_factor = ours + decay * before, factor * ours
+    if explains(by_decay) and relative_error(by_decay, theirs) < relative_error(by_factor, theirs):
+        evidence = f"the updates differ by {decay:.3g} x the weight"
+        return Cause("optimizer", "the optimizer's weight decay", evidence)
+    if explains(by_factor):
+        evidence = f"the candidate's update is {figure(factor)} x the reference's"
+        is_correction = math.isclose(max(factor, 1 / (factor or 1)), math.sqrt(10), rel_tol=0.02)
+        text = (
+            "Adam's bias correction"
+            if is_correction and not case.entry.step
+            else "the learning rate"
+        )
+        return Cause("optimizer", f"the size of the optimizer's step: {text}", evidence)
+    return None
+
+
+def another_step(case: Case) -> Cause | None:
+    if case.entry.stage is not Stage.OPTIMIZER:
+        return None
+    for ruling in case.judgement.rulings:
+        is_now = ruling.entry.step == case.entry.step and ruling.pair.reference.size == 1
+        if is_now and is_counter(ruling.pair) and not ruling.status.agrees:
+            ours, theirs = (int(count.item()) for count in values_of(ruling.pair))
+            text = "the optimizer's state is reset, or it runs another number of times"
+            return Cause("optimizer", text, f"its step counter is {theirs}, not {ours}")
+    return None
+
+
+def decay_in_state(case: Case) -> Cause | None:
+    """Adam adds weight decay to the gradient, and so to its state. AdamW does not."""
+    if case.entry.stage is not Stage.OPTIMIZER:
+        return None
+    ours, theirs = case.values
+    weights = (r for r in case.operands() if r.entry.stage is Stage.PARAMETERS)
+    for weight in (values_of(ruling.pair)[0] for ruling in weights):
+        if weight.shape == ours.shape and weight.size > 1:
+            factor = float(fitted_factor(weight, theirs - ours))
+            if case.is_explained_by(ours + factor * weight):
+                text = "weight decay enters the gradient on one side only (Adam against AdamW)"
+                return Cause("optimizer", text, f"the states differ by {factor:.3g} x the weight")
+    return None
+
+
+def running_statistic(case: Case) -> Cause | None:
+    if (moves := _moves(case)) is None or not _is_statistic(case):
+        return None
+    _, ours, theirs = moves
+    factor = float(fitted_factor(ours, theirs))
+    if np.linalg.norm(factor * ours - theirs) <= 0.1 * np.linalg.norm(ours - theirs):
+        evidence = f"it moves {figure(factor)} x as far as the reference's"
+        return Cause("statistic", "the momentum of a running statistic", evidence)
+    if (
+        "var" in case.entry.name
+        and len(set(np.sign(theirs - ours).flat)) == 1
+        and case.error < 0.05
+    ):
+        evidence = f"every channel is {'lower' if (theirs < ours).all() else 'higher'}, by a little"
+        return Cause("statistic", "a biased against an unbiased running variance", evidence)
+    return None
+
+
+def _moves(case: Case) -> tuple[Array, Array, Array] | None:
+    """The weight before its update, and how each side's moved."""
+    if case.entry.stage not in (Stage.UPDATES, Stage.PARAMETERS):
+        return None
+    for ruling in reversed(case.fault.agreeing):
+        if ruling.entry.stage is Stage.PARAMETERS and ruling.pair.is_measurable:
+            before = values_of(ruling.pair)
+            if before[0].shape == case.values[0].shape:
+                return before[0], case.values[0] - before[0], case.values[1] - before[1]
+    return None
+
+
+def _is_statistic(case: Case) -> bool:
+    return any(entry.role is Role.BUFFER for entry in case.ruling.pair.entries)
+
+
+def _run(trace: Trace, entry: Entry, step: int) -> OptimizerRun | None:
+    runs: Iterator[OptimizerRun] = (run for run in trace.optimizer_runs if run.step == step)
+    return next((run for run in runs if not run.parameters or entry.path in run.parameters), None)
+
+
+def _short(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
