@@ -27,7 +27,7 @@ def test_junk_at_padding_is_left_out_and_counted(tmp_path, mask, junk):
     )
     assert report.passed
     assert report.to_dict()["tensors"][-1]["masked"] == 4 * 40
-    assert "at padded positions" in str(report)
+    assert "at padded or masked positions" in str(report)
 
 
 def test_a_nan_that_leaks_is_blamed_where_it_began(tmp_path):
@@ -123,3 +123,21 @@ def test_nothing_is_compared_after_the_tokens_part(tmp_path, gap, verdict, words
     assert "the tokens part at position 11 (3 against 4)" in str(report)
     assert words in str(report)
     assert report.to_dict()["stages"]["logits"]["paired"] == 2
+
+
+class Translator(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = net(seed=1), net(seed=2)
+
+    def forward(self, source, attention_mask, target):
+        memory = (self.encoder(source) * attention_mask[..., None]).mean(1, keepdim=True)
+        return self.decoder(target) + memory
+
+
+@pytest.mark.parametrize(("part", "passes"), [("encoder", True), ("decoder", False)])
+def test_the_encoders_mask_does_not_hide_a_decoder_of_the_same_length(tmp_path, part, passes):
+    model, given = Translator(), (tokens(), RIGHT, tokens(seed=1))
+    reference = run(tmp_path / "a", model, *given)
+    after(getattr(model, part).blocks[0].up, lambda y: y * RIGHT[..., None])
+    assert tracediff.compare(reference, run(tmp_path / "b", model, *given)).passed is passes

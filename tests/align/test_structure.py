@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import tracediff
+from benchmarks.alignment.scramble import scrambled
 from tests.toys import after, compared, net, run, statuses, tokens
 from tracediff.align.map_file import map_file
 from tracediff.config.settings import Config
@@ -175,3 +176,31 @@ def test_a_gain_stored_with_its_one_added_is_excused_only_if_the_output_agrees(t
     assert statuses(compare(tmp_path, reference, candidate))["gain"] == "excused"
     candidate.function = reference.function
     assert compare(tmp_path / "twice", reference, candidate).first_divergence.stage == "parameters"
+
+
+def test_a_flipped_kernel_is_a_layout_only_if_the_output_agrees(tmp_path):
+    class Facing(nn.Conv1d):
+        def forward(self, x):
+            return nn.functional.conv1d(x, self.weight.flip(2), self.bias)
+
+    reference, candidate = nn.Conv1d(5, 4, 3), Facing(5, 4, 3)
+    candidate.load_state_dict({"weight": reference.weight.flip(2), "bias": reference.bias})
+    assert compare(tmp_path, reference, candidate).passed
+    candidate.__class__ = nn.Conv1d
+    assert compare(tmp_path / "faulty", reference, candidate).first_divergence.stage == "logits"
+
+
+def test_results_in_a_dict_and_in_a_tuple_must_have_the_same_shapes(tmp_path):
+    head = nn.Linear(16, 6)
+    reference = Function(lambda m, x: {"scores": m.head(x), "boxes": x[..., :4]}, head=head)
+    candidate = Function(lambda m, x: (m.head(x), x[..., :2]), head=head)
+    assert compare(tmp_path, reference, candidate).first_divergence.kind == "shape"
+    report = compare(tmp_path / "fewer", reference, Function(lambda m, x: m.head(x), head=head))
+    assert "these results of the model were not compared: boxes" in str(report)
+
+
+def test_copied_layers_pair_though_their_weights_are_equal(tmp_path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, 0.0, batch_first=True), 2)
+    renamed = scrambled(tracediff.open(run(tmp_path / "b", model, X)))
+    report = tracediff.compare(run(tmp_path / "a", model, X), renamed).to_dict()
+    assert (report["verdict"], report["unpaired"]) == ("pass", [])

@@ -121,3 +121,27 @@ class TestBaseline:
             tracediff.compare(*traces, baseline=other)
         with pytest.raises(tracediff.TracediffError, match="it equals the reference"):
             tracediff.compare(*traces, baseline=traces[0])
+
+
+def test_numbered_layers_are_not_taken_for_experts(tmp_path):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(100, 3)]
+
+    def flatten_channels_last(model):
+        model[3].register_forward_pre_hook(lambda _, args: args[0].permute(0, 2, 3, 1))
+
+    arguments = {"model": nn.Sequential(*layers), "args": [torch.randn(2, 3, 12, 12)]}
+    assert not compared(tmp_path, flatten_channels_last, torch.bfloat16, **arguments).passed
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0, True), (0.05, False)])
+def test_a_batch_norm_folded_into_its_convolution(tmp_path, error, passes):
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    images = torch.randn(4, 3, 8, 8)
+    reference(3 * images)
+    folded = nn.utils.fuse_conv_bn_eval(*reference.eval()[:2])
+    folded.bias.data += error
+    candidate = nn.Sequential(folded, *reference[2:])
+    traces = run(tmp_path / "a", reference, images), run(tmp_path / "b", candidate, images)
+    assert tracediff.compare(*traces).passed is passes

@@ -149,3 +149,29 @@ def test_a_pattern_overrides_its_stage(tmp_path):
     report = tracediff.compare(reference, candidate, tol=tolerances)
     assert statuses(report) == {"router": "pass", "hidden": "fail"}
     assert "the tolerance for all:*nothing* matches no tensor" in str(report)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -1e4, -INF, np.finfo(np.float32).min])
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (2, False)])
+def test_a_fill_neither_hides_the_scores_nor_has_to_match(compare, fill, factor, passes):
+    causal = np.tri(*VALUES.shape, dtype=bool)
+    reference = np.where(causal, VALUES, np.float32(-1e9))
+    assert compare(reference, np.where(causal, factor * VALUES, np.float32(fill))).passed is passes
+
+
+def test_a_fill_in_the_wrong_place_fails(compare):
+    assert not compare(changed((0, 1), -1e9), changed((0, 2), -1e9)).passed
+
+
+def test_an_overflow_is_no_fill(compare):
+    assert not compare(changed((0, 1), -7.7e4), changed((0, 1), -INF)).passed
+
+
+def test_one_huge_channel_does_not_hide_the_others(compare):
+    reference, candidate = VALUES.copy(), VALUES * np.float32(1.05)
+    reference[:, 3] = candidate[:, 3] = 1e5
+    assert not compare(reference, candidate).passed
+
+
+def test_float32_results_that_were_saved_as_float64_pass(compare):
+    assert compare(*(x.astype(np.float64) for x in (VALUES, VALUES * np.float32(1 + 2e-6)))).passed

@@ -17,6 +17,7 @@ from tracediff.align.names import Prefixes
 from tracediff.align.sampling import Sampler
 from tracediff.align.scopes import Scopes
 from tracediff.align.side import Side, belongs_to_weight
+from tracediff.align.streams import second_stream
 from tracediff.align.tensors import Draft, TensorPairer
 from tracediff.align.weight_layouts import WeightLayouts
 from tracediff.align.weights import link_weights, names_hold
@@ -62,7 +63,8 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
         d for pair in calls for role in (Role.INPUT, Role.OUTPUT) for d in pairer.drafts(pair, role)
     )
     placed = _settled(
-        [d for d in drafts if claimed.isdisjoint((d.reference.entry, d.candidate.entry))]
+        [d for d in drafts if claimed.isdisjoint((d.reference.entry, d.candidate.entry))],
+        ours.trace,
     )
     rejected = different_quantities(ours, placed)
     pairs = by_hand + [item.pair for item in placed if item not in rejected]
@@ -129,17 +131,20 @@ def _results_agree(ours: Side, theirs: Side, sampler: Sampler) -> bool:
     return bool(a and b and sampler.nearest(View(a), View(b)) < _RESULTS_AGREE)
 
 
-def _settled(drafts: Sequence[Draft]) -> list[Placed]:
+def _settled(drafts: Sequence[Draft], reference: Trace) -> list[Placed]:
     def is_model_input(draft: Draft) -> bool:
         return draft.calls.is_root and draft.reference.entry.role is Role.INPUT
 
     conventions = Conventions()
     for draft in sorted(drafts, key=lambda draft: draft.reference.entry.id):
         conventions.observe(draft.fits, trusted=is_model_input(draft))
+    is_padded = any(draft.calls.window.real is not None for draft in drafts)
+    unpadded = second_stream(reference) if is_padded else set()
     placed = []
     for draft in drafts:
         fit = conventions.choose(draft.fits) if draft.fits else None
-        real = None if is_mask(draft.reference.entry) else draft.calls.window.real
+        entry = draft.reference.entry
+        real = None if is_mask(entry) or entry in unpadded else draft.calls.window.real
         keep = spread_mask(real, draft.reference.shape)
         pair = Pair(
             draft.reference, fit.candidate if fit else draft.candidate, draft.calls.evidence, keep

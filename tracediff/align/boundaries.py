@@ -60,6 +60,11 @@ def different_quantities(reference: Side, placed: Sequence[Placed]) -> dict[Plac
     for item in suspects:
         if item.kind in by_kind and item.kind not in agreeing:
             found.setdefault(item, by_kind[item.kind])
+    # A cache may hold the very tensor that was found to be another quantity.
+    by_bits = {_bits(item.pair.reference): reason for item, reason in found.items()}
+    for item in suspects:
+        if item.pair.reference.entry.cached and _bits(item.pair.reference) in by_bits:
+            found.setdefault(item, by_bits[_bits(item.pair.reference)])
     return found
 
 
@@ -112,8 +117,13 @@ class _Finder:
         return bool(measured) and all(other.heals(item) for other in measured)
 
     def _paired_parent(self, item: Placed) -> int | None:
-        ancestors = self._reference.trace.lineage(item.calls.reference.parent)
-        return next((call.id for call in ancestors if call.id in self._outputs), None)
+        """The innermost call around a tensor that does more than hand it back."""
+        bits = item.pair.reference.entry.checksum
+        for call in self._reference.trace.lineage(item.calls.reference.parent):
+            results = [o.pair.reference.entry.checksum for o in self._outputs.get(call.id, ())]
+            if results and bits not in results:
+                return call.id
+        return None
 
     def _shapes_recover(self, item: Placed) -> bool:
         """A wrong shape that is a fault carries on to the model's results."""

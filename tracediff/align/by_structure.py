@@ -1,5 +1,6 @@
 """Matches the weights that values cannot: new biases and gains, tied weights, and wrong ones."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -46,6 +47,36 @@ def link_by_position(links: Links) -> None:
         ours, theirs = ([unit for unit in units if unit not in matched] for units in (ours, theirs))
     _note_ambiguities(links, "reference", ours, theirs)
     _note_ambiguities(links, "candidate", theirs, ours)
+
+
+def link_by_enclosure(links: Links) -> None:
+    """Link weights whose values are equal, but too plain or too common, by the module around."""
+    groups = []
+    for side in (links.reference, links.candidate):
+        within: dict[ModuleKey, set[Link]] = defaultdict(set)
+        for link in links.all:
+            for module in _modules_around(
+                link.reference if side is links.reference else link.candidate
+            ):
+                within[module].add(link)
+        keys = {module: frozenset(inside) for module, inside in within.items()}
+        nearest = {
+            v: next((keys[m] for m in _modules_around(v) if m in keys), None)
+            for v in links.free(side)
+        }
+        groups.append(grouped(nearest, lambda view: (view.size, nearest[view])))  # noqa: B023
+    for key in [key for key in groups[0] if key in groups[1] and key[1]]:
+        rivals = product(groups[0][key], groups[1][key])
+        equal = [(a, b) for a, b in rivals if links.sampler.nearest(a, b) <= SAME_WEIGHT]
+        for a, b in equal:
+            if sum(a is x or b is y for x, y in equal) == 1:
+                links.add(a, b, "equal values, among the same paired weights")
+
+
+def _modules_around(weight: View) -> Iterator[ModuleKey]:
+    module = weight_key(weight.entry)
+    while module[1]:
+        yield (module := owner_key(module))
 
 
 @dataclass(frozen=True, eq=False)

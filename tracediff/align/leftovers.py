@@ -38,12 +38,11 @@ def leftovers(
                 reason = f"the other side has no {entry.stage} at step {entry.step}"
             elif belongs_to_weight(entry):
                 key = weight_key(entry)
-                if twin := twins.get(side.weights[key].checksum or ""):
-                    reason = (
-                        f"tied to {twin}" if twin != key[1] else "the other side has no such state"
-                    )
-                elif not links.is_free(side, key) and entry.role is Role.STATE:
-                    reason = "the other side has no such state"
+                twin = twins.get(side.weights[key].checksum or "", key[1])
+                if twin != key[1]:
+                    reason = f"tied to {twin}"
+                elif not links.is_free(side, key):
+                    reason = f"the other side's weight has no such {entry.role} in this step"
                 else:
                     reason = links.reasons.get((name, key), "no weight of the other side matches")
             elif entry.call is None or entry.role is Role.NAMED:

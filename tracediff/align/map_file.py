@@ -10,7 +10,7 @@ from tracediff.align.names import without_numbers
 from tracediff.align.patterns import Line, folded
 from tracediff.align.side import belongs_to_weight, grouped
 from tracediff.align.weight_layouts import REORDERED
-from tracediff.measure.view import Layout, Permute, Reshape, Step
+from tracediff.measure.view import Flip, Layout, Permute, Reshape, Step
 from tracediff.text import counted, printable
 from tracediff.trace.model import Role
 
@@ -93,6 +93,8 @@ def _layout(layout: Layout) -> str:
 def _step(step: Step) -> str:
     if isinstance(step, Permute):
         return f"{{ permute = {list(step.axes)} }}"
+    if isinstance(step, Flip):
+        return f"{{ flip = {list(step.axes)} }}"
     if isinstance(step, Reshape):
         return f"{{ reshape = {list(step.shape)} }}"
     return f"{{ slice = {[step.axis, step.start, step.stop]} }}"

@@ -14,6 +14,7 @@ from tracediff.align.windows import Window
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.stages import Stage
 
 _AGREES = 0.05
 
@@ -64,6 +65,9 @@ class TensorPairer:
         theirs = list(self._sides[1].tensors(calls.candidate, role))
         main = self._main(calls, role)
         is_root = calls.is_root
+        results = [[e for e in side if e.stage is Stage.LOGITS] for side in (ours, theirs)]
+        is_same_count = len(results[0]) == len(results[1])
+        places = {e: n for side in results for n, e in enumerate(side) if is_same_count}
         known: dict[tuple[Entry, Entry], Draft] = {}
 
         def draft(a: Entry, b: Entry) -> Draft:
@@ -97,7 +101,8 @@ class TensorPairer:
             return (a.slot == b.slot or ours.index(a) == theirs.index(b)) and related(a, b)
 
         def unfitting(a: Entry, b: Entry) -> bool:
-            is_named = is_root and role is Role.OUTPUT and a.slot == b.slot and not a.cached
+            is_same = a.slot == b.slot or places.get(a, -1) == places.get(b)
+            is_named = is_root and role is Role.OUTPUT and is_same and not a.cached
             return calls.window.is_whole and not draft(a, b).fits and ((a, b) == main or is_named)
 
         tests: Sequence[Callable[[Entry, Entry], bool]] = (

@@ -9,7 +9,7 @@ from tracediff.align.links import Link, Links
 from tracediff.align.model import Pair, WeightKey, weight_key
 from tracediff.align.sampling import SAME_WEIGHT, Fit, Sampler
 from tracediff.align.side import belongs_to_weight, grouped
-from tracediff.measure.view import View
+from tracediff.measure.view import Flip, View
 from tracediff.trace.model import Entry, Role
 
 REORDERED = "reordered within an axis"
@@ -78,7 +78,17 @@ class WeightLayouts:
             pair = Pair(link.reference, found[0], f"{link.evidence}, {REORDERED}")
             self.shuffles[pair] = found[1]
             return pair
-        return Pair(link.reference, fit.candidate, link.evidence)
+        flipped = self._flipped(link, fits) if trusted and fit.distance > SAME_WEIGHT else None
+        return Pair(link.reference, flipped or fit.candidate, link.evidence)
+
+    def _flipped(self, link: Link, fits: Sequence[Fit]) -> View | None:
+        """Frameworks disagree on which way a transposed convolution's kernel faces."""
+        rank = len(link.reference.shape)
+        spatial = [Flip(tuple(range(first, first + rank - 2))) for first in range(3) if rank > 2]
+        views = (fit.candidate.then(flip) for fit in fits for flip in spatial)
+        return next(
+            (v for v in views if self._sampler.distance(link.reference, v) <= SAME_WEIGHT / 2), None
+        )
 
     def _shuffled(self, link: Link, fits: Sequence[Fit]) -> tuple[View, Shuffle] | None:
         sampler, reference = self._sampler, link.reference

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tracediff.align.by_structure import link_by_position, link_siblings
+from tracediff.align.by_structure import link_by_enclosure, link_by_position, link_siblings
 from tracediff.align.by_value import link_equal_weights, link_fused_parts
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.links import Links
@@ -51,6 +51,8 @@ def link_weights(
         _link_namesakes(links, namesakes.others, same_size=True)
         link_siblings(links)
     link_by_position(links)
+    link_by_enclosure(links)
+    link_siblings(links)
     if trust_names:
         _link_namesakes(links, namesakes.others, same_size=False)
 

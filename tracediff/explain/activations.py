@@ -44,7 +44,7 @@ _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
 
 
 def variant(case: Case) -> Cause | None:
-    if case.entry.stage not in (Stage.ACTIVATIONS, Stage.LOGITS):
+    if case.entry.stage not in (Stage.ACTIVATIONS, Stage.LOGITS) or case.entry.size < 16:
         return None
     shape = case.values[0].shape
     results = _sampled(case.values)
@@ -62,7 +62,7 @@ def variant(case: Case) -> Cause | None:
                 return Cause("activation", "the gate and its operand are swapped", evidence)
     for side, (given, result) in (("reference", results[::-1]), ("candidate", results)):
         name, error = _best_fit(given, np.ones(1), result)
-        if name != _NONE and error <= min(case.allowed, 0.3 * case.error) and case.error > 0.1:
+        if name != _NONE and error <= min(case.allowed, 0.02) and case.error > 0.1:
             evidence = f"the {side} is {name} of the other"
             return Cause("activation", "an activation function on one side only", evidence)
     return None
@@ -93,7 +93,7 @@ def _best_fit(given: Array, gate: Array, result: Array) -> tuple[str, float]:
     """Each error is relative to its element, since variants differ most in the tail."""
     if given.shape != result.shape or not result.any():
         return "", math.inf
-    scale = np.abs(result) + 0.02 * np.abs(gate)
+    scale = np.abs(result) + 0.02 * np.abs(gate) * min(float(np.std(given)), 1.0)
     errors = {
         name: float(np.mean(np.abs(function(given) * gate - result)[scale > 0] / scale[scale > 0]))
         for name, function in _FUNCTIONS.items()

@@ -1,7 +1,6 @@
 """Causes in the optimizer, and in running statistics."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,10 +10,12 @@ from tracediff.explain.settings import is_same_setting
 from tracediff.judge.plain import is_counter
 from tracediff.judge.precision import stored_eps
 from tracediff.trace.dtypes import Array
-from tracediff.trace.model import Entry, OptimizerRun, Role, Trace
+from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 _STATE_SETTINGS = ("beta1", "beta2", "momentum", "dampening", "alpha")
+_UPDATE_SETTINGS = ("lr", "eps", "weight_decay", "bias_correction", "nesterov", "amsgrad")
+"""Frameworks give other settings the same names with other meanings."""
 
 
 def lost_update(case: Case) -> Cause | None:
@@ -31,7 +32,9 @@ def optimizer_settings(case: Case) -> Cause | None:
     alignment = case.judgement.alignment
     step = case.entry.step - (case.entry.stage is Stage.PARAMETERS)
     traces = alignment.reference, alignment.candidate
-    ours, theirs = (_run(t, e, step) for t, e in zip(traces, case.ruling.pair.entries, strict=True))
+    ours, theirs = (
+        t.optimizer_run(e.path, step) for t, e in zip(traces, case.ruling.pair.entries, strict=True)
+    )
     if ours is None or theirs is None:
         return None
     differences = [
@@ -39,7 +42,7 @@ def optimizer_settings(case: Case) -> Cause | None:
         for key, value in ours.settings.items()
         if key in theirs.settings
         and not is_same_setting(value, theirs.settings[key])
-        and (key in _STATE_SETTINGS or not is_state)
+        and (key in _STATE_SETTINGS or (key in _UPDATE_SETTINGS and not is_state))
     ]
     if not differences:
         return None
@@ -73,7 +76,7 @@ def fitted_update(case: Case) -> Cause | None:
         text = (
             "Adam's bias correction"
             if is_correction and not case.entry.step
-            else "the learning rate"
+            else "its rate, or clipping"
         )
         return Cause("optimizer", f"the size of the optimizer's step: {text}", evidence)
     return None
@@ -138,11 +141,6 @@ def _moves(case: Case) -> tuple[Array, Array, Array] | None:
 
 def _is_statistic(case: Case) -> bool:
     return any(entry.role is Role.BUFFER for entry in case.ruling.pair.entries)
-
-
-def _run(trace: Trace, entry: Entry, step: int) -> OptimizerRun | None:
-    runs: Iterator[OptimizerRun] = (run for run in trace.optimizer_runs if run.step == step)
-    return next((run for run in runs if not run.parameters or entry.path in run.parameters), None)
 
 
 def _short(value: object) -> str:

@@ -30,6 +30,8 @@ def differing_setting(case: Case) -> Cause | None:
         for difference in _differences(a.settings, b.settings)
     }
     found = [d for d in _differences(ours.settings, theirs.settings) if d not in harmless]
+    if any(call.parent == ours.id for call in case.judgement.alignment.reference.calls.values()):
+        found = [text for text in found if not text.startswith("training ")]  # Only leaves use it.
     evidence = "; ".join(found) or odd_one_out(case)
     return (
         Cause("setting", "a setting that differs between the two modules", evidence)
@@ -75,7 +77,7 @@ def _oddities(trace: Trace, call: Call) -> Iterator[tuple[str, Setting, str]]:
         for key, value in inner.settings.items():
             usual = Counter(str(settings.get(key)) for settings in peers.values())
             is_odd = len(usual) == 1 and len(peers) >= _FEWEST_PEERS and str(value) not in usual
-            if is_odd and not key.startswith("argument."):
+            if is_odd and "None" not in usual and not key.startswith("argument."):
                 yield (
                     f"{inner.path.removeprefix(call.path)}.{key}".lstrip("."),
                     value,

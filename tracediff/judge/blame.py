@@ -48,7 +48,10 @@ class Blame:
     def _causes(self, ruling: Ruling) -> list[Ruling]:
         earlier = self._history.of_weight(ruling.pair, *Stage)
         step = ruling.entry.step - (ruling.entry.stage is Stage.PARAMETERS)
-        return [r for r in earlier if r.status.agrees and r.entry.step == step]
+        values = [r for r in earlier if r.entry.stage is Stage.PARAMETERS and r.entry.step < step]
+        return [
+            r for r in earlier if r.status.agrees and (r.entry.step == step or [r] == values[-1:])
+        ]
 
     def _origin_of_nan(self, ruling: Ruling) -> Ruling:
         """A NaN at a padded position is harmless until it leaks. Then its maker is to blame."""

@@ -55,9 +55,9 @@ def _products(
 ) -> float:
     """In a matrix product the terms' errors add up, even where the terms themselves cancel."""
     matrices = [weight for weight in weights if len(weight.entry.shape) > 1]
-    if pair.reference.entry.role is not Role.OUTPUT or not matrices:
+    if pair.reference.entry.role is not Role.OUTPUT or len(matrices) != 1:
         return 1.0
-    matrix = max(matrices, key=lambda weight: weight.entry.size)
+    [matrix] = matrices
     widths = set(matrix.pair.reference.shape) & set(pair.reference.shape)
     terms = matrix.pair.reference.size / max(widths, default=matrix.pair.reference.size)
     uncancelled = matrix.measurement.reference_size * operands[-1].measurement.reference_size

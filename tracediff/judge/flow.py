@@ -92,7 +92,11 @@ class Flow:
         if entry.stage in (Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES):
             return
         # Only rounding may widen later allowances. A fault passes on the noise that it was given.
-        if ruling.status.agrees and ruling.reason != ROUTED and not is_discrete(ruling.pair):
+        if (
+            ruling.status.agrees
+            and not _is_excused_outright(ruling)
+            and not is_discrete(ruling.pair)
+        ):
             noise = Noise.seen_in(ruling.measurement)
         else:
             noise = self.sources_of(ruling.pair).noise
@@ -146,6 +150,11 @@ class Flow:
             and all(ruling.entry.call == entry.call for ruling in scope.rulings)
         )
         return is_opaque_model or self._position(pair) - self._reached > _MOST_UNSEEN_CALLS
+
+
+def _is_excused_outright(ruling: Ruling) -> bool:
+    """Unlike a tipped choice, such a difference does not travel on as noise."""
+    return ruling.reason == ROUTED or bool(ruling.reason and ruling.entry.stage is Stage.LOSS)
 
 
 def _pooled(weights: list[Ruling]) -> Noise:

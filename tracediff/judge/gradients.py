@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.judge.history import FORWARD_STAGES, History
+from tracediff.judge.history import FORWARD_STAGES, NUMERICALLY_ZERO, History
 from tracediff.judge.losses import longest_row
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.noise import ERROR, after_many_calls, scale_check
@@ -17,10 +17,11 @@ from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
+UNUSED = "neither side updates it in this step"
 ABSENT = "absent gradient"
-NUMERICALLY_ZERO = "the gradient is zero but for rounding"
 _MOST_IN_SCALE = 0.35
 """Rounding can turn a deep net's gradient any way at all, but leaves it about the same size."""
+_COARSE = 1e-4
 _LARGEST_FOR_KINKS = 1 << 24
 
 
@@ -36,6 +37,7 @@ class GradientRule:
     def __init__(self, history: History) -> None:
         self._history = history
         self._step_noise = cache(self._find_step_noise)
+        self._moved_models = cache(self._find_moved_models)
         self._crossed_kinks = cache(self._find_crossed_kinks)
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
@@ -51,7 +53,8 @@ class GradientRule:
             in_scale = max(8 * noise, self._step_noise(step).summation, allowed / 4)
             checks.append(scale_check(min(in_scale, _MOST_IN_SCALE), measured))
         is_zero = measured.error_size <= self._rounding_of_neighbours(pair, noise)
-        return Assessment(checks, follows, excuse=NUMERICALLY_ZERO if is_zero else "")
+        is_unused = pair.reference.entry.role is Role.GRADIENT and self._is_left_alone(pair)
+        return Assessment(checks, follows, NUMERICALLY_ZERO if is_zero else UNUSED * is_unused)
 
     def noise(self, pair: Pair) -> float:
         eps = max(stored_eps(pair), self._history.precisions.of(pair))
@@ -64,12 +67,28 @@ class GradientRule:
         shown = self._history.baseline.at_least(pair, self._history.precisions.of(pair)).typical
         return max(2 * math.sqrt(noise), 12 * noise, summation, shown)
 
+    def _is_left_alone(self, pair: Pair) -> bool:
+        """PyTorch leaves gradients on all that a loss passes through, as on a GAN's other half."""
+        moved = self._moved_models(pair.reference.entry.step)
+        return bool(moved) and all((n, e.root) not in moved for n, e in enumerate(pair.entries))
+
+    def _find_moved_models(self, step: int) -> set[tuple[int, str]]:
+        """Each side's models whose parameters this step changes."""
+        moved = set()
+        alignment = self._history.alignment
+        for side, trace in enumerate((alignment.reference, alignment.candidate)):
+            weights = [e for e in trace if e.step == step and e.role is Role.PARAMETER]
+            before = {entry.checksum for entry in weights if entry.stage is Stage.PARAMETERS}
+            moved |= {(side, e.root) for e in weights if e.checksum not in before}
+        return moved
+
     def _rounding_of_neighbours(self, pair: Pair, noise: float) -> float:
         """A gradient that cancels to zero keeps the rounding of terms as large as these."""
         if pair.reference.entry.role is not Role.GRADIENT:
             return underflow(pair)
         usual = self._step_noise(pair.reference.entry.step).usual_size
-        nearby = max(self._history.module_size(pair), 0.03 * usual)
+        # Where rounding is coarse, a wider allowance would cover real gradients.
+        nearby = max(self._history.module_size(pair), usual / 30 if noise > _COARSE else 4 * usual)
         return min(16 * noise, 0.1) * nearby + underflow(pair)
 
     def _find_step_noise(self, step: int) -> _StepNoise:

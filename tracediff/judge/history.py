@@ -13,6 +13,7 @@ from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
+NUMERICALLY_ZERO = "the gradient is zero but for rounding"
 FORWARD_STAGES = (Stage.INPUTS, Stage.ACTIVATIONS, Stage.LOGITS)
 
 
@@ -63,8 +64,17 @@ class History:
             if ruling.status.agrees and is_float and ruling.reason != ROUTED:
                 yield ruling
 
-    def is_excused(self, pair: Pair, stage: Stage) -> bool:
-        return any(ruling.status is Status.EXCUSED for ruling in self.of_weight(pair, stage))
+    def has_zero_gradient(self, pair: Pair) -> bool:
+        gradients = self.of_weight(pair, Stage.GRADIENTS)
+        return any(ruling.reason == NUMERICALLY_ZERO for ruling in gradients)
+
+    def learning_rates(self, pair: Pair, step: int) -> tuple[float, float] | None:
+        traces = self.alignment.reference, self.alignment.candidate
+        runs = (
+            trace.optimizer_run(e.path, step) for trace, e in zip(traces, pair.entries, strict=True)
+        )
+        ours, theirs = (run.settings.get("lr") if run else None for run in runs)
+        return (ours, theirs) if isinstance(ours, float) and isinstance(theirs, float) else None
 
 
 def weight_identity(pair: Pair) -> object:

@@ -1,15 +1,21 @@
 """Judges the loss: against the logits' error, and in later steps against the drift so far."""
 
+import math
+from collections import Counter
+from statistics import median
+
 from tracediff.align.model import Pair
 from tracediff.judge.flow import Flow
 from tracediff.judge.forward import ForwardRule
 from tracediff.judge.history import FORWARD_STAGES, History
 from tracediff.judge.model import Assessment, Check, Ruling
-from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call
+from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, scale_error
 from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps
 from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
+DIVIDED_ELSEWHERE = "one side divides the losses of its micro-batches, and the gradients agree"
 _SUMMATION = 0.25
 """A running float32 sum of n terms was seen to be off by 0.03 n eps."""
 _DRIFT_GROWTH = 30
@@ -24,32 +30,55 @@ class LossRule:
         self._flow = flow
         self._forward = forward
         self._drift: dict[int, float] = {}
+        self._errors: dict[int, float] = {}
         self._largest_loss = 0.0
+        entries = [(pair.reference.entry, measured) for pair, measured in history.measured.items()]
+        self._counts = Counter(entry.step for entry, _ in entries if entry.role is Role.LOSS)
+        scales = [scale_error(measured) for e, measured in entries if e.role is Role.GRADIENT]
+        self._gradients_agree = bool(scales) and median(scales) < 0.1
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         step, history = pair.reference.entry.step, self._history
         sources = self._flow.sources_of(pair)
         self._largest_loss = max(self._largest_loss, measured.size)
-        eps = max(history.precisions.of(pair), stored_eps(pair))
+        # A loss is often logged as a Python number, whose type says nothing.
+        eps = max(history.precisions.of(pair), FLOAT32_EPS)
         results = list(history.agreeing_floats(step, Stage.LOGITS))
         if results:
             allowed = _from_logits(results, measured, eps)
         else:
             allowed = self._without_logits(step, measured, eps)
+        error, excuse = measured.relative_error, ""
+        if error > allowed and (rest := self._error_once_divided(pair, measured)) <= allowed:
+            error, excuse = rest, DIVIDED_ELSEWHERE
+        if error <= allowed:
+            self._errors[step] = max(error, self._errors.get(step, 0.0))
         differences = (r for r in history.of_stage(step, *FORWARD_STAGES) if not r.status.agrees)
         return Assessment(
             [Check(ERROR, measured.relative_error, allowed)],
             follows=next(differences, None) or history.first_difference,
+            excuse=excuse,
             doubt=self._forward.doubt(pair, sources),
         )
 
     def drift_before(self, step: int) -> float:
         """The largest error that the two runs had shown, in their results, some steps ago."""
         for earlier in range(len(self._drift), step):
-            rulings = self._history.agreeing_floats(earlier, Stage.LOGITS, Stage.LOSS)
-            errors = [ruling.measurement.relative_error for ruling in rulings]
+            results = self._history.agreeing_floats(earlier, Stage.LOGITS)
+            errors = [
+                self._errors.get(earlier, 0.0),
+                *(r.measurement.relative_error for r in results),
+            ]
             self._drift[earlier] = max([self._drift.get(earlier - 1, 0.0), *errors])
         return self._drift.get(max(step - _DRIFT_LAG, 0), 0.0) if step else 0.0
+
+    def _error_once_divided(self, pair: Pair, measured: Measurement) -> float:
+        """Over n micro-batches, one side may divide each loss by n and the other the gradients."""
+        count = self._counts[pair.reference.entry.step]
+        if count < 2 or not self._gradients_agree or (measured.cosine or 0) <= 0:
+            return math.inf
+        small, large = sorted([measured.reference_size, measured.candidate_size])
+        return abs(count * small - large) / large
 
     def allowed_drift(self, step: int) -> float:
         return max(_DRIFT_GROWTH * self.drift_before(step), _LEAST_DRIFT) if step else 0.0

@@ -1,19 +1,24 @@
 """Judges a tensor that has only a name, and no call graph to say where its error came from."""
 
+import numpy as np
+
 from tracediff.align.model import Pair
 from tracediff.judge.flow import Flow
 from tracediff.judge.forward import ForwardRule
-from tracediff.judge.gradients import NUMERICALLY_ZERO
-from tracediff.judge.history import History
+from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.losses import LossRule
 from tracediff.judge.model import Assessment, Check
 from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, checks_within
-from tracediff.judge.precision import is_low, stored_eps, underflow
+from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps, underflow
+from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 _BACKWARD = (Stage.GRADIENTS, Stage.OPTIMIZER)
+_SAMPLE = 256
+_HUGE = 100
+_LARGEST = 1 << 24
 _GIVEN = (Stage.INPUTS, Stage.PARAMETERS)
 
 
@@ -32,6 +37,8 @@ class NamedRule:
         entry, first = pair.reference.entry, self._history.first_difference
         sources = self._flow.sources_of(pair)
         eps = self._history.precisions.of(pair)
+        if eps < FLOAT32_EPS and _holds_float32(pair):
+            eps = FLOAT32_EPS
         allowed = after_many_calls(eps)
         if entry.stage in _GIVEN and is_low(eps) and not self._trains:
             allowed = Noise.even(stored_eps(pair))
@@ -42,12 +49,36 @@ class NamedRule:
         is_accounted_for = first and (first.entry.role is not Role.NAMED or _is_given(first.pair))
         follows = first if is_accounted_for and not _is_given(pair) else None
         if entry.stage not in _BACKWARD:
-            checks = checks_within(allowed, pair, measured)
+            checks = checks_within(allowed, pair, measured) + _beside_outliers(pair, allowed)
             return Assessment(checks, follows, doubt=self._forward.doubt(pair, sources))
         check = Check(ERROR, measured.relative_error, min(4 * allowed.typical, 0.4))
         rounding = min(allowed.typical, 0.01) * self._history.module_size(pair) / 8
         is_zero = measured.size <= rounding + underflow(pair)
         return Assessment([check], follows, excuse=NUMERICALLY_ZERO if is_zero else "")
+
+
+def _holds_float32(pair: Pair) -> bool:
+    """Python's numbers, and NumPy's lists of them, are float64 whatever computed them."""
+    if not (pair.is_measurable and pair.reference.size):
+        return False
+    samples = (view.elements().flat[:_SAMPLE].real for view in (pair.reference, pair.candidate))
+    with np.errstate(over="ignore"):
+        return any(np.array_equal(x, x.astype(np.float32), equal_nan=True) for x in samples)
+
+
+def _beside_outliers(pair: Pair, allowed: Noise) -> list[Check]:
+    """A few huge channels would hide the others, and no later tensor is there to show them."""
+    shape = pair.reference.shape
+    if not pair.is_measurable or len(shape) < 2 or not 0 < pair.reference.size <= _LARGEST:
+        return []
+    sizes = np.abs(pair.reference.read().real.astype(np.float64)).max(tuple(range(len(shape) - 1)))
+    ordinary = sizes <= _HUGE * np.median(sizes)
+    if ordinary.all() or ordinary.mean() < 0.9 or not np.median(sizes):
+        return []
+    rest = measure(
+        pair.reference, pair.candidate, ordinary & (True if pair.keep is None else pair.keep)
+    )
+    return [Check("error beside the largest channels", rest.typical_row, 4 * allowed.typical)]
 
 
 def _is_given(pair: Pair) -> bool:

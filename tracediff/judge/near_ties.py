@@ -4,17 +4,19 @@ The tensors that the choice was made from all agree. So where their two sides ch
 it was a near tie.
 """
 
-import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from tracediff.align.model import Pair
+from tracediff.align.names import without_numbers
 from tracediff.align.side import Side
 from tracediff.judge.model import Ruling
 from tracediff.judge.precision import stored_eps
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Call, Role
 
 ROUTED = "its tokens were routed by a near tie"
 _LARGEST = 1 << 24
@@ -31,12 +33,14 @@ def excuse(pair: Pair, allowed: float, sources: Sequence[Ruling], reference: Sid
         if source.status == "pass" and source.measurement.error_size and _is_readable(source.pair)
     ]
     for source in reversed(noisy[-_NEAREST_SOURCES:]):
-        if _is_router(source, reference) and (reason := _tipped_experts(pair, allowed, source)):
-            return reason
-        if _is_readable(pair):
+        lineage = list(reference.trace.lineage(pair.reference.entry.call))
+        reason = ""
+        if (block := _block_routed_by(source, reference)) in lineage:
+            reason = _tipped_experts(pair, allowed, source, is_inner=block is not lineage[0])
+        if not reason and _is_readable(pair):
             reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed, source)
-            if reason:
-                return reason
+        if reason:
+            return reason
     return ""
 
 
@@ -58,7 +62,7 @@ def _tipped_indices(pair: Pair, source: Ruling) -> str:
     return _tie(source, differing) if (is_top & is_tie)[differing].all() else ""
 
 
-def _tipped_experts(pair: Pair, allowed: float, router: Ruling) -> str:
+def _tipped_experts(pair: Pair, allowed: float, router: Ruling, *, is_inner: bool) -> str:
     rows, _ = _rows_of(router.pair)
     ours, theirs = (side.reshape(rows, -1) for side in _values(router.pair))
     best_first = np.sort(ours, axis=1)[:, ::-1][:, : _MOST_CHOICES + 1]
@@ -66,11 +70,9 @@ def _tipped_experts(pair: Pair, allowed: float, router: Ruling) -> str:
     is_tie = -np.diff(best_first, axis=1) <= _score_noise(router, ours, theirs)
     if not is_tie.any():
         return ""
-    if not pair.is_measurable or rows not in np.cumprod([1, *pair.reference.shape]):
+    if not (_is_readable(pair) and rows in np.cumprod([1, *pair.reference.shape])):
         # An expert's share of the tokens. A fault here still shows where the shares are joined.
-        return ROUTED
-    if not _is_readable(pair):
-        return ""
+        return ROUTED if is_inner else ""
     ours, theirs = (side.reshape(rows, -1) for side in _values(pair))
     sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
     differing = np.linalg.norm(theirs - ours, axis=1) > allowed * sizes
@@ -105,17 +107,20 @@ def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
     return f"{counted(count, 'value')} of {source.entry.name} lay at the edge of a quantised step"
 
 
-def _is_router(source: Ruling, reference: Side) -> bool:
-    """Whether, beside the module that gave these scores, there is one set of weights for each."""
+def _block_routed_by(source: Ruling, reference: Side) -> Call | None:
+    """The call around the one that gave these scores, if it has a set of weights for each."""
     entry, experts = source.entry, _rows_of(source.pair)[1]
-    if entry.role != "output" or experts < 2:
-        return False
-    parent = entry.path.rpartition(".")[0]
-    weights = [w for (_, name), w in reference.weights.items() if name.startswith(parent)]
-    if any(len(w.shape) == 3 and w.shape[0] == experts < min(w.shape[1:]) for w in weights):
-        return True
-    numbers = {int(n) for w in weights for n in re.findall(r"\d+", w.path.removeprefix(parent))}
-    return numbers >= set(range(experts)) and experts not in numbers
+    calls = list(reference.trace.lineage(entry.call))
+    if entry.role is not Role.OUTPUT or experts < 2 or len(calls) < 2:
+        return None
+    weights = [w for (_, name), w in reference.weights.items() if name.startswith(calls[1].path)]
+    own = [w for w in weights if w.path.startswith(f"{entry.path}.")]
+    if not any(len(weight.shape) == 2 and experts in weight.shape for weight in own):
+        return None
+    others = [w for w in weights if w not in own and len(w.shape) > 1]
+    stacked = any(len(w.shape) == 3 and w.shape[0] == experts < min(w.shape[1:]) for w in others)
+    alike = Counter((without_numbers(weight.path), weight.shape) for weight in others)
+    return calls[1] if stacked or experts in alike.values() else None
 
 
 def _tie(source: Ruling, differing: Array) -> str:

@@ -1,14 +1,17 @@
 """Judges an optimizer's state by the error of the gradients that went into it."""
 
+import math
+
 from tracediff.align.model import Pair
-from tracediff.judge.gradients import NUMERICALLY_ZERO, GradientRule
-from tracediff.judge.history import History
+from tracediff.judge.gradients import GradientRule
+from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling, Status
 from tracediff.judge.noise import ERROR, scale_check
 from tracediff.judge.precision import stored_eps, underflow
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.stages import Stage
 
+TIMES_THE_RATE = "one side keeps its momentum multiplied by the learning rate"
 _GROWTH = 6
 _SETTINGS_ROUNDING = 2e-4
 """1 - 0.999 is known to four digits in float32."""
@@ -32,8 +35,19 @@ class StateRule:
         checks = [Check(ERROR, measured.relative_error, allowed)]
         if measured.elements >= 64:
             checks.append(scale_check(max(allowed / 2, rounding), measured))
-        is_zero = history.is_excused(pair, Stage.GRADIENTS)
+        if not checks[0].holds and self._is_scaled_by_rate(pair, measured, allowed):
+            return Assessment(checks, follows, excuse=TIMES_THE_RATE)
+        is_zero = history.has_zero_gradient(pair)
         return Assessment(checks, follows, excuse=NUMERICALLY_ZERO if is_zero else "")
+
+    def _is_scaled_by_rate(self, pair: Pair, measured: Measurement, allowed: float) -> bool:
+        entry = pair.reference.entry
+        rates = self._history.learning_rates(pair, entry.step)
+        if entry.slot != "momentum" or rates is None or measured.cosine is None:
+            return False
+        small, large = sorted([measured.reference_size, measured.candidate_size])
+        is_parallel = 1 - abs(measured.cosine) <= allowed**2
+        return is_parallel and math.isclose(small / large, rates[0], rel_tol=allowed)
 
     def gradient_error(self, pair: Pair) -> float:
         """The worst that this weight's gradient has been, over all the steps so far."""
@@ -53,7 +67,8 @@ class StateRule:
     def _usual_error(self, step: int) -> float:
         """The error of the gradients' overall norm, by which clipping divides them all."""
         if step not in self._usual_errors:
-            measured = [r.measurement for r in self._history.agreeing_floats(step, Stage.GRADIENTS)]
+            gradients = self._history.of_stage(step, Stage.GRADIENTS)
+            measured = [ruling.measurement for ruling in gradients if ruling.status is Status.PASS]
             ours = sum(m.reference_size**2 * m.elements for m in measured) ** 0.5
             theirs = sum(m.candidate_size**2 * m.elements for m in measured) ** 0.5
             error = abs(ours - theirs) / max(ours, theirs) if ours != theirs else 0.0

@@ -1,31 +1,54 @@
-"""Excuses a weight that a port stores in another form, such as a gain with its 1 already added."""
+"""Excuses a weight that a port stores in another form, such as with a batch norm folded in."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from tracediff.align.model import Pair, weight_key
+from tracediff.align.model import Alignment, Pair, weight_key
+from tracediff.align.side import owner_key
 from tracediff.judge.history import History
 from tracediff.judge.noise import after_many_calls
 from tracediff.measure.measurement import Measurement
-from tracediff.trace.model import Role
+from tracediff.trace.model import Entry, Role
 
 STORED_DIFFERENTLY = "it is stored in another form, and what is computed from it agrees"
+_LEAST = 0.02
 _GROSS = 0.3
 _SAMPLE = 4096
 
 
 def excuse(pair: Pair, measured: Measurement, history: History) -> str:
-    if not pair.is_measurable or measured.typical_row < _GROSS or not _is_monotonic(pair):
+    if not pair.is_measurable or measured.typical_row < _LEAST or measured.unequal_non_finite:
         return ""
     results = list(_first_results(pair, history))
     agree = (
         result.is_measurable
         and history.measured[result].worst_row
-        <= min(after_many_calls(history.precisions.of(result)).typical, _GROSS / 8)
+        <= min(after_many_calls(history.precisions.of(result)).typical, measured.typical_row / 8)
         for result in results
     )
-    return STORED_DIFFERENTLY if results and all(agree) else ""
+    if not (results and all(agree)):
+        return ""
+    is_folded = _has_lone_neighbours(pair, history.alignment)
+    is_function = measured.typical_row >= _GROSS and _is_monotonic(pair)
+    return STORED_DIFFERENTLY if is_folded or is_function else ""
+
+
+def _has_lone_neighbours(pair: Pair, alignment: Alignment) -> bool:
+    """Whether a weight nearby lacks a partner, even in part, and so may be folded into this one."""
+    entries = dict(zip(("reference", "candidate"), pair.entries, strict=True))
+    around = {side: owner_key(owner_key(weight_key(e)))[1] for side, e in entries.items()}
+    covered: Counter[Entry] = Counter()
+    for view in (view for w in alignment.weights for view in (w.reference, w.candidate)):
+        if owner_key(weight_key(view.entry)) in map(owner_key, map(weight_key, pair.entries)):
+            covered[view.entry] += view.size
+    return any(size < entry.size for entry, size in covered.items()) or any(
+        item.entry.role is Role.PARAMETER
+        and item.entry.path.startswith(around[item.side])
+        and not item.reason.startswith("tied")
+        for item in alignment.unpaired
+    )
 
 
 def _is_monotonic(pair: Pair) -> bool:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tracediff.align.model import Pair
 from tracediff.judge import reparametrisation
-from tracediff.judge.gradients import NUMERICALLY_ZERO, GradientRule
-from tracediff.judge.history import History
+from tracediff.judge.gradients import GradientRule
+from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.movement import Movement, measure_movement
 from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, checks_within
@@ -18,6 +18,7 @@ from tracediff.trace.stages import Stage
 UPDATE_ERROR = "the update's error"
 _BIAS_CORRECTION = 1e-4
 """1 - 0.999**step is known to about this in float32."""
+_WARM_UP = 5e-3
 _SIGN_FLIPS = 0.02
 _UNRECORDED_DRIFT = 0.5
 
@@ -44,7 +45,8 @@ class WeightRule:
         return Assessment(checks, excuse=reparametrisation.excuse(pair, measured, self._history))
 
     def _moved(self, before: Ruling, pair: Pair, measured: Measurement) -> Assessment:
-        history, step = self._history, before.entry.step
+        history, entry = self._history, pair.reference.entry
+        step = entry.step if entry.stage is Stage.UPDATES else before.entry.step
         causes = history.of_weight(pair, Stage.GRADIENTS, Stage.OPTIMIZER)
         causes = [ruling for ruling in causes if ruling.entry.step == step]
         follows = next((r for r in (before, *causes) if not r.status.agrees), None)
@@ -53,10 +55,13 @@ class WeightRule:
         has_gradients = bool(history.of_stage(step, Stage.GRADIENTS))
         if pair.reference.entry.role is Role.BUFFER or (has_gradients and not is_trained):
             return Assessment(self._statistic_checks(before, pair, measured), follows)
-        drivers = [r.pair for r in causes if r.status.agrees and _same_shape(r.pair, pair)]
+        drivers = [r.pair for r in causes if _is_rounding(r) and _same_shape(r.pair, pair)]
         error = self._state.gradient_error(before.pair)
-        movement = measure_movement(before.pair, pair, drivers, max(4 * error, _BIAS_CORRECTION))
-        is_zero = history.is_excused(pair, Stage.GRADIENTS)
+        noise = max(4 * error, _BIAS_CORRECTION) + _schedule_rounding(
+            history.learning_rates(pair, step)
+        )
+        movement = measure_movement(before.pair, pair, drivers, noise)
+        is_zero = history.has_zero_gradient(pair)
         check = _update_check(movement, error)
         if is_zero or check.holds:
             return Assessment([check], follows, excuse=NUMERICALLY_ZERO if is_zero else "")
@@ -83,6 +88,18 @@ def _as_loaded(pair: Pair) -> Noise:
     if pair.reference.entry.role is Role.BUFFER and not is_low(eps):
         return after_many_calls(eps)  # A table that each side works out for itself.
     return Noise(1, 1, 1) * (eps if is_low(eps) else max(8 * eps, FLOAT32_EPS))
+
+
+def _is_rounding(ruling: Ruling) -> bool:
+    return ruling.status.agrees and ruling.reason in ("", NUMERICALLY_ZERO)
+
+
+def _schedule_rounding(rates: tuple[float, float] | None) -> float:
+    """Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal."""
+    if rates is None or not max(rates):
+        return 0.0
+    error = abs(rates[0] - rates[1]) / max(rates)
+    return 2 * error if error < _WARM_UP else 0.0
 
 
 def _as_before(same: Ruling) -> Assessment:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
+import numpy as np
+
 from tracediff.trace.dtypes import Array, DType, as_values, dtype_named
 from tracediff.trace.model import Entry
 
@@ -65,7 +67,23 @@ class Slice:
         return f"slice {self.start}:{self.stop} of axis {self.axis}"
 
 
-Step = Permute | Reshape | Slice
+@dataclass(frozen=True)
+class Flip:
+    axes: tuple[int, ...]
+
+    def result(self, shape: Shape) -> Shape:
+        if not set(self.axes) <= set(range(len(shape))) or len(set(self.axes)) < len(self.axes):
+            raise ValueError(f"{self} does not fit the shape {shape}")
+        return shape
+
+    def apply(self, array: Array) -> Array:
+        return np.flip(array, self.axes)
+
+    def __str__(self) -> str:
+        return f"flip {list(self.axes)}"
+
+
+Step = Permute | Reshape | Slice | Flip
 Layout = tuple[Step, ...]
 
 

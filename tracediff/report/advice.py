@@ -2,6 +2,7 @@
 
 import shlex
 
+from tracediff.judge.draws import ONE_SIDED
 from tracediff.judge.model import Judgement, Status, Verdict
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -16,6 +17,8 @@ def next_command(judgement: Judgement) -> str | None:
             )
         return None
     ruling = judgement.faults[0].ruling
+    if ruling.reason.endswith(ONE_SIDED):
+        return "put both models in the same mode, and record them again"
     if ruling.status is Status.INCONCLUSIVE:
         return "record both sides again with: tracediff record --no-dropout ..."
     has_output_gradients = any(entry.role is Role.OUTPUT_GRADIENT for entry in candidate)

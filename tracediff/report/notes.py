@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from tracediff.align.side import grouped
 from tracediff.judge.model import Judgement, Status
 from tracediff.judge.precision import declared_eps
+from tracediff.measure.engine import measure
 from tracediff.text import counted, listed
+from tracediff.trace.stages import Stage
 
 
 def notes_on(judgement: Judgement) -> Iterator[str]:
@@ -21,11 +23,63 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
         names = dict.fromkeys(item.entry.name for item in items)
         yield f"left {listed(names, 2)} unpaired: {reason}"
     yield from (str(parting) for parting in alignment.partings if parting.is_near_tie)
-    if masked := sum(ruling.measurement.masked for ruling in judgement.rulings):
-        yield f"left out {counted(masked, 'element')} at padded positions"
+    yield from _lone_results(judgement)
+    yield from _masking(judgement)
+    yield from _dropout_settings(judgement)
+    yield from _steps_with_only_a_loss(judgement)
     if judgement.ignored:
         yield f"ignored {counted(judgement.ignored, 'tensor')}, as configured"
     for side, trace in (("reference", alignment.reference), ("candidate", alignment.candidate)):
         if declared_eps(trace):
             yield f"{side}: its GPU was set to round float32 products, which is allowed for"
         yield from (f"{side}: {note}" for note in trace.notes)
+
+
+def _lone_results(judgement: Judgement) -> Iterator[str]:
+    results = (item for item in judgement.unpaired if item.entry.stage is Stage.LOGITS)
+    for side, items in grouped(results, lambda item: item.side).items():
+        names = listed(dict.fromkeys(item.entry.name for item in items))
+        yield f"{side}: these results of the model were not compared: {names}"
+
+
+def _masking(judgement: Judgement) -> Iterator[str]:
+    masked = [ruling for ruling in judgement.rulings if ruling.measurement.masked]
+    if not masked:
+        return
+    count = counted(sum(ruling.measurement.masked for ruling in masked), "element")
+    text = f"left out {count} at padded or masked positions"
+    last = masked[-1]
+    whole = measure(last.pair.reference, last.pair.candidate)
+    differs = last.status.agrees and whole.worst_row > max(0.1, 4 * last.measurement.worst_row)
+    yield (
+        f"{text}; {last.entry.name} differs there, so make sure that it is padding"
+        if differs
+        else text
+    )
+
+
+def _dropout_settings(judgement: Judgement) -> Iterator[str]:
+    """With dropout turned off, no value shows a wrong rate or mode."""
+    for ours, theirs, _ in judgement.alignment.calls:
+        if "dropout" in ours.type.lower() and any(
+            "dropout" in n for n in judgement.alignment.reference.notes
+        ):
+            for keys in (("training",), ("p", "rate")):
+                a, b = (
+                    next((c.settings[k] for k in keys if k in c.settings), None)
+                    for c in (ours, theirs)
+                )
+                if a is not None and b is not None and a != b:
+                    yield f"dropout was off, but {keys[-1]} is {b} in {theirs.path}, not {a}"
+                    return
+
+
+def _steps_with_only_a_loss(judgement: Judgement) -> Iterator[str]:
+    steps = grouped(judgement.rulings, lambda ruling: ruling.entry.step)
+    bare = [rs for rs in steps.values() if all(r.entry.stage is Stage.LOSS for r in rs)]
+    if bare and len(bare) < len(steps):
+        least = min(ruling.checks[0].allowed for rulings in bare for ruling in rulings)
+        yield (
+            f"{counted(len(bare), 'step')} had only a loss, which may drift by {least:.1e} or "
+            "more; record with --steps to check them in full"
+        )

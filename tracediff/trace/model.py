@@ -151,6 +151,13 @@ class Trace:
         """A call's inputs or outputs, in order."""
         return self._by_call.get((call.id, role), ())
 
+    def optimizer_run(self, parameter: str, step: int) -> OptimizerRun | None:
+        """The run that updated a parameter in a step."""
+        runs = (run for run in self.optimizer_runs if run.step == step)
+        return next(
+            (run for run in runs if not run.parameters or parameter in run.parameters), None
+        )
+
     def lineage(self, call: int | None) -> Iterator[Call]:
         """A call, then its parent, and so on up to its root."""
         while call is not None:
