@@ -6,7 +6,10 @@ from tracediff.trace.model import Entry, Trace
 
 FLOAT32_EPS = dtype_named("float32").eps
 _HALF_EPS = dtype_named("float16").eps
-_MATMUL_EPS = {"high": _HALF_EPS, "tensorfloat32": _HALF_EPS, "medium": dtype_named("bfloat16").eps}
+_MATMUL_EPS = {
+    **dict.fromkeys(["high", "tensorfloat32"], _HALF_EPS),
+    **dict.fromkeys(["medium", "bfloat16"], dtype_named("bfloat16").eps),
+}
 
 
 def stored_eps(pair: Pair) -> float:
@@ -33,20 +36,17 @@ class Precisions:
 
 
 def declared_eps(trace: Trace) -> float:
-    """The precision of float32 products, where a GPU was set to round their operands."""
-    facts = trace.environment
-    if not any(word in str(facts.get("devices")).lower() for word in ("cuda", "gpu")):
-        return 0.0
-    convolves = any("conv" in call.type.lower() for call in trace.calls.values())
-    if (facts.get("cudnn_allow_tf32") and convolves) or _is_jax_default(trace):
-        return _HALF_EPS
-    settings = (facts.get(key) for key in ("float32_matmul_precision", "jax_matmul_precision"))
-    return max(_MATMUL_EPS.get(str(setting), 0.0) for setting in settings)
-
-
-def _is_jax_default(trace: Trace) -> bool:
-    setting = trace.environment.get("jax_matmul_precision")
-    return "jax" in trace.environment and setting in (None, "default")
+    """The precision of float32 products, where an accelerator was set to round their operands."""
+    facts, settings = trace.environment, []
+    if "cuda" in str(facts.get("devices")):
+        settings.append(facts.get("float32_matmul_precision"))
+        convolves = any("conv" in call.type.lower() for call in trace.calls.values())
+        settings.append("high" if convolves and facts.get("cudnn_allow_tf32") else None)
+    if (devices := str(facts.get("jax_devices", ["cpu"])).lower()) != "['cpu']":
+        setting = facts.get("jax_default_matmul_precision")
+        default = "bfloat16" if "tpu" in devices else "high"
+        settings.append(default if setting in (None, "default") else setting)
+    return max((_MATMUL_EPS.get(str(setting), 0.0) for setting in settings), default=0.0)
 
 
 def _call_eps(trace: Trace, entry: Entry) -> float:

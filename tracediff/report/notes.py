@@ -31,7 +31,7 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
         yield f"ignored {counted(judgement.ignored, 'tensor')}, as configured"
     for side, trace in (("reference", alignment.reference), ("candidate", alignment.candidate)):
         if declared_eps(trace):
-            yield f"{side}: its GPU was set to round float32 products, which is allowed for"
+            yield f"{side}: its accelerator was set to round float32 products, which is allowed for"
         yield from (f"{side}: {note}" for note in trace.notes)
 
 

@@ -1,0 +1,57 @@
+"""The quick part of the fault benchmark: small models, and one fault of most kinds."""
+
+from fnmatch import fnmatchcase
+
+import pytest
+
+from benchmarks.faults.running import all_cases, run
+from benchmarks.faults.tables import line, tables
+
+QUICK = (
+    "llama/*/float32",
+    "llama/[cghrw]*/bfloat16",
+    "llama-sharp/*",
+    "qwen2-cached/*/float16",
+    "mixtral/weights-*",
+    "mixtral-sdpa-[04]/*",
+    "minilm/[cnps]*/bfloat16",
+    "resnet-mlx/[cekpu]*/bfloat16",
+    "resnet-linen/same-padding/float32",
+    "train-resnet/b*/float32",
+    "train-resnet-0/*/bfloat16",
+    "train-torch/[cg]*/float32",
+)
+CASES = [case for case in all_cases() if any(fnmatchcase(case.name, glob) for glob in QUICK)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_verdict_the_place_and_the_cause(folder, case):
+    outcome = run(case, folder)
+    assert outcome.passed == (case.fault is None), line(outcome)
+    if case.fault:
+        assert outcome.is_located, line(outcome)
+        assert outcome.has_right_cause, line(outcome)
+
+
+def test_the_rivals_are_scored_on_the_same_cases(folder):
+    names = {"llama/correct/float32", "llama/correct/bfloat16", "llama/gelu-for-silu/float32"}
+    outcomes = [run(case, folder, rivals=True) for case in CASES if case.name in names]
+    rows = list(tables(outcomes))
+    assert "| **tracediff** | 0 of 2 (0%) | 1 of 1 (100%) | 0 of 0 (0%) |" in rows
+    assert (
+        "| Polygraphy's defaults, final results | 1 of 2 (50%) | 1 of 1 (100%) | 0 of 0 (0%) |"
+        in rows
+    )
+
+
+def test_the_benchmark_is_as_large_as_it_says():
+    cases = all_cases()
+    assert len({case.name for case in cases}) == len(cases)
+    assert len({(case.subject.name, case.fault.name) for case in cases if case.fault}) >= 60
+    assert len({case.subject.name for case in cases if not case.fault}) >= 40
+    assert sum(case.held_out for case in cases) >= len(cases) / 3
