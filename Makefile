@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/tracediff compare traces/torch traces/mlx-bug; test $$? -eq 1
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -25,6 +25,7 @@ lint: $(INSTALLED)
 benchmarks: $(INSTALLED)
 	$(BIN)/python -m benchmarks.alignment
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.replay
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

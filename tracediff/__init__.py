@@ -9,6 +9,7 @@ from tracediff.version import VERSION as __version__
 if TYPE_CHECKING:
     from tracediff.capture.api import log, record, step
     from tracediff.pipeline import assert_close, compare
+    from tracediff.replay.extraction import load_call
     from tracediff.trace.opening import open
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "__version__",
     "assert_close",
     "compare",
+    "load_call",
     "log",
     "open",
     "record",
@@ -26,6 +28,7 @@ __all__ = [
 _HOMES = {
     "assert_close": "tracediff.pipeline",
     "compare": "tracediff.pipeline",
+    "load_call": "tracediff.replay.extraction",
     "log": "tracediff.capture.api",
     "open": "tracediff.trace.opening",
     "record": "tracediff.capture.api",

@@ -89,7 +89,7 @@ def cases() -> Iterator[Case]:
 
 def in_layer(index: int, part: str, old: str, new: str) -> Plant:
     def plant(arguments: dict[str, Any]) -> dict[str, Any]:
-        layers: list[Any] = list(encoder.Encoder.layers)
+        layers: list[Any] = list((arguments["model"] or encoder.Encoder).layers)
         if part:
             layers[index] = partial(
                 encoder.Layer, **{part: edited(getattr(encoder.Layer, part), old, new)}

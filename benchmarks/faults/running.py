@@ -66,7 +66,7 @@ def all_cases() -> list[Case]:
 
 def run(case: Case, folder: Path, *, keep: bool = False, rivals: bool = False) -> Outcome:
     """Traces that are already in `folder` are used again."""
-    findings = findings_for(case, folder)
+    findings = Findings(judged(*traces_of(case, folder)))
     judgement, closest = findings.judgement, findings.closest_call
     outcome = Outcome(
         case,
@@ -81,10 +81,9 @@ def run(case: Case, folder: Path, *, keep: bool = False, rivals: bool = False) -
     return outcome
 
 
-def findings_for(case: Case, folder: Path) -> Findings:
+def traces_of(case: Case, folder: Path) -> tuple[Path, Path]:
     reference = _recorded(case.subject.reference, folder / case.subject.name / "reference")
-    candidate = _recorded(case.candidate, folder / case.name)
-    return Findings(judged(reference, candidate))
+    return reference, _recorded(case.candidate, folder / case.name)
 
 
 def _recorded(build: Callable[[], Port], path: Path) -> Path:

@@ -46,16 +46,16 @@ def _verdicts(outcomes: Sequence[Outcome]) -> Iterator[str]:
     yield "| Judge | False alarms | float32 faults caught | Half-precision faults caught |"
     yield "|---|--:|--:|--:|"
     for name, passes in judges.items():
-        shares = (_share([not passes(o) for o in group]) for group in (controls, full, half))
+        shares = (share([not passes(o) for o in group]) for group in (controls, full, half))
         yield f"| {name} | {' | '.join(shares)} |"
 
 
 def _diagnoses(outcomes: Sequence[Outcome]) -> Iterator[str]:
     caught = [outcome for outcome in outcomes if outcome.case.fault and not outcome.passed]
     yield (
-        f"\nOf the faults caught, {_share([o.is_located for o in caught])} are in the right stage "
-        f"and module; {_share([o.has_right_cause for o in caught])} get the right cause, and "
-        f"{_share([o.has_wrong_cause for o in caught])} a wrong one."
+        f"\nOf the faults caught, {share([o.is_located for o in caught])} are in the right stage "
+        f"and module; {share([o.has_right_cause for o in caught])} get the right cause, and "
+        f"{share([o.has_wrong_cause for o in caught])} a wrong one."
     )
 
 
@@ -68,5 +68,5 @@ def _with_hindsight(outcomes: Sequence[Outcome]) -> Passes:
     return lambda outcome: outcome.final_error <= limits.get(outcome.case.dtype, 0.0)
 
 
-def _share(flags: Sequence[bool]) -> str:
+def share(flags: Sequence[bool]) -> str:
     return f"{sum(flags)} of {len(flags)} ({sum(flags) / max(len(flags), 1):.0%})"

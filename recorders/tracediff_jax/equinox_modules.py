@@ -1,20 +1,23 @@
 """Records every call of an equinox.Module."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import equinox
+import jax
 import jax.numpy as jnp
 
 from tracediff.capture.calls import Place
 from tracediff.capture.classes import hook_subclasses
 from tracediff.capture.leaves import Leaf, Weight
+from tracediff.capture.models import walk
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
 from tracediff.text import dotted
 from tracediff.trace.model import Role
 from tracediff_jax.gradients import check_for_unseen_gradient
-from tracediff_jax.trees import arrays_in, is_array, nodes_in
+from tracediff_jax.trees import arrays_in, is_array, nodes_in, replace_arrays
 from tracediff_jax.updates import hook_apply_updates
 
 
@@ -36,6 +39,20 @@ class EquinoxModules(Modules):
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
         return dict(vars(module))
+
+    def assign(self, module: Any, replacements: Mapping[int, Any]) -> Callable[[], object]:
+        undo = ExitStack()
+        for _, owner in walk(self, module):
+            for name, own in vars(owner).items():
+                has_modules = any(self.is_module(n.value) for n in nodes_in(own, self.is_module))
+                if not has_modules and (new := replace_arrays(own, replacements)) is not own:
+                    object.__setattr__(owner, name, new)
+                    undo.callback(object.__setattr__, owner, name, own)
+        return undo.close
+
+    def replica(self, module: Any) -> Callable[..., Any]:
+        replica: Callable[..., Any] = jax.tree.map(lambda leaf: leaf, module)
+        return replica
 
     def _parts(self, module: Any) -> Iterator[Leaf]:
         return nodes_in(module, lambda node: node is not module and self.is_module(node))

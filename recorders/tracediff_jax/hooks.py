@@ -1,5 +1,7 @@
 """Everything that is hooked once jax is imported."""
 
+from functools import partial
+
 import jax
 
 from tracediff.capture.session import Session
@@ -10,11 +12,31 @@ from tracediff_jax.tensors import JaxTensors
 
 
 def install(session: Session) -> None:
-    # Code compiled before has no callbacks in it, and code compiled now must not keep them.
-    jax.clear_caches()
-    session.patches.on_undo(jax.clear_caches)
+    if session.feeder:
+        _run_eagerly_while_fed(session)
+    else:
+        _compile_anew(session)
     allow_callbacks_in_derivatives(session.patches)
     session.add_framework(JaxTensors(session))
     session.calls.weight_listeners.append(session.functional.remember)
     hook_gradients(session)
     hook_draws(session)
+
+
+def _compile_anew(session: Session) -> None:
+    """Code compiled before has no callbacks in it, and code compiled now must not keep them."""
+    jax.clear_caches()
+    session.patches.on_undo(jax.clear_caches)
+
+
+def _run_eagerly_while_fed(session: Session) -> None:
+    restore = partial(jax.config.update, "jax_disable_jit", jax.config.jax_disable_jit)
+    jax.config.update("jax_disable_jit", True)
+    session.patches.on_undo(restore)
+
+    def on_step(number: int) -> None:
+        if number == max(steps.stop for steps in session.options.full_steps):
+            restore()
+            _compile_anew(session)
+
+    session.tape.step_listeners.append(on_step)

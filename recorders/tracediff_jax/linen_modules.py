@@ -14,7 +14,7 @@ from tracediff.text import dotted
 from tracediff.trace.model import Role
 from tracediff_jax.gradients import check_for_unseen_gradient
 from tracediff_jax.randomness import disable_attention_dropout
-from tracediff_jax.trees import arrays_in
+from tracediff_jax.trees import arrays_in, replace_arrays
 
 _NOT_WEIGHTS = ("cache", "intermediates", "perturbations")
 
@@ -35,6 +35,16 @@ class LinenModules(Modules):
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
         return {name: value for name, value in vars(module).items() if name != "name"}
+
+    def assign(self, module: Any, replacements: Mapping[int, Any]) -> Callable[[], object]:
+        # The scope is made anew for each `apply`, so there is nothing to put back.
+        held = module.scope._variables
+        module.scope._variables = replace_arrays(dict(held), replacements)
+        return lambda: None
+
+    def replica(self, module: Any) -> Callable[..., Any]:
+        unbound, variables = module.unbind()
+        return lambda *args, **kwargs: unbound.apply(variables, *args, **kwargs, mutable=True)[0]
 
 
 def install(session: Session) -> None:

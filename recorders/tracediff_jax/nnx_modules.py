@@ -1,6 +1,8 @@
 """Records every call of a flax.nnx.Module."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from flax import nnx
@@ -38,6 +40,24 @@ class NnxModules(Modules):
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
         return _fields(module)
+
+    def assign(self, module: Any, replacements: Mapping[int, Any]) -> Callable[[], object]:
+        # Buffers are left changed, since the call itself may update them.
+        undo = ExitStack()
+        for _, variable in nnx.iter_graph(module):
+            if (
+                isinstance(variable, nnx.Variable)
+                and id(own := variable.get_raw_value()) in replacements
+            ):
+                put = partial(variable.set_raw_value, _unsafe_bypass_check=True)
+                put(replacements[id(own)])
+                if isinstance(variable, nnx.Param):
+                    undo.callback(put, own)
+        return undo.close
+
+    def replica(self, module: Any) -> Callable[..., Any]:
+        replica: Callable[..., Any] = nnx.clone(module)
+        return replica
 
 
 def install(session: Session) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import optax
 
+from tracediff.capture.feeder import Replacements
 from tracediff.capture.session import Session
 from tracediff_jax.optimizer_settings import describe, gatherer_in
 from tracediff_jax.optimizer_state import named_state
 from tracediff_jax.trees import parameters_in
-from tracediff_jax.updates import hook_apply_updates, optimizing
+from tracediff_jax.updates import hook_apply_updates, optimizing, starting_from_given
 
 
 def install(session: Session) -> None:
@@ -21,12 +22,12 @@ def install(session: Session) -> None:
     ) -> Any:
         if optimizing.now or not session.is_open:
             return update(updates, state, *args, **kwargs)
+        args, kwargs = starting_from_given(session, args, kwargs)
         with optimizing.inside():
             result = update(updates, state, *args, **kwargs)
         steps = gatherer_in(update)
         report = _report if steps is None else partial(_report_if_gathered, steps)
-        report(session, update, updates, state, result[1])
-        return result
+        return session.replaced(result, report(session, update, updates, state, result[1]))
 
     @cache  # So that `jax.jit(optimizer.update)` is compiled once.
     def recorded(update: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +44,7 @@ def install(session: Session) -> None:
     hook_apply_updates(session, optax)
 
 
-def _report(session: Session, update: Any, gradients: Any, before: Any, after: Any) -> None:
+def _report(session: Session, update: Any, gradients: Any, before: Any, after: Any) -> Replacements:
     leaves = parameters_in(gradients)
     named = session.functional.named(leaves)
     session.training.accumulated(named)
@@ -52,12 +53,13 @@ def _report(session: Session, update: Any, gradients: Any, before: Any, after: A
         names = [weight.name for weight in named] if len(groups) == 1 else []
         for optimizer, settings in groups:
             session.training.optimized(optimizer, settings, names)
-        session.training.state(list(named_state(session.functional, leaves, after)))
+        return session.training.state(list(named_state(session.functional, leaves, after)))
+    return {}
 
 
 def _report_if_gathered(
     steps: Any, session: Session, update: Any, gradients: Any, before: Any, after: Any
-) -> None:
+) -> Replacements:
     """MultiSteps gathers gradients over several calls, and updates only at the last of them."""
 
     def is_gathering(node: object) -> bool:
@@ -80,3 +82,4 @@ def _report_if_gathered(
         _report(session, update, total, *states)
 
     jax.lax.cond(new.gradient_step > old.gradient_step, report, session.training.held)
+    return {}

@@ -9,9 +9,9 @@ import numpy as np
 
 from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.capture.session import Session
-from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.dtypes import Array, HostTensor
 from tracediff_jax.callbacks import is_per_device, is_traced, is_tracing, when_computed
-from tracediff_jax.trees import is_array
+from tracediff_jax.trees import is_array, replace_arrays
 
 _FUSION_NOTE = (
     "the program ran compiled by XLA; recording keeps tensors that the compiler would have "
@@ -44,19 +44,34 @@ class JaxTensors(Tensors):
             "jax_default_matmul_precision": jax.config.jax_default_matmul_precision,
         }
 
-    def watch_gradient(self, tensor: Any, receive: Callable[[Any], None]) -> Any:
+    def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
         # A custom_vjp forbids forward mode, so it is used only under a recorded gradient.
         differentiated = self._session.functional.depth and is_traced(tensor)
         if not (differentiated and jnp.issubdtype(tensor.dtype, jnp.inexact)):
             return None
 
         def backward(_: None, gradient: Any) -> tuple[Any]:
-            receive(gradient)
-            return (gradient,)
+            return (receive(gradient).astype(gradient.dtype),)
 
         identity = jax.custom_vjp(lambda value: value)
         identity.defvjp(lambda value: (value, None), backward)
         return identity(tensor)
+
+    def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
+        if not is_traced(tensor) and tensor.shape != values.shape:
+            return jnp.asarray(values).astype(tensor.dtype)
+        given = _filled(jax.lax.stop_gradient(tensor), values, where)
+        if not jnp.issubdtype(tensor.dtype, jnp.inexact):
+            return given
+        swap = jax.custom_jvp(lambda _own, given: given)
+        swap.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+        return swap(tensor, given)
+
+    def convert(self, tensor: Any, dtype: str) -> Any:
+        return tensor.astype(dtype)
+
+    def replace_in(self, tree: Any, replacements: Mapping[int, Any]) -> Any:
+        return replace_arrays(tree, replacements)
 
     def random_state(self) -> object:
         return None  # JAX has none. See `hook_draws`.
@@ -79,3 +94,19 @@ class JaxTensors(Tensors):
         # Under grad or vmap alone, the action has run by now.
         is_compiled = True
         return True
+
+
+def _filled(tensor: Any, values: Array, where: Array | None) -> Any:
+    """Under vmap a tensor is one example, while the values are the whole batch."""
+
+    def fill(own: Any) -> Any:
+        if own.shape != values.shape:
+            return own
+        given = jnp.asarray(values).astype(own.dtype)
+        return given if where is None else jnp.where(where, given, own)
+
+    if tensor.shape == values.shape:
+        return fill(tensor)
+    batched = jax.custom_batching.custom_vmap(fill)
+    batched.def_vmap(lambda _size, _is_batched, batch: (batched(batch), True))
+    return batched(tensor)

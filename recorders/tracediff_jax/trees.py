@@ -1,6 +1,7 @@
 """The arrays in a pytree, under dotted paths."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from operator import is_
 from typing import Any
 
 import jax
@@ -46,6 +47,17 @@ def arrays_in(tree: Any) -> list[Leaf]:
 
 def parameters_in(tree: Any) -> list[Leaf]:
     return [Leaf(leaf.slot or BARE, leaf.value) for leaf in arrays_in(tree)]
+
+
+def replace_arrays(tree: Any, replacements: Mapping[int, Any]) -> Any:
+    """Rebuilds only what holds a replaced array, so that other objects keep their identity."""
+    if id(tree) in replacements:
+        return replacements[id(tree)]
+    children, structure = jax.tree_util.tree_flatten(tree, lambda node: node is not tree)
+    if len(children) == 1 and children[0] is tree:
+        return tree
+    rebuilt = [replace_arrays(child, replacements) for child in children]
+    return tree if all(map(is_, rebuilt, children)) else structure.unflatten(rebuilt)
 
 
 def _is_box(node: object) -> bool:

@@ -32,6 +32,13 @@ class MlxModules(Modules):
         # A module keeps tuples, such as a stride, among its items.
         return {**vars(module), **module, "training": vars(module).get("_training")}
 
+    def assign(self, module: Any, replacements: Mapping[int, Any]) -> Callable[[], object]:
+        def everything(_module: Any, _key: str, value: Any) -> bool:
+            return isinstance(value, dict | list) or is_array(value)
+
+        module.apply(lambda array: replacements.get(id(array), array), everything)
+        return lambda: None
+
     def contents(self, value: object) -> Mapping[str, Any]:
         held = dict(super().contents(value))
         # mlx-lm's caches grow in blocks, and only what lies before the offset has been written.

@@ -37,9 +37,9 @@ def install(session: Session) -> None:
         updated = functional.named(arrays_in(after))
         names = [weight.name for weight in updated]
         training.optimized(type(optimizer).__name__, list(_settings(optimizer)), names)
-        training.state(list(_state(session, optimizer)))
-        training.updated(updated, untouched=live)
-        return after
+        fed = training.state(list(_state(session, optimizer)))
+        optimizer.state.update(session.replaced(optimizer.state, fed))
+        return session.replaced(after, training.updated(updated, untouched=live))
 
     def clip_grad_norm(original: Callable[..., Any], grads: Any, max_norm: Any) -> Any:
         training.accumulated(functional.named(arrays_in(grads)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracediff.capture.leaves import Leaf, find_leaves
 from tracediff.capture.recorder import Tensors, UnreadableError
-from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.dtypes import Array, HostTensor
 
 
 class MlxTensors(Tensors):
@@ -33,17 +33,34 @@ class MlxTensors(Tensors):
     def environment(self) -> Mapping[str, Any]:
         return {"mlx": mx.__version__, "mlx_device": mx.default_device().type.name}
 
-    def watch_gradient(self, tensor: Any, receive: Callable[[Any], None]) -> Any:
+    def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
         if not mx.issubdtype(tensor.dtype, mx.floating):
             return None
 
         def backward(_primal: Any, gradient: Any, _output: Any) -> Any:
-            receive(gradient)
-            return gradient
+            return receive(gradient).astype(gradient.dtype)
 
         identity = mx.custom_function(lambda value: value)
         identity.vjp(backward)
         return identity(tensor)
+
+    def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
+        given = mx.array(values).astype(tensor.dtype)
+        if given.shape != tensor.shape:
+            return given
+        if where is not None:
+            given = mx.where(mx.array(where), given, mx.stop_gradient(tensor))
+        if not mx.issubdtype(tensor.dtype, mx.floating):
+            return given
+        swap = mx.custom_function(lambda _own, given: mx.array(given))
+        swap.vjp(lambda _primals, gradient, _output: (gradient, mx.zeros_like(gradient)))
+        return swap(tensor, given)
+
+    def convert(self, tensor: Any, dtype: str) -> Any:
+        return tensor.astype(getattr(mx, dtype))
+
+    def copy(self, tensor: Any) -> Any:
+        return mx.array(tensor)
 
     def random_state(self) -> object:
         try:

@@ -44,6 +44,9 @@ def install(session: Session) -> None:
     # Code compiled before has no hooks in it, and code compiled now must not keep them.
     torch.compiler.reset()
     session.patches.on_undo(torch.compiler.reset)
+    if session.feeder:
+        stance = torch.compiler.set_stance("force_eager")
+        session.patches.on_undo(lambda: stance.__exit__(None, None, None))
     # One function serves every module, so compiling it alone would soon hit the recompile limit.
     eval_frame.skip_code(hooked.__code__)
     eval_frame.skip_code(torch.autograd.backward.__code__)

@@ -32,14 +32,19 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
         loss: Any = losses[0] if len(losses) == 1 else sum(x.detach().sum() for x in losses)
         is_outermost = not session.tape.backward_passes
         session.training.begin_backward(tensors.unscaled(loss.detach()))
+        scaled: list[Weight] = []
         found: list[Weight] = []
         try:
             result = run()
             if is_outermost and session.tape.step.in_full:
-                found = [replace(g, value=tensors.unscaled(g.value)) for g in gradients(result)]
+                scaled = gradients(result)
+                found = [replace(g, value=tensors.unscaled(g.value)) for g in scaled]
             return result
         finally:
-            session.training.end_backward(found)
+            fed = session.training.end_backward(found)
+            for own, seen in zip(scaled, found, strict=False):
+                if id(seen.value) in fed:
+                    own.value.data.copy_(fed[id(seen.value)] * tensors.loss_scale)
 
     def backward(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         def accumulated(_: None) -> list[Weight]:

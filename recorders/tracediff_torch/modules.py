@@ -5,6 +5,7 @@ before the call has had the chance to change them.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from typing import Any
 
@@ -17,6 +18,9 @@ from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
 from tracediff.trace.model import Role
 from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.tensors import overwrite
+
+_DEVICES = ("cuda", "cpu", "mps")
 
 
 class TorchModules(Modules):
@@ -41,6 +45,17 @@ class TorchModules(Modules):
     def attributes(self, module: Any) -> Mapping[str, Any]:
         return dict(vars(module))
 
+    def assign(self, module: Any, replacements: Mapping[int, Any]) -> Callable[[], object]:
+        # For good, and inside the same objects, since the optimizer holds those.
+        overwrite([*module.parameters(), *module.buffers()], replacements)
+        return lambda: None
+
+    def full_precision(self) -> AbstractContextManager[object]:
+        stack = ExitStack()
+        for device in filter(torch.is_autocast_enabled, _DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        return stack
+
     def forward(self, module: Any) -> Callable[..., Any]:
         scripted = isinstance(module, torch.jit.ScriptModule)
         forward: Callable[..., Any] = (nn.Module if scripted else type(module)).forward
@@ -53,7 +68,7 @@ class TorchModules(Modules):
         return module if compiled is None else self.unwrapped(compiled)
 
     def precision(self) -> str:
-        for device in ("cuda", "cpu", "mps"):
+        for device in _DEVICES:
             if torch.is_autocast_enabled(device):
                 return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
         return ""

@@ -15,6 +15,7 @@ from tracediff.capture.leaves import Leaf, Weight
 from tracediff.capture.session import Session
 from tracediff.capture.training import State
 from tracediff_torch.loose import LooseParameters
+from tracediff_torch.tensors import overwrite
 
 _STATE_NAMES = {
     "exp_avg": State.FIRST_MOMENT,
@@ -51,9 +52,13 @@ def hook_optimizers(session: Session) -> None:
         for group in optimizer.param_groups:
             members = [name.name for tensor in group["params"] for name in names[id(tensor)]]
             training.optimized(type(optimizer).__name__, list(_settings(optimizer, group)), members)
-        training.state(list(_state(optimizer, names)))
+        state = list(_state(optimizer, names))
+        fed = training.state(state)
+        for item in (item for item in state if id(item.value) in fed):
+            item.value.data.copy_(fed[id(item.value)])  # In place, because some are views.
         own = [name for name, *_ in names.values() if not name.root]
-        training.updated(session.calls.models.weights() + own)
+        weights = session.calls.models.weights() + own
+        overwrite((weight.value for weight in weights), training.updated(weights))
 
     for register, hook in (
         (register_optimizer_step_pre_hook, before),

@@ -1,6 +1,7 @@
 """PyTorch's tensors, copied to the host bit for bit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
 from tracediff.capture.recorder import Tensors, UnreadableError
-from tracediff.trace.dtypes import HostTensor, dtype_named
+from tracediff.trace.dtypes import Array, HostTensor, dtype_named
 
 
 class TorchTensors(Tensors):
@@ -48,12 +49,34 @@ class TorchTensors(Tensors):
                 continue  # torch refuses to answer once its old and new settings were mixed.
         return facts
 
-    def watch_gradient(self, tensor: Any, receive: Callable[[Any], None]) -> Any:
+    def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
         if tensor.grad_fn is None:
             return None
         # Unlike retain_grad and module hooks, a tensor's hook survives in-place changes.
-        tensor.register_hook(lambda gradient: receive(self.unscaled(gradient)))
+        tensor.register_hook(partial(self._pass_on, receive))
         return tensor
+
+    def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
+        given = torch.tensor(values, device=tensor.device).to(tensor.dtype)
+        if given.shape != tensor.shape:
+            return given
+        if where is not None:
+            given = given.where(torch.tensor(where, device=tensor.device), tensor.detach())
+        # A clone keeps the strides, and hands its gradient back whatever it is then filled with.
+        result = tensor.clone()
+        result.data.copy_(given)
+        return result
+
+    def convert(self, tensor: Any, dtype: str) -> Any:
+        return tensor.to(getattr(torch, dtype))
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.detach().clone()
+
+    def _pass_on(self, receive: Callable[[Any], Any], gradient: Any) -> Any:
+        seen = self.unscaled(gradient)
+        fed = receive(seen)
+        return None if fed is seen else (fed * self.loss_scale).to(gradient.dtype)
 
     def unscaled(self, tensor: Any) -> Any:
         return tensor if tensor is None or self.loss_scale == 1 else tensor / self.loss_scale
@@ -72,6 +95,12 @@ _PRECISION_FLAGS: Mapping[str, Callable[[], object]] = {
     "float32_matmul_precision": torch.get_float32_matmul_precision,
     "cudnn_allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
 }
+
+
+def overwrite(tensors: Iterable[Any], replacements: Mapping[int, Any]) -> None:
+    for tensor in tensors:
+        if id(tensor) in replacements:
+            tensor.data = replacements[id(tensor)].detach()
 
 
 def _dense(tensor: Any) -> Any:

@@ -1,12 +1,13 @@
 """Aligns two traces: weights first, then calls, their tensors, and whatever has only a name."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracediff.align.boundaries import Placed, different_quantities
 from tracediff.align.calls import Anchors, CallMatcher
 from tracediff.align.conventions import Conventions
+from tracediff.align.followers import output_gradients, stress_results
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.leftovers import leftovers
 from tracediff.align.links import Links
@@ -27,6 +28,7 @@ from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
+_FOLLOW_AN_OUTPUT = (Role.OUTPUT_GRADIENT, Role.STRESS)
 _RESULTS_AGREE = 1e-3
 
 
@@ -68,7 +70,8 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     )
     rejected = different_quantities(ours, placed)
     pairs = by_hand + [item.pair for item in placed if item not in rejected]
-    pairs += [*_output_gradients(ours.trace, theirs.trace, pairs), *layouts.pairs()]
+    pairs += [*output_gradients(ours.trace, theirs.trace, pairs), *layouts.pairs()]
+    pairs += list(stress_results(ours, theirs, pairs))
 
     claimed = {entry for pair in pairs for entry in pair.entries}
     rest = [[entry for entry in side.trace if entry not in claimed] for side in (ours, theirs)]
@@ -119,9 +122,7 @@ def _names(side: Side) -> list[str]:
 
 
 def _loose(side: Side) -> list[Entry]:
-    return [
-        e for e in side.trace if not belongs_to_weight(e) and e.role is not Role.OUTPUT_GRADIENT
-    ]
+    return [e for e in side.trace if not belongs_to_weight(e) and e.role not in _FOLLOW_AN_OUTPUT]
 
 
 def _results_agree(ours: Side, theirs: Side, sampler: Sampler) -> bool:
@@ -151,13 +152,3 @@ def _settled(drafts: Sequence[Draft], reference: Trace) -> list[Placed]:
         )
         placed.append(Placed(pair, draft.calls, fit.distance if fit else math.inf))
     return placed
-
-
-def _output_gradients(ours: Trace, theirs: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
-    """The gradient of an output pairs as the output does."""
-    a, b = ({e.origin: e for e in t if e.role is Role.OUTPUT_GRADIENT} for t in (ours, theirs))
-    for pair in pairs:
-        reference, candidate = a.get(pair.reference.entry.id), b.get(pair.candidate.entry.id)
-        if reference and candidate and pair.is_measurable:
-            views = View(reference, pair.reference.layout), View(candidate, pair.candidate.layout)
-            yield Pair(*views, pair.evidence, pair.keep)

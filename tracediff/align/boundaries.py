@@ -52,7 +52,8 @@ class Placed:
 def different_quantities(reference: Side, placed: Sequence[Placed]) -> dict[Placed, str]:
     """The pairs that should not be, each with the reason."""
     finder = _Finder(reference, placed)
-    suspects = [item for item in placed if item.distance > _GROSS]
+    # What follows a tensor that a replay replaced agrees, whatever the tensor was.
+    suspects = [i for i in placed if i.distance > _GROSS and not i.pair.candidate.entry.fed]
     found = {item: reason for item in suspects if (reason := finder.reason(item))}
     # After a bug nothing agrees, so later layers follow what earlier ones showed.
     by_kind = {item.kind: reason for item, reason in found.items() if not item.calls.is_root}

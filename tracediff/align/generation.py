@@ -30,14 +30,16 @@ class _Chunk:
 
 
 @dataclass(frozen=True)
-class _Sequence:
+class TokenStream:
+    """The tokens that one side's model was given, call after call."""
+
     side: Side
     chunks: Sequence[_Chunk]
     tokens: Array
     is_incremental: bool
 
     @classmethod
-    def of(cls, side: Side, calls: Sequence[Call]) -> "_Sequence | None":
+    def of(cls, side: Side, calls: Sequence[Call]) -> "TokenStream | None":
         chunks: list[_Chunk] = []
         tokens = np.zeros((0, 0), np.int64)
         for call in calls:
@@ -77,8 +79,8 @@ def _continues(side: Side, call: Call, opening: _Chunk, given: Array) -> bool:
 
 @dataclass(frozen=True)
 class Generation:
-    reference: _Sequence
-    candidate: _Sequence
+    reference: TokenStream
+    candidate: TokenStream
     parting: Parting | None
 
     @classmethod
@@ -87,7 +89,7 @@ class Generation:
     ) -> "Generation | None":
         if len(ours) == len(theirs) == 1:
             return None
-        a, b = _Sequence.of(sides[0], ours), _Sequence.of(sides[1], theirs)
+        a, b = TokenStream.of(sides[0], ours), TokenStream.of(sides[1], theirs)
         if a is None or b is None or len(a.tokens) != len(b.tokens):
             return None
         return cls(a, b, _parting(a, b))
@@ -116,7 +118,7 @@ class Generation:
                     yield a.call, b.call, Window(ours, theirs, inside, follows_tokens=True)
 
 
-def _parting(a: _Sequence, b: _Sequence) -> Parting | None:
+def _parting(a: TokenStream, b: TokenStream) -> Parting | None:
     length = min(a.tokens.shape[1], b.tokens.shape[1])
     differences = np.argwhere((a.tokens[:, :length] != b.tokens[:, :length]).T)
     if not differences.size:

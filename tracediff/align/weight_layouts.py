@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tracediff.align.by_shape import layouts_by_shape
 from tracediff.align.conventions import Conventions
 from tracediff.align.layouts import Shuffle, shuffles
 from tracediff.align.links import Link, Links
@@ -28,6 +29,7 @@ class WeightLayouts:
         fits = {link: [] if link.fixed else self._fits(link) for link in links.all}
         for link, options in fits.items():
             self._conventions.observe(options, trusted=self._is_checked_by_use(link))
+        self._by_shape = layouts_by_shape(links, fits)
         self.weights = [self._settle(link, options) for link, options in fits.items()]
 
     def pairs(self) -> Iterator[Pair]:
@@ -73,7 +75,7 @@ class WeightLayouts:
         if not fits:
             return Pair(link.reference, link.candidate, link.evidence)
         trusted = self._is_checked_by_use(link)
-        fit = self._conventions.choose(fits, trusted=trusted)
+        fit = self._by_shape.get(link) or self._conventions.choose(fits, trusted=trusted)
         if trusted and fit.distance > SAME_WEIGHT and (found := self._shuffled(link, fits)):
             pair = Pair(link.reference, found[0], f"{link.evidence}, {REORDERED}")
             self.shuffles[pair] = found[1]
@@ -137,6 +139,8 @@ def _moment(entry: Entry) -> tuple[object, ...]:
 
 def _in_order(ours: Sequence[Entry], theirs: Sequence[Entry]) -> Iterator[tuple[Entry, Entry]]:
     """Where one side has a master copy beside its working one, the last of each are the same."""
+    # After an upcast, the later copy is the one that the replay put there.
+    ours, theirs = ([e for e in side if e.fed] or side for side in (ours, theirs))
     if len(ours) == len(theirs):
         yield from zip(ours, theirs, strict=True)
     elif theirs:

@@ -3,19 +3,20 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tracediff.capture import copies, direct_calls
 from tracediff.capture.call_log import CallLog, Site
-from tracediff.capture.describe import calling_line, named_arguments, simple_settings
+from tracediff.capture.describe import calling_line, simple_settings
+from tracediff.capture.feeder import Invocation, Replacements
 from tracediff.capture.leaves import Leaf, Weight, find_leaves, replace_leaves
 from tracediff.capture.models import Models, ModuleTree, weights_in
 from tracediff.capture.recorder import Modules
 from tracediff.text import dotted
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Role
+from tracediff.trace.model import Call, Role
 
 if TYPE_CHECKING:
     from tracediff.capture.session import Session
@@ -67,6 +68,12 @@ class Calls:
         """The place of the outermost call that began last."""
         return self._thread.last_root
 
+    @property
+    def logged(self) -> Call | None:
+        """The record of the running call, if it has been made."""
+        call, frames = self.log.innermost(threading.get_ident()), self._thread.frames
+        return call if call and self.log.depth(threading.get_ident()) == len(frames) else None
+
     def open_inputs(self) -> list[Any]:
         """The tensors that the running modules were given."""
         return [leaf.value for frame in self._thread.frames for leaf in frame.inputs]
@@ -84,10 +91,17 @@ class Calls:
 
         A library that names its modules itself passes the `place`.
         """
-        arguments = named_arguments(kind.forward(module), args, kwargs)
+        feeder = self._session.feeder
+        if feeder and feeder.is_running_a_copy:
+            return forward(*args, **kwargs)
         if place is None and not self._thread.frames:
             place = self._place_of_outermost(kind, module)
-        self.enter(kind, module, arguments, place)
+        call = Invocation(
+            kind, module, forward, args, kwargs, place or self._inner_place(kind, module)
+        )
+        if feeder:
+            return feeder.run(call)
+        self.enter(kind, module, call.arguments, call.place)
         try:
             result = forward(*args, **kwargs)
         except BaseException:
@@ -103,7 +117,7 @@ class Calls:
         place: Place | None = None,
         *,
         drew: bool = False,
-    ) -> None:
+    ) -> Replacements:
         frames = self._thread.frames
         place = place or (self._inner_place(kind, module) if frames else self._place(kind, module))
         for listener in self.weight_listeners:
@@ -127,7 +141,7 @@ class Calls:
             self._thread.last_root = Place(place.root, place.path, ())
         frames.append(_Frame(kind, module, place, site, arguments, inputs))
         begin = partial(self._begin, site, self.drew() or drew, kind.immutable)
-        self._session.deliver(begin, place.weights, inputs)
+        return self._session.exchange(begin, place.weights, inputs)
 
     def exit(self, result: Any, *, drew: bool = False) -> Any:
         """End the innermost call. The program must go on with the result that this returns."""
@@ -138,8 +152,10 @@ class Calls:
         watched = self._watch_gradients(frame.site, outputs)
         slots = frozenset(leaf.slot for leaf in outputs if id(leaf.value) in watched)
         end = partial(self.log.end, frame.site, self.drew() or drew, slots)
-        self._session.deliver(end, outputs, arguments)
-        return replace_leaves(result, watched) if watched else result
+        # A gradient must pass through the watched tensors, so a replay replaces those.
+        twins = [replace(leaf, value=watched.get(id(leaf.value), leaf.value)) for leaf in outputs]
+        fed = self._session.exchange(end, twins if self._session.feeder else outputs, arguments)
+        return self._session.replaced(replace_leaves(result, watched) if watched else result, fed)
 
     def abort(self) -> None:
         self._session.deliver(partial(self.log.abort, self._thread.frames.pop().site))
@@ -220,11 +236,11 @@ class Calls:
                     watched[id(leaf.value)] = twin
         return watched
 
-    def _receive_gradient(self, site: Site, slot: str, gradient: Any) -> None:
+    def _receive_gradient(self, site: Site, slot: str, gradient: Any) -> Any:
         def log(leaves: Sequence[Leaf]) -> None:
             self.log.output_gradient(site, leaves[0])
 
-        self._session.deliver(log, [Leaf(slot, gradient)])
+        return self._session.exchange(log, [Leaf(slot, gradient)]).get(id(gradient), gradient)
 
     def _coarsest(self, setting: str, weights: Iterable[Weight]) -> str:
         parameters = (weight.value for weight in weights if weight.role is Role.PARAMETER)

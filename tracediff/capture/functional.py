@@ -58,11 +58,10 @@ class FunctionalGradients:
         try:
             result, leaves = transform(observed)
             gradients = self.named(leaves) + (frozen or [])
-            return result
         finally:
             self.depth -= 1
-            if frozen is not None:
-                training.end_backward(gradients)
+            fed = {} if frozen is None else training.end_backward(gradients)
+        return self._session.replaced(result, fed)
 
     def named(self, leaves: Iterable[Leaf]) -> list[Weight]:
         """The leaves of a tree shaped like a differentiated one, under their parameters' names."""

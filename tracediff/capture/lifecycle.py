@@ -94,6 +94,8 @@ def _finish(session: Session, destination: Destination, failure: str | None) -> 
 
 def _add_final_facts(session: Session) -> None:
     session.tape.end_step()
+    if session.feeder:
+        session.feeder.finish()
     facts = library_versions()
     for tensors in session.frameworks:
         facts |= tensors.environment()

@@ -2,13 +2,18 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from tracediff.errors import TracediffError
 from tracediff.trace.stages import Stage
+
+if TYPE_CHECKING:
+    from tracediff.capture.feeder import Feeder
+    from tracediff.capture.session import Session
 
 _FIRST_STEPS = (range(3),)
 
@@ -22,6 +27,8 @@ class Options:
     full_steps: tuple[range, ...] = _FIRST_STEPS
     activation_grads: bool = False
     no_dropout: bool = False
+    feeder: "Callable[[Session], Feeder] | None" = None
+    """Makes this a replay. Compilers are then off, so that every value is at hand at once."""
 
     @classmethod
     def parse(

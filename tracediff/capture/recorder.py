@@ -1,12 +1,16 @@
 """What a recorder gives the core, and how the core finds recorders."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
 
-from tracediff.trace.dtypes import HostTensor
+from tracediff.capture.leaves import replace_leaves
+from tracediff.errors import TracediffError
+from tracediff.trace.dtypes import Array, HostTensor
 from tracediff.trace.model import Role
 
 ENTRY_POINT_GROUP = "tracediff.recorders"
@@ -52,8 +56,26 @@ class Tensors(ABC):
         """Versions, devices and precision flags, as JSON values."""
 
     @abstractmethod
-    def watch_gradient(self, tensor: Any, receive: Callable[[Any], None]) -> Any:
-        """A tensor of equal value whose gradient is passed to `receive`; None if it has none."""
+    def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
+        """A tensor of equal value whose gradient goes through `receive`; None if it has none."""
+
+    def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
+        """`values`, in the tensor's type and place, with their gradient going to the tensor.
+
+        The tensor's own values stay where `where` is false. The shape may be another.
+        """
+        raise _cannot_replay(self, "substitute")
+
+    def convert(self, tensor: Any, dtype: str) -> Any:
+        raise _cannot_replay(self, "convert")
+
+    def copy(self, tensor: Any) -> Any:
+        """An equal tensor that may be changed in place."""
+        return tensor
+
+    def replace_in(self, tree: Any, replacements: Mapping[int, Any]) -> Any:
+        """A container like `tree`, with each tensor whose id is a key replaced."""
+        return replace_leaves(tree, replacements)
 
     @abstractmethod
     def random_state(self) -> object:
@@ -88,6 +110,25 @@ class Modules(ABC):
     def attributes(self, module: Any) -> Mapping[str, Any]:
         """The module's attributes. The core keeps those that are simple settings."""
 
+    def assign(self, module: Any, replacements: Mapping[int, Any]) -> Callable[[], object]:
+        """Replace weights, by id, throughout a module. Returns what to call once it has run."""
+        raise _cannot_replay(self, "assign")
+
+    def replica(self, module: Any) -> Callable[..., Any]:
+        """The module with the same parameters, and with buffers and other state of its own."""
+        replica: Callable[..., Any] = copy.deepcopy(module, self._shared_with_replica(module))
+        return replica
+
+    def full_precision(self) -> AbstractContextManager[object]:
+        """Turns off whatever computes in less precision than the tensors have."""
+        return nullcontext()
+
+    def _shared_with_replica(self, module: Any) -> dict[int, Any]:
+        shared = {id(w): w for _, w, role in self.weights(module) if role is Role.PARAMETER}
+        for _, child in self.children(module):
+            shared |= self._shared_with_replica(child)
+        return shared
+
     def forward(self, module: Any) -> Callable[..., Any]:
         """The function whose signature names a call's arguments."""
         return type(module).__call__
@@ -106,3 +147,10 @@ class Modules(ABC):
     def precision(self) -> str:
         """The type that the framework is now set to compute in, whatever the tensors' types."""
         return ""
+
+
+def _cannot_replay(recorder: object, method: str) -> TracediffError:
+    return TracediffError(
+        f"this framework's recorder cannot replay: {type(recorder).__name__} has no `{method}`. "
+        "Use `tracediff record`."
+    )

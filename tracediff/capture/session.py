@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.capture.calls import Calls
+from tracediff.capture.feeder import Replacements
 from tracediff.capture.functional import FunctionalGradients
 from tracediff.capture.leaves import Leaf, Weight, find_leaves
 from tracediff.capture.options import Options
@@ -22,7 +23,7 @@ from tracediff.capture.training import Training
 from tracediff.errors import TracediffError
 from tracediff.text import dotted
 from tracediff.trace.dtypes import HostTensor
-from tracediff.trace.model import Role
+from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
@@ -36,6 +37,7 @@ class Session:
         self.calls = Calls(self)
         self.training = Training(self)
         self.functional = FunctionalGradients(self)
+        self.feeder = options.feeder(self) if options.feeder else None
         self.write_error: OSError | None = None
         self._ignores_logs = False
         self._process = os.getpid()
@@ -68,6 +70,27 @@ class Session:
 
         if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
             self._write(partial(action, *groups))
+
+    def exchange(
+        self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]
+    ) -> Replacements:
+        """Deliver tensors to be recorded, and return what a replay puts in their place."""
+        if self.feeder is None:
+            self.deliver(action, *groups)
+            return {}
+        self.deliver(lambda: None)  # What was still on its way must not be taken for these.
+        entries: list[Entry] = []
+        self.tape.recent = entries
+        try:
+            self.deliver(action, *groups)
+        finally:
+            self.tape.recent = None
+        return self.feeder.replacements(entries, [item for group in groups for item in group])
+
+    def replaced(self, tree: Any, replacements: Replacements) -> Any:
+        """A container like `tree`, with the replacements made."""
+        tensors = self.framework_of(next(iter(replacements.values()), None))
+        return tensors.replace_in(tree, replacements) if tensors else tree
 
     def begin_step(self) -> None:
         self.deliver(self.tape.begin_step)

@@ -76,6 +76,9 @@ class Tape:
         self.backward_passes = 0
         """While one runs, a module call is the recomputation of an earlier one."""
         self.notes: list[str] = []
+        self.step_listeners: list[Callable[[int], None]] = []
+        self.recent: list[Entry] | None = None
+        """While this is a list, each new entry is added to it."""
         self._withdrawn = 0
         self._to_host = to_host
         self._next_disk_check = 0.0
@@ -88,6 +91,8 @@ class Tape:
         self.end_step()
         number = self.step.number + 1
         self.step = Step(number, self.options.keeps_step(number))
+        for listener in self.step_listeners:
+            listener(number)
 
     def end_step(self) -> None:
         if self.step.awaits_weights and self.wants(Stage.UPDATES):
@@ -132,7 +137,10 @@ class Tape:
         if snapshot is None:
             return self.writer.add_entry(None, dtype="", shape=(), **about)
         self._check_disk(snapshot.tensor.bits.nbytes)
-        return self.writer.add_entry(snapshot.tensor, snapshot.checksum, **about)
+        entry = self.writer.add_entry(snapshot.tensor, snapshot.checksum, **about)
+        if self.recent is not None:
+            self.recent.append(entry)
+        return entry
 
     def supersede(self, name: str, stage: Stage, snapshot: Snapshot | None, **about: Any) -> None:
         """Store a tensor of which a step keeps only the last version."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracediff.capture.describe import simple_settings
+from tracediff.capture.feeder import Replacements
 from tracediff.capture.leaves import Leaf, Weight
 from tracediff.trace.model import OptimizerRun, Role
 from tracediff.trace.stages import Stage
@@ -30,6 +31,8 @@ class State(StrEnum):
 
 
 class Training:
+    """Where a method returns replacements, the program must go on with those."""
+
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._tape = session.tape
@@ -38,9 +41,9 @@ class Training:
         """Report the value that is about to be differentiated. `end_backward` must follow."""
         self._session.deliver(self._begin_backward, [Leaf("", loss)])
 
-    def end_backward(self, gradients: Sequence[Weight] = ()) -> None:
+    def end_backward(self, gradients: Sequence[Weight] = ()) -> Replacements:
         """Report the gradients so far in this step. A value of None is an absent gradient."""
-        self._session.deliver(self._end_backward, gradients)
+        return self._session.exchange(self._end_backward, gradients)
 
     def gradients(self, gradients: Sequence[Weight]) -> None:
         """Report gradients that `end_backward` could not name."""
@@ -57,6 +60,10 @@ class Training:
         """Report parameters that belong to no module."""
         self._session.deliver(self._session.calls.log.add_weights, weights)
 
+    def given(self, weights: Sequence[Weight]) -> Replacements:
+        """Ask for the weights that an optimizer is to start from, if its model was given others."""
+        return self._session.feeder.given(weights) if self._session.feeder else {}
+
     def optimized(
         self,
         optimizer: str,
@@ -66,16 +73,16 @@ class Training:
         """Report that an optimizer, or one of its groups, has run. This ends the step."""
         self._session.deliver(partial(self._optimized, optimizer, list(parameters)), settings)
 
-    def state(self, state: Sequence[Weight]) -> None:
+    def state(self, state: Sequence[Weight]) -> Replacements:
         """Report an optimizer's state after its update. Each slot says which state it is."""
-        self._session.deliver(self._state, state)
+        return self._session.exchange(self._state, state)
 
-    def updated(self, weights: Sequence[Weight], untouched: Sequence[Weight] = ()) -> None:
+    def updated(self, weights: Sequence[Weight], untouched: Sequence[Weight] = ()) -> Replacements:
         """Report weights after an update, which ends the step.
 
         `untouched` ones count unless they are reported otherwise.
         """
-        self._session.deliver(self._updated, weights, untouched)
+        return self._session.exchange(self._updated, weights, untouched)
 
     def buffers(self, buffers: Sequence[Weight]) -> None:
         """Report buffers as a call left them. They are stored if the step has an update."""

@@ -6,13 +6,13 @@ import click
 
 from tracediff.cli.align import align
 from tracediff.cli.compare import compare
+from tracediff.cli.extract import extract
+from tracediff.cli.output import COULD_NOT_TELL, print_error
 from tracediff.cli.record import record
+from tracediff.cli.replay import replay
 from tracediff.cli.show import show
 from tracediff.errors import TracediffError
-from tracediff.text import printable
 from tracediff.version import VERSION
-
-COULD_NOT_TELL = 2
 
 
 class _Commands(click.Group):
@@ -20,7 +20,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TracediffError as error:
-            click.echo(f"tracediff: {printable(str(error))}", err=True)
+            print_error(error)
             ctx.exit(COULD_NOT_TELL)
 
 
@@ -34,5 +34,5 @@ def main() -> None:
     """
 
 
-for command in (record, compare, align, show):
+for command in (record, compare, align, replay, extract, show):
     main.add_command(command)

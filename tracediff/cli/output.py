@@ -1,10 +1,17 @@
-"""Writes the files that commands produce."""
+"""Writes the files and the errors that commands produce."""
 
 from pathlib import Path
 
 import click
 
 from tracediff.errors import TracediffError
+from tracediff.text import printable
+
+COULD_NOT_TELL = 2
+
+
+def print_error(error: TracediffError) -> None:
+    click.echo(f"tracediff: {printable(str(error))}", err=True)
 
 
 def write_file(path: Path, text: str) -> None:

@@ -11,7 +11,7 @@ from tracediff.judge.model import Fault, Ruling
 from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
-_OF_CALLS = (Role.INPUT, Role.OUTPUT, Role.OUTPUT_GRADIENT)
+_OF_CALLS = (Role.INPUT, Role.OUTPUT, Role.OUTPUT_GRADIENT, Role.STRESS)
 
 
 class Blame:
@@ -29,6 +29,8 @@ class Blame:
         origin = self._origin_of_nan(ruling)
         scope = self._flow.scope_of(origin.pair)
         agreeing = [r for r in scope.rulings if r.status.agrees and r.entry.id < origin.entry.id]
+        if ours.role is Role.STRESS:
+            agreeing = []  # They were given other values.
         latest = agreeing[-1].pair.entries if agreeing else (None, None)
         makers = list(map(_makers, self._traces, origin.pair.entries, latest))
         if not all(makers) or (ours.stage is Stage.LOSS and not makers[0][0].path):
@@ -67,7 +69,7 @@ def _makers(trace: Trace, entry: Entry, latest_agreeing: Entry | None) -> list[C
 
     An input, or the gradient of an output, is the work of the caller's own code.
     """
-    calls = list(trace.lineage(entry.call))[0 if entry.role is Role.OUTPUT else 1 :]
+    calls = list(trace.lineage(entry.call))[0 if entry.role in (Role.OUTPUT, Role.STRESS) else 1 :]
     if latest_agreeing is None or entry.role is not Role.INPUT:
         return calls
     around = set(trace.lineage(latest_agreeing.call))

@@ -39,6 +39,15 @@ def gaps(
     for entries in grouped(required, lambda entry: entry.stage).values():
         names = listed(dict.fromkeys(entry.name for entry in entries))
         found.append(Gap(f"the candidate lacks {names}", entry=entries[0]))
+    if hidden := [item.entry for item in unpaired if item.entry.fed and item.side == "candidate"]:
+        names = listed(dict.fromkeys(entry.name for entry in hidden))
+        way_out = "Compare with the reference and the config of the replay"
+        found.append(
+            Gap(
+                f"the replay replaced {names}, which now pair with nothing. {way_out}",
+                Verdict.INCONCLUSIVE,
+            )
+        )
     extra = [u.entry for u in unpaired if u.side == "candidate" and config.keeps_key(u.entry)]
     if extra and config.strict is not False:
         names = listed(entry.name for entry in extra)

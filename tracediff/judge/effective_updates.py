@@ -20,7 +20,8 @@ def with_effective_updates(pairs: Sequence[Pair]) -> list[Pair]:
         entry = pair.reference.entry
         if entry.stage is not Stage.UPDATES or entry.role is not Role.PARAMETER:
             return pair
-        if (later := used.get(_moment(pair, entry.step + 1))) is None:
+        later = used.get(_moment(pair, entry.step + 1))
+        if later is None or pair.candidate.entry.fed:
             return pair
         ours = _as_update(pair.reference, later.reference)
         return replace(pair, reference=ours, candidate=_as_update(pair.candidate, later.candidate))

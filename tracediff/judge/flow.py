@@ -15,6 +15,7 @@ from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
 
+_BACKWARD = (Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES)
 _MOST_UNSEEN_CALLS = 8
 
 
@@ -83,29 +84,29 @@ class Flow:
         scopes = dict.fromkeys(self._enclosing(call.id) for call in reversed(ancestors))
         return [ruling for outer in scopes or [scope] for ruling in outer.rulings]
 
-    def add(self, ruling: Ruling) -> None:
-        entry = ruling.entry
+    def add(self, made: Ruling, continued: Ruling) -> None:
+        """The code that made a tensor still holds its own, even if a replay handed on another."""
+        entry = made.entry
         if belongs_to_weight(entry):
             if entry.stage is Stage.PARAMETERS:
-                self._weights[entry.step, self._side.user_of(weight_key(entry))].append(ruling)
+                self._weights[entry.step, self._side.user_of(weight_key(entry))].append(continued)
             return
-        if entry.stage in (Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES):
+        if entry.stage in _BACKWARD or entry.role is Role.STRESS:
             return
-        # Only rounding may widen later allowances. A fault passes on the noise that it was given.
-        if (
-            ruling.status.agrees
-            and not _is_excused_outright(ruling)
-            and not is_discrete(ruling.pair)
-        ):
-            noise = Noise.seen_in(ruling.measurement)
-        else:
-            noise = self.sources_of(ruling.pair).noise
+        inner, outer = (continued, made) if entry.role is Role.INPUT else (made, continued)
+        noises = [self._noise_left_by(ruling) for ruling in (inner, outer)]
         own = self._enclosing(entry.call)
-        own.add(ruling, noise)
+        own.add(inner, noises[0])
         if own.call is not None and entry.role is not Role.NAMED:
-            self._enclosing(own.call.parent).add(ruling, noise)
-            self._remembered[module_key(own.call)] |= noise
-            self._reached = max(self._reached, self._position(ruling.pair))
+            self._enclosing(own.call.parent).add(outer, noises[1])
+            self._remembered[module_key(own.call)] |= noises[0]
+            self._reached = max(self._reached, self._position(made.pair))
+
+    def _noise_left_by(self, ruling: Ruling) -> Noise:
+        """Only rounding may widen later allowances. A fault passes on the noise that it got."""
+        if not ruling.status.agrees or _is_excused_outright(ruling) or is_discrete(ruling.pair):
+            return self.sources_of(ruling.pair).noise
+        return Noise.seen_in(ruling.measurement)
 
     def _enclosing(self, call: int | None) -> Scope:
         for ancestor in self._traces[0].lineage(call):

@@ -7,7 +7,8 @@ from statistics import median
 
 import numpy as np
 
-from tracediff.align.model import Pair
+from tracediff.align.model import Pair, weight_key
+from tracediff.align.side import module_key
 from tracediff.judge.history import FORWARD_STAGES, NUMERICALLY_ZERO, History
 from tracediff.judge.losses import longest_row
 from tracediff.judge.model import Assessment, Check, Ruling
@@ -36,6 +37,9 @@ class _StepNoise:
 class GradientRule:
     def __init__(self, history: History) -> None:
         self._history = history
+        fed = (entry for entry in history.alignment.candidate if entry.fed)
+        self._is_backward_isolated = any(entry.role is Role.OUTPUT_GRADIENT for entry in fed)
+        self._compared = {ours for ours, _, _ in history.alignment.calls}
         self._step_noise = cache(self._find_step_noise)
         self._moved_models = cache(self._find_moved_models)
         self._crossed_kinks = cache(self._find_crossed_kinks)
@@ -43,7 +47,7 @@ class GradientRule:
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         step = pair.reference.entry.step
         noise, allowed = self.noise(pair), self.allowance(pair)
-        follows = self._history.first_difference
+        follows = self._history.first_difference or self._fault_on_the_way_back(pair)
         if measured.relative_error > allowed / 2:
             allowed += 4 * math.sqrt(self._crossed_kinks(step))
         checks = [Check(ERROR, measured.relative_error, allowed)]
@@ -66,6 +70,21 @@ class GradientRule:
         summation = self._step_noise(pair.reference.entry.step).summation
         shown = self._history.baseline.at_least(pair, self._history.precisions.of(pair)).typical
         return max(2 * math.sqrt(noise), 12 * noise, summation, shown)
+
+    def _fault_on_the_way_back(self, pair: Pair) -> Ruling | None:
+        """In a replay, a faulty module's backward pass reaches as far as the next fed gradient."""
+        entry, history = pair.reference.entry, self._history
+        faults = [ruling for ruling in history.faulty if ruling.entry.step == entry.step]
+        if not self._is_backward_isolated:
+            return next(iter(faults), None)
+        # The code that computed this gradient is that of a weight's user, or an output's caller.
+        trace = history.alignment.reference
+        callers = (c for c in list(trace.lineage(entry.call))[1:] if c in self._compared)
+        maker = next(map(module_key, callers), None) or history.reference.user_of(weight_key(entry))
+        forward = (ruling for ruling in faults if ruling.entry.stage in FORWARD_STAGES)
+        return next(
+            (r for r in forward if maker in {*map(module_key, trace.lineage(r.entry.call))}), None
+        )
 
     def _is_left_alone(self, pair: Pair) -> bool:
         """PyTorch leaves gradients on all that a loss passes through, as on a GAN's other half."""

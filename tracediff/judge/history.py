@@ -31,14 +31,18 @@ class History:
         self.baseline = baseline
         self.precisions = Precisions(alignment)
         self.rulings: list[Ruling] = []
+        self.faulty: list[Ruling] = []
         self.first_difference: Ruling | None = None
         self.has_excuses = False
         self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)
         self._by_weight: dict[object, list[Ruling]] = defaultdict(list)
         self._by_module = grouped(measured, _module_moment)
 
-    def add(self, ruling: Ruling) -> None:
-        self.rulings.append(ruling)
+    def add(self, made: Ruling, ruling: Ruling) -> None:
+        """`ruling` is what later ones go by. It differs from the one `made` only in a replay."""
+        self.rulings.append(made)
+        if not made.status.agrees:
+            self.faulty.append(made)
         self._by_stage[ruling.entry.step, ruling.entry.stage].append(ruling)
         if belongs_to_weight(ruling.entry):
             self._by_weight[weight_identity(ruling.pair)].append(ruling)

@@ -31,8 +31,14 @@ class Precisions:
         self._declared = max(map(declared_eps, self._traces))
 
     def of(self, pair: Pair) -> float:
-        calls = map(_call_eps, self._traces, pair.entries)
+        sides = zip(self._traces, pair.entries, strict=True)
+        calls = [_call_eps(trace, entry) for trace, entry in sides if not is_upcast(trace)]
         return max(stored_eps(pair), self._declared, *calls)
+
+
+def is_upcast(trace: Trace) -> bool:
+    mode = trace.environment.get("replay")
+    return isinstance(mode, dict) and bool(mode.get("upcast"))
 
 
 def declared_eps(trace: Trace) -> float:

@@ -14,6 +14,8 @@ from tracediff.judge.losses import LossRule
 from tracediff.judge.model import Assessment, Check, Ruling, Status
 from tracediff.judge.named import NamedRule
 from tracediff.judge.optimizer_state import StateRule
+from tracediff.judge.replays import as_continued
+from tracediff.judge.stress import StressRule
 from tracediff.judge.weights import UPDATE_ERROR, WeightRule
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
@@ -30,6 +32,7 @@ class Bench:
         losses, state = LossRule(history, flow, forward), StateRule(history, gradients)
         weights = WeightRule(history, gradients, state)
         self._named: Rule = NamedRule(history, flow, forward, losses).assess
+        self._stress: Rule = StressRule(history).assess
         self._rules: Mapping[Stage, Rule] = {
             Stage.INPUTS: forward.assess,
             Stage.PARAMETERS: weights.assess,
@@ -60,12 +63,15 @@ class Bench:
             excuse = ""
         status, reason = _status(checks, expected.follows, excuse, doubt)
         ruling = Ruling(pair, measured, status, checks, reason, tolerance)
-        self._flow.add(ruling)
-        self._history.add(ruling)
+        continued = as_continued(ruling, self._history.alignment.candidate)
+        self._flow.add(ruling, continued)
+        self._history.add(ruling, continued)
         return ruling
 
     def _rule_for(self, pair: Pair) -> Rule:
         entry = pair.reference.entry
+        if entry.role is Role.STRESS:
+            return self._stress
         is_named = Role.NAMED in (entry.role, pair.candidate.entry.role)
         if is_named and not (entry.stage is Stage.LOSS and entry.size == 1):
             return self._named

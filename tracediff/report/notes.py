@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tracediff.align.side import grouped
 from tracediff.judge.model import Judgement, Status
-from tracediff.judge.precision import declared_eps
+from tracediff.judge.precision import declared_eps, is_upcast
 from tracediff.measure.engine import measure
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
@@ -23,6 +23,10 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
         names = dict.fromkeys(item.entry.name for item in items)
         yield f"left {listed(names, 2)} unpaired: {reason}"
     yield from (str(parting) for parting in alignment.partings if parting.is_near_tie)
+    if is_upcast(alignment.candidate) and judgement.faults:
+        yield "this is wrong logic: the candidate was run in float32, and still differs"
+    elif is_upcast(alignment.candidate):
+        yield "the logic agrees in float32; what differs without --upcast is too little precision"
     yield from _lone_results(judgement)
     yield from _masking(judgement)
     yield from _dropout_settings(judgement)

@@ -20,7 +20,7 @@ from tracediff.trace.stages import Stage
 
 _LISTED_AT_ONCE = 40
 _SHOWN_IN_FULL = 3
-_UNSHOWN_FACTS = ("command", "variables")
+_UNSHOWN_FACTS = ("command", "program", "variables")
 
 
 def folder_lines(traces: Sequence[Path]) -> Iterator[Text]:

@@ -28,6 +28,7 @@ class Role(StrEnum):
     GRADIENT = "gradient"
     OUTPUT_GRADIENT = "output_gradient"
     STATE = "state"
+    STRESS = "stress"
     NAMED = "named"
 
 
@@ -63,7 +64,7 @@ class Entry:
     rank: int = 0
     placement: Mapping[str, Any] | None = None
     packing: Mapping[str, Any] | None = None
-    replaces: int | None = None
+    fed: bool = False
     checksum: str | None = None
     data: Data | None = field(default=None, repr=False)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
 from tracediff.trace.stages import Stage
 
 _IDS_PER_RANK = 1 << 40
-_IDS = ("id", "call", "parent", "origin", "replaces")
+_IDS = ("id", "call", "parent", "origin")
 _MOST_AXES = 64
 _MOST_ELEMENTS = 1 << 56
 _NONE = type(None)
@@ -31,9 +31,10 @@ _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
     | {"parent": (int, _NONE), "settings": dict},
     "entry": _SHARED
     | dict.fromkeys(["name", "stage", "dtype", "role", "slot", "checksum", "chunk"], str)
-    | dict.fromkeys(["call", "origin", "replaces"], int)
+    | dict.fromkeys(["call", "origin"], int)
     | {"shape": list, "cached": bool, "after_draw": bool, "placement": dict, "packing": dict},
     "withdraw": {"id": int},
+    "fed": {"id": int},
     "optimizer": {"step": int, "type": str, "settings": dict, "parameters": list},
     "note": {"text": str},
     "end": {"complete": bool, "reason": str},
@@ -112,6 +113,10 @@ class _Part:
             case "withdraw":
                 if self.entries.pop(known["id"], None) is None:
                     raise ValueError("an entry is withdrawn that was never added")
+            case "fed":
+                if known["id"] not in self.entries:
+                    raise ValueError("an entry is marked as fed that was never added")
+                self.entries[known["id"]] = replace(self.entries[known["id"]], fed=True)
             case "optimizer":
                 if not all(isinstance(name, str) for name in known.get("parameters", ())):
                     raise ValueError("an optimizer's parameters are not names")

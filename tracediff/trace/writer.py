@@ -64,6 +64,10 @@ class TraceWriter:
             if not self._users[entry.checksum]:
                 shutil.rmtree((self.folder / self._chunks.pop(entry.checksum)).parent)
 
+    def mark_fed(self, entry: Entry) -> None:
+        """Say that a replay went on with the reference's value in this entry's place."""
+        self._journal.append("fed", {"id": entry.id})
+
     def add_call(self, **about: Any) -> Call:
         call = Call(id=self._call_count, **about)
         self._journal.append("call", _without_defaults(call))

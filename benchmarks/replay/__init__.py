@@ -1,0 +1,1 @@
+"""What replay adds to the fault benchmark."""

@@ -1,0 +1,36 @@
+"""Replays a case of the fault benchmark."""
+
+import shutil
+from pathlib import Path
+
+from benchmarks.faults.model import Case
+from benchmarks.faults.running import traces_of
+from benchmarks.ports import pretrained
+from benchmarks.ports.replaying import replayed
+from tracediff.pipeline import judged
+
+_TOO_SLOW_TO_STRESS = {"smollm2", *pretrained.MODELS}
+
+
+def blamed(case: Case, folder: Path, *, stress: bool = False) -> list[str]:
+    """What `--isolate --upcast` finds wrong. Under stress, the reference is replayed too."""
+    reference, free_run = traces_of(case, folder)
+    mode = {"isolate": True, "upcast": True, "stress": stress}
+    candidate = replayed(reference, case.candidate, folder / "replay", free_run, **mode)
+    if stress:
+        stressed = reference.with_name("stressed")
+        if not stressed.exists():
+            replayed(reference, case.subject.reference, stressed, reference, **mode)
+        reference = stressed
+    judgement = judged(reference, candidate)
+    found = [fault.reference for fault in judgement.faults] + [
+        gap.problem for gap in judgement.gaps
+    ]
+    shutil.rmtree(candidate)
+    return found
+
+
+def can_be_stressed(case: Case) -> bool:
+    """Stress runs each level of the model three more times, and is for the forward pass."""
+    is_training = case.subject.model.startswith("train") or case.subject.variant == "gradients"
+    return not (is_training or case.subject.model in _TOO_SLOW_TO_STRESS)

@@ -1,0 +1,182 @@
+import pytest
+import torch
+from torch import nn
+
+import tracediff
+from benchmarks.ports import decoders
+from benchmarks.ports.port import Port
+from benchmarks.ports.replaying import replayed
+from tests.toys import after, net, run, statuses, tokens
+
+
+def port(plant=None, dtype=torch.float32, given=None, **options):
+    def build():
+        model = net(**options).to(dtype)
+        if plant:
+            plant(model)
+        return Port(model, torch.no_grad()(lambda: model(tokens() if given is None else given)))
+
+    return build
+
+
+@pytest.fixture
+def reference(tmp_path):
+    return run(tmp_path / "reference", net())
+
+
+def blamed(reference, candidate):
+    return [
+        item["reference"]
+        for item in tracediff.compare(reference, candidate).to_dict()["divergences"]
+    ]
+
+
+@pytest.mark.parametrize(
+    "given", [tokens(seed=1), tokens(batch=1, length=3)], ids=["other", "smaller"]
+)
+@pytest.mark.parametrize("isolate", [False, True])
+def test_the_model_gets_the_references_inputs(reference, tmp_path, given, isolate):
+    path = replayed(reference, port(given=given), tmp_path / "t", isolate=isolate)
+    assert tracediff.compare(reference, path).passed
+
+
+def test_weights(reference, tmp_path):
+    assert not tracediff.compare(
+        reference, replayed(reference, port(seed=1), tmp_path / "a")
+    ).passed
+    assert tracediff.compare(
+        reference, replayed(reference, port(seed=1), tmp_path / "b", weights=True)
+    ).passed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_run_finds_every_faulty_module_and_no_other(reference, tmp_path, dtype):
+    def plant(model):
+        after(model.blocks[0].norm, torch.neg)
+        model.blocks[1].function = torch.relu
+        after(model.blocks[2].down, lambda y: 2 * y)
+
+    assert blamed(reference, port(plant, dtype)().record(tmp_path / "free")) == ["blocks.0.norm"]
+    path = replayed(reference, port(plant, dtype), tmp_path / "t", isolate=True)
+    assert blamed(reference, path) == ["blocks.0.norm", "blocks.1", "blocks.2.down"]
+    assert statuses(tracediff.compare(reference, path))["output"] == "pass"
+
+
+def test_upcast_alone_gives_the_script_its_own_type_back(reference, tmp_path):
+    results = []
+
+    def build():
+        model = net().bfloat16()
+        return Port(model, lambda: results.append(model(tokens())))
+
+    report = tracediff.compare(reference, replayed(reference, build, tmp_path / "t", upcast=True))
+    assert report.passed
+    assert report.to_dict()["sensitivity"]["largest"] < 1e-3
+    assert results[-1].dtype == torch.bfloat16
+
+
+def test_upcast_still_sees_a_wrong_weight(reference, tmp_path):
+    faulty = port(lambda m: m.head.weight.data.mul_(1.1), torch.bfloat16)
+    assert blamed(
+        reference, replayed(reference, faulty, tmp_path / "t", isolate=True, upcast=True)
+    ) == ["head.weight"]
+
+
+@pytest.mark.parametrize(
+    ("module", "plant"),
+    [
+        (
+            "blocks.1.norm",
+            lambda norm: setattr(
+                norm,
+                "forward",
+                lambda x: nn.functional.layer_norm(x, (32,), norm.weight, norm.bias, 1e-6),
+            ),
+        ),
+        ("blocks.1.up", lambda up: after(up, lambda y: y.clamp(-8, 8))),
+        (None, None),
+    ],
+    ids=["eps", "clamp", "correct"],
+)
+def test_stress_shows_what_ordinary_inputs_hide(reference, tmp_path, module, plant):
+    candidate = port(module and (lambda model: plant(model.get_submodule(module))), torch.bfloat16)
+    assert tracediff.compare(
+        reference, replayed(reference, candidate, tmp_path / "plain", isolate=True)
+    ).passed
+    sides = (
+        replayed(reference, build, tmp_path / name, isolate=True, stress=True)
+        for name, build in (("a", port()), ("b", candidate))
+    )
+    assert blamed(*sides) == ([module] if module else [])
+
+
+def test_stress_leaves_buffers_alone(tmp_path):
+    models = []
+
+    def build():
+        torch.manual_seed(0)
+        models.append(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        return Port(models[-1], lambda: models[-1](torch.randn(8, 4)))
+
+    reference = build().record(tmp_path / "reference")
+    path = replayed(reference, build, tmp_path / "t", isolate=True, stress=True)
+    assert sum(entry.role == "stress" for entry in tracediff.open(path)) == 6
+    assert torch.equal(models[0][1].running_mean, models[-1][1].running_mean)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return decoders.random_checkpoint(tmp_path_factory.mktemp("llama"), "llama", layers=2)
+
+
+def test_a_generation_gets_the_references_tokens_and_keeps_its_own_cache(tmp_path, checkpoint):
+    given = decoders.random_tokens()
+    reference = decoders.in_torch(checkpoint, given, chunks=(10, 1, 1, 1, 1)).record(
+        tmp_path / "reference"
+    )
+    other = [row[:11] + row[:3] for row in given]
+
+    def build():
+        return decoders.in_mlx(checkpoint, other, chunks=(9, 1, 1, 1, 1, 1))
+
+    assert "the tokens part at position 11" in str(
+        tracediff.compare(reference, build().record(tmp_path / "free"))
+    )
+    for mode in ({}, {"isolate": True, "stress": True}):
+        report = tracediff.compare(reference, replayed(reference, build, tmp_path / "t", **mode))
+        assert report.passed, report
+        assert "the tokens part" not in str(report)
+
+
+def test_stress_across_frameworks_raises_no_alarm(tmp_path, checkpoint):
+    given = decoders.random_tokens()
+    reference = decoders.in_torch(checkpoint, given).record(tmp_path / "reference")
+    builds = {
+        "a": lambda: decoders.in_torch(checkpoint, given),
+        "b": lambda: decoders.in_mlx(checkpoint, given),
+    }
+    sides = [
+        replayed(reference, build, tmp_path / name, isolate=True, stress=True)
+        for name, build in builds.items()
+    ]
+    report = tracediff.compare(*sides)
+    assert report.passed, report
+    assert "model.layers.1.self_attn:stress.large" in statuses(report)
+
+
+def test_a_module_that_cannot_be_fed_is_listed(reference, tmp_path):
+    def plant(model):
+        model.blocks[1].function = nn.GELU()
+
+    notes = tracediff.open(replayed(reference, port(plant), tmp_path / "t", isolate=True)).notes
+    assert notes == [
+        "isolated 14 of 15 calls",
+        "not isolated: blocks.1.function: no call of the other side matches",
+    ]
+
+
+def test_a_replay_compared_with_something_else_hides_nothing(reference, tmp_path):
+    path = replayed(
+        reference, port(lambda m: after(m.blocks[0].up, torch.neg)), tmp_path / "t", isolate=True
+    )
+    assert not tracediff.compare(run(tmp_path / "shallow", net(), depth=1), path).passed

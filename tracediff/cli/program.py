@@ -1,0 +1,104 @@
+"""The options that say what to run, which `record` and `replay` share."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tracediff.capture import launcher, pretrained
+from tracediff.capture.api import recording
+from tracediff.capture.options import Options
+from tracediff.errors import TracediffError
+from tracediff.text import byte_size, counted, printable
+
+_INTERRUPTED = 130
+_MODEL_OPTIONS = ("model", "backend", "dtype", "device", "prompt", "generate")
+_OPTIONS = (
+    click.option(
+        "-o", "--output", required=True, type=Path, metavar="TRACE", help="Where to write."
+    ),
+    click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`."),
+    click.option("--force", is_flag=True, help="Replace the trace that is already there."),
+    click.option("--model", metavar="NAME_OR_DIR", help="Run a pretrained model, not a script."),
+    click.option("--backend", metavar="torch|mlx", help="The framework that runs --model."),
+    click.option("--dtype", metavar="DTYPE", help="The type that --model runs in. [float32]"),
+    click.option("--device", metavar="DEVICE", help="The device that --model runs on."),
+    click.option("--prompt", metavar="TEXT", help="The text that --model is given."),
+    click.option("--generate", type=click.IntRange(0), metavar="N", help="Decode N greedy tokens."),
+)
+
+
+def program_options(command: Callable[..., None]) -> Callable[..., None]:
+    return reduce(lambda decorated, option: option(decorated), reversed(_OPTIONS), command)
+
+
+@dataclass(frozen=True)
+class Program:
+    words: tuple[str, ...]
+    """The script or module, and its arguments."""
+    is_module: bool
+    model: dict[str, Any]
+
+    @classmethod
+    def take(cls, words: tuple[str, ...], given: dict[str, Any]) -> "Program":
+        """Takes its own options out of `given`."""
+        return cls(words, given.pop("is_module"), {key: given.pop(key) for key in _MODEL_OPTIONS})
+
+    def record(
+        self, output: Path, options: Options, *, force: bool, quiet: bool = False
+    ) -> str | int | None:
+        """Returns the program's exit status."""
+        run, process = self._loaded(), os.getpid()
+        status: str | int | None = 0
+        try:
+            with recording(output, options, force=force) as session:
+                session.tape.writer.add_environment({"program": self._as_words()})
+                run()
+        except TracediffError:
+            raise
+        except SystemExit as stop:
+            status = stop.code
+        except BaseException as error:
+            launcher.print_program_error(error)
+            status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        if not status and os.getpid() == process and not quiet:  # A forked child ends here too.
+            tape = session.tape
+            size = f"{counted(tape.entry_count, 'tensor')} ({byte_size(tape.writer.bytes_written)})"
+            click.echo(printable(f"tracediff: recorded {size} in {output}"), err=True)
+        return status
+
+    def _as_words(self) -> list[str]:
+        options = ((key, value) for key, value in self.model.items() if value is not None)
+        model = [word for key, value in options for word in (f"--{key}", str(value))]
+        return [*model, *(["-m"] if self.is_module else []), *self.words]
+
+    def check(self) -> None:
+        misplaced = [f"--{key}" for key, value in self.model.items() if value is not None]
+        if self.words and misplaced:
+            raise click.UsageError(
+                f"{misplaced[0]} is for recording a pretrained model, not a script. Leave out one "
+                "of them, or put it after the script's name if it is the script's own option."
+            )
+        if self.words and not self.is_module:
+            launcher.check_script(self.words[0])
+        if not self.words and self.model["model"] is None:
+            raise click.UsageError("give a SCRIPT, -m MODULE, or --model with --backend.")
+        if not self.words and self.model["backend"] is None:
+            raise click.UsageError("--model needs --backend torch or --backend mlx.")
+
+    def _loaded(self) -> Callable[[], object]:
+        if self.words:
+            name, *args = self.words
+            return partial(
+                launcher.run_module if self.is_module else launcher.run_script, name, args
+            )
+        model, backend, dtype, device, prompt, generate = map(
+            self.model.__getitem__, _MODEL_OPTIONS
+        )
+        prompt = pretrained.DEFAULT_PROMPT if prompt is None else prompt
+        run = pretrained.PretrainedRun(model, dtype or "float32", device, prompt, generate or 0)
+        return pretrained.load(backend, run)

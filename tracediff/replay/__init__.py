@@ -1,0 +1,1 @@
+"""Feeds a recorded trace into a running model."""

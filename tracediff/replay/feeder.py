@@ -1,0 +1,176 @@
+"""Puts the reference's values into the running candidate, as its plan says."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from tracediff.capture.feeder import Feeder, Invocation, Replacements
+from tracediff.capture.leaves import Leaf, Weight, find_leaves
+from tracediff.capture.session import Session
+from tracediff.replay.feeds import Feed
+from tracediff.replay.inputs import Key, key_of
+from tracediff.replay.plan import Plan
+from tracediff.replay.stress import stressed
+from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.stages import Stage
+
+_FULL = "float32"
+
+
+class PlannedFeeder(Feeder):
+    def __init__(self, plan: Plan, session: Session) -> None:
+        self._plan = plan
+        self._mode = plan.mode
+        self._session = session
+        self._fed: set[Key] = set()
+        self._main: tuple[Any, Feed] | None = None
+
+    def run(self, call: Invocation) -> Any:
+        calls = self._session.calls
+        is_root = calls.innermost is None
+        with ExitStack() as afterwards:
+            if is_root:
+                call = self._with_given(call, afterwards)
+            self._main = None
+            replacements = calls.enter(call.kind, call.module, call.arguments, call.place)
+            logged, main = calls.logged, self._main
+            try:
+                call = self._with_replacements(call, replacements, afterwards)
+                variants = self._stress(call, *main) if main and self._mode.stress else ()
+                result = call.forward(*call.args, **call.kwargs)
+            except BaseException:
+                calls.abort()
+                raise
+            result = calls.exit(result)
+        if logged and variants:
+            self._session.deliver(partial(self._add_variants, logged), variants)
+        return self._as_expected(result, logged) if is_root and self._mode.upcast else result
+
+    def given(self, weights: Sequence[Weight]) -> Replacements:
+        return self._given(weights, self._session.tape.step.number)
+
+    def replacements(
+        self, entries: Sequence[Entry], items: Sequence[Leaf | Weight]
+    ) -> Replacements:
+        by_name = {_name(entry): entry for entry in entries}
+        recorded = [(by_name[_name(item)], item.value) for item in items if _name(item) in by_name]
+        found: dict[int, Any] = {}
+        for entry, value in recorded:
+            tensors = self._session.framework_of(value)
+            if tensors and id(value) not in found and (feed := self._plan.after(entry)):
+                found[id(value)] = tensors.substitute(self._upcast(value), feed.values, feed.where)
+                if entry is entries[0] and entry.role is Role.INPUT:
+                    self._main = found[id(value)], feed
+        for entry, value in recorded:
+            # A tied weight, or one tensor passed twice, is replaced under all its names.
+            if id(value) in found and self._plan.is_paired(entry):
+                self._session.tape.writer.mark_fed(entry)
+                self._fed.add(key_of(entry))
+        return found
+
+    def finish(self) -> None:
+        facts = asdict(self._mode) | {"results": self._plan.result_dtypes}
+        self._session.tape.writer.add_environment({"replay": facts})
+        for note in self._plan.why_not_isolated(self._fed) if self._mode.isolate else ():
+            self._session.note(note)
+
+    def _with_given(self, call: Invocation, afterwards: ExitStack) -> Invocation:
+        """The model's inputs and weights, replaced before they are recorded."""
+        step, place = self._session.tape.step, call.place
+        number = step.number + step.updated
+        occurrence = 0 if step.updated else step.occurrences[place.root, place.path]
+        key = Key(number, Stage.INPUTS, Role.INPUT, place.root, place.path, "", occurrence)
+        leaves = self._leaves(call.arguments, call)
+        inputs = self._substitutes((x.value, key._replace(slot=x.slot)) for x in leaves)
+        if weights := self._given(place.weights, number):
+            afterwards.callback(call.kind.assign(call.module, weights))
+            renewed = [replace(w, value=weights.get(id(w.value), w.value)) for w in place.weights]
+            call = replace(call, place=replace(place, weights=renewed))
+        return self._with_arguments(call, inputs)
+
+    def _with_replacements(
+        self, call: Invocation, replacements: Replacements, afterwards: ExitStack
+    ) -> Invocation:
+        """The same, and each inner call's inputs, replaced once they have been recorded."""
+        if self._mode.upcast:
+            weights = [weight.value for weight in call.place.weights]
+            values = [*weights, *(leaf.value for leaf in self._leaves(call.arguments, call))]
+            cast = (
+                (value, self._upcast(value)) for value in values if id(value) not in replacements
+            )
+            replacements = {**{id(a): b for a, b in cast if a is not b}, **replacements}
+            if own := {id(w): replacements[id(w)] for w in weights if id(w) in replacements}:
+                afterwards.callback(call.kind.assign(call.module, own))
+            afterwards.enter_context(call.kind.full_precision())
+        return self._with_arguments(call, replacements)
+
+    def _with_arguments(self, call: Invocation, replacements: Replacements) -> Invocation:
+        args, kwargs = self._session.replaced((call.args, call.kwargs), replacements)
+        return replace(call, args=args, kwargs=kwargs)
+
+    def _given(self, weights: Iterable[Weight], step: int) -> Replacements:
+        keys = ((w.value, Key(step, Stage.PARAMETERS, w.role, w.root, w.name)) for w in weights)
+        return self._substitutes(keys)
+
+    def _substitutes(self, values: Iterable[tuple[Any, Key]]) -> Replacements:
+        return {
+            id(value): tensors.substitute(value, feed.values, feed.where)
+            for value, key in values
+            if (tensors := self._session.framework_of(value)) and (feed := self._plan.given(key))
+        }
+
+    def _upcast(self, value: Any) -> Any:
+        tensors = self._session.framework_of(value)
+        if not (tensors and self._mode.upcast):
+            return value
+        is_half = dtype_named(tensors.dtype(value)).eps > dtype_named(_FULL).eps
+        return tensors.convert(value, _FULL) if is_half else value
+
+    def _as_expected(self, result: Any, logged: Call | None) -> Any:
+        """The program goes on in the types that it had without the upcast."""
+        cast = {}
+        for leaf in find_leaves(result, self._session.is_tensor):
+            tensors = self._session.framework_of(leaf.value)
+            dtype = self._plan.result_dtype(logged, leaf.slot)
+            if tensors and dtype and not leaf.cached and dtype != tensors.dtype(leaf.value):
+                cast[id(leaf.value)] = tensors.convert(leaf.value, dtype)
+        return self._session.replaced(result, cast)
+
+    def _stress(self, call: Invocation, main: Any, feed: Feed) -> Sequence[Leaf]:
+        tensors = self._session.framework_of(main)
+        if tensors is None or dtype_named(tensors.dtype(main)).is_exact:
+            return []
+        self.is_running_a_copy = True
+        try:
+            return list(stressed(self._session, call, tensors, main, feed))
+        except Exception as error:  # Anything may be in a module that cannot be copied.
+            kind = type(call.module).__name__
+            self._session.note(f"not stressed: a copy of {kind} raised {type(error).__name__}")
+            return []
+        finally:
+            self.is_running_a_copy = False
+
+    def _add_variants(self, call: Call, variants: Sequence[Leaf]) -> None:
+        tape = self._session.tape
+        about = {key: getattr(call, key) for key in ("root", "path", "occurrence")}
+        about |= {"role": Role.STRESS, "call": call.id}
+        for leaf in variants:
+            if snapshot := tape.snapshot(leaf.value):
+                name = f"{call.path}:stress.{leaf.slot}"
+                tape.add(name, Stage.ACTIVATIONS, snapshot, slot=leaf.slot, **about)
+
+    def _leaves(self, arguments: Mapping[str, Any], call: Invocation) -> list[Leaf]:
+        leaves = find_leaves(arguments, self._session.is_tensor, is_module=call.kind.is_module)
+        return [leaf for leaf in leaves if not leaf.cached]
+
+
+def _name(item: Entry | Leaf | Weight) -> tuple[str, ...]:
+    """What tells apart the tensors that are recorded at one moment."""
+    if isinstance(item, Weight):
+        return item.root, item.name, str(item.slot)
+    if isinstance(item, Entry) and item.call is None:
+        return item.root, item.path, item.slot
+    return (item.slot,)

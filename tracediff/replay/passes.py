@@ -1,0 +1,70 @@
+"""A replay is one or two rehearsals, from which the pairing is learnt, and then the real run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tracediff.capture.options import Options
+from tracediff.config.settings import load_config
+from tracediff.errors import TracediffError
+from tracediff.pipeline import aligned
+from tracediff.replay.feeder import PlannedFeeder
+from tracediff.replay.mode import Mode
+from tracediff.replay.plan import Plan
+from tracediff.trace.model import Role
+from tracediff.trace.opening import open as open_trace
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of the candidate's program. It can be sent to another process."""
+
+    reference: Path
+    output: Path
+    mode: Mode
+    config: Path | None = None
+    rehearsal: Path | None = None
+    """The earlier run whose pairing this one is fed by."""
+
+    def plan(self) -> Plan:
+        assert self.rehearsal is not None
+        return Plan(aligned(self.reference, self.rehearsal, load_config(self.config)), self.mode)
+
+    def options(self) -> Options:
+        """Records what the reference recorded."""
+        trace = open_trace(self.reference)
+        steps = sorted({call.step for call in trace.calls.values()})
+        return Options(
+            full_steps=tuple(range(step, step + 1) for step in steps),
+            activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
+            no_dropout=any(note.startswith("dropout was turned off") for note in trace.notes),
+            feeder=partial(PlannedFeeder, self.plan()) if self.rehearsal else None,
+        )
+
+
+def replay(final: Pass, rehearse: Callable[[Pass], None], perform: Callable[[Pass], None]) -> None:
+    mode = final.mode
+    with TemporaryDirectory(prefix="tracediff-") as folder:
+        first, second = Path(folder, "first"), Path(folder, "second")
+        rehearse(replace(final, output=first))
+        final = replace(final, rehearsal=first)
+        # Activations pair by their values too, so those must come from the same inputs.
+        if (mode.isolate or mode.upcast) and not final.plan().was_given_the_same:
+            rehearse(replace(final, output=second, mode=Mode(weights=mode.weights)))
+            final = replace(final, rehearsal=second)
+        perform(final)
+
+
+def check(final: Pass) -> None:
+    if not open_trace(final.reference).calls:
+        raise TracediffError(
+            f"{final.reference} holds no module calls, so there is nothing to replay. "
+            "Record the reference with `tracediff record`."
+        )
+    ours, theirs = final.reference.resolve(), final.output.resolve()
+    if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
+        raise TracediffError(
+            f"replaying into {final.output} would write to the reference. Choose another path."
+        )

@@ -1,0 +1,123 @@
+"""Which of the reference's values go where, as learnt from a rehearsal of the candidate."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from tracediff.align.model import Alignment, Pair, weight_key
+from tracediff.align.sampling import SAME_WEIGHT, Sampler
+from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.errors import TracediffError
+from tracediff.replay.feeds import Feed
+from tracediff.replay.inputs import Key, key_of, model_inputs
+from tracediff.replay.mode import Mode
+from tracediff.text import counted, listed
+from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.stages import Stage
+
+_SAME_MODEL = 0.5
+"""The share of the weights' elements that must have a partner."""
+
+
+class Plan:
+    def __init__(self, alignment: Alignment, mode: Mode) -> None:
+        self.mode = mode
+        self.alignment = alignment
+        _check_same_model(alignment)
+        self._sampler = Sampler()
+        self._inputs = model_inputs(alignment)
+        self._results = {
+            (root, entry.slot): entry.dtype
+            for entry in alignment.candidate
+            if entry.role is Role.OUTPUT and not entry.path
+            for root in (entry.root, None)
+        }
+        pairs = (pair for pair in alignment.pairs if pair.is_measurable and pair.reference.size)
+        self._pairs = grouped(pairs, lambda pair: key_of(pair.candidate.entry))
+        self._losses = Counter(e.step for e in alignment.candidate if e.role is Role.LOSS)
+        self._unlike = {
+            weight_key(pair.candidate.entry)
+            for pair in alignment.weights
+            if not self._are_alike(pair)
+        }
+
+    @property
+    def was_given_the_same(self) -> bool:
+        """Whether the rehearsal already had the inputs, and weights, that it is to be given."""
+        if self.mode.weights and self._unlike:
+            return False
+        inputs = (pair for pair in self.alignment.pairs if pair.candidate.entry.stage == "inputs")
+        return all(map(self._are_alike, inputs)) and not self.alignment.partings
+
+    def given(self, key: Key) -> Feed | None:
+        """What takes the place of one of the model's inputs or weights before it is recorded."""
+        if key.stage is not Stage.PARAMETERS:
+            return self._inputs.get(key)
+        pairs = self._pairs.get(key) if self.mode.weights and key.step == 0 else None
+        return Feed.of(pairs) if pairs else None
+
+    def after(self, entry: Entry) -> Feed | None:
+        """What takes the place of a tensor once the candidate's own has been recorded."""
+        pairs = self._pairs.get(key_of(entry))
+        if not pairs or pairs[0].candidate.entry.shape != entry.shape or not self._is_fed(entry):
+            return None
+        if entry.role is Role.STATE and any(map(partial(_is_in_other_units, self._sampler), pairs)):
+            return None
+        return Feed.of(pairs)
+
+    def is_paired(self, entry: Entry) -> bool:
+        return key_of(entry) in self._pairs
+
+    @property
+    def result_dtypes(self) -> list[str]:
+        return sorted(set(self._results.values()))
+
+    def result_dtype(self, call: Call | None, slot: str) -> str | None:
+        """In the rehearsal. With no call, as in a step that is not recorded, for any model."""
+        return self._results.get((call.root if call else None, slot))
+
+    def why_not_isolated(self, isolated: set[Key]) -> Iterator[str]:
+        trace = self.alignment.candidate
+        reasons = {item.entry: item.reason for item in self.alignment.unpaired}
+        inner = [call for call in trace.calls.values() if call.parent is not None]
+        mains = [inputs[0] for call in inner if (inputs := trace.tensors_of(call, Role.INPUT))]
+        missed = [entry for entry in mains if key_of(entry) not in isolated]
+        yield f"isolated {len(mains) - len(missed):,} of {counted(len(mains), 'call')}"
+        default = "its values are not at hand when it runs, or have changed shape"
+        for reason, entries in grouped(missed, lambda e: reasons.get(e, default)).items():
+            yield f"not isolated: {listed(dict.fromkeys(e.path for e in entries))}: {reason}"
+
+    def _is_fed(self, entry: Entry) -> bool:
+        # A weight that differs may be stored in another form, which the reference's would break.
+        if belongs_to_weight(entry) and weight_key(entry) in self._unlike:
+            return False
+        if entry.stage is Stage.PARAMETERS:
+            return self.mode.upcast
+        if entry.role is Role.GRADIENT and self._losses[entry.step] != 1:
+            return False  # The trace holds only the sum over the micro-batches.
+        is_kept = entry.cached or entry.stage in (Stage.INPUTS, Stage.LOSS)
+        return self.mode.isolate and not is_kept and entry.role is not Role.NAMED
+
+    def _are_alike(self, pair: Pair) -> bool:
+        if not pair.is_measurable:
+            return False
+        exact = pair.reference.dtype.is_exact
+        return self._sampler.distance(pair.reference, pair.candidate) <= SAME_WEIGHT * (not exact)
+
+
+def _is_in_other_units(sampler: Sampler, pair: Pair) -> bool:
+    is_momentum = pair.reference.entry.slot == "momentum"
+    return is_momentum and sampler.distance(pair.reference, pair.candidate) > 1.5
+
+
+def _check_same_model(alignment: Alignment) -> None:
+    weights = (e for e in alignment.reference if e.stage is Stage.PARAMETERS and e.step == 0)
+    total = sum({entry.checksum: entry.size for entry in weights}.values())
+    paired = sum(pair.reference.size for pair in alignment.weights if pair.is_measurable)
+    if paired < _SAME_MODEL * total or not alignment.calls:
+        found = f"{paired / total:.0%} of its weights have" if total else "none of its calls has"
+        raise TracediffError(
+            f"the program does not run the model in {alignment.reference.path}: {found} a "
+            "partner of the same shape. Check the script and the trace, or give pairing rules "
+            "with --config."
+        )
