@@ -163,6 +163,7 @@ def test_modules_that_nothing_tells_apart_are_reported_and_a_rule_settles_it(tmp
     assert "ambiguous: its module could be this, that" in [
         item["reason"] for item in report["unpaired"]
     ]
+    assert "only.weight is ambiguous" in report["notes"][0]
     assert "ambiguous" in map_file(aligned(tmp_path / "a", tmp_path / "b", Config()))
     (tmp_path / "map.toml").write_text('[[pair]]\nreference = "only*"\ncandidate = "that*"')
     settled = tracediff.compare(tmp_path / "a", tmp_path / "b", config=tmp_path / "map.toml")

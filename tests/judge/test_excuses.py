@@ -145,3 +145,24 @@ def test_a_batch_norm_folded_into_its_convolution(tmp_path, error, passes):
     candidate = nn.Sequential(folded, *reference[2:])
     traces = run(tmp_path / "a", reference, images), run(tmp_path / "b", candidate, images)
     assert tracediff.compare(*traces).passed is passes
+
+
+class Mean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = lambda x: x.sum(-1)
+
+    def forward(self, x):
+        return self.total(x) / x.shape[-1]
+
+
+@pytest.mark.parametrize(("length", "passes"), [(200_000, True), (200, False)])
+def test_a_long_sum_may_lose_more_than_a_short_one(tmp_path, length, passes):
+    def plant(model):
+        model[1].total = lambda x: x.sum(-1) * (1 + 2e-4)
+
+    values = torch.rand(16, length, generator=torch.Generator().manual_seed(0))
+    assert (
+        compared(tmp_path, plant, model=nn.Sequential(nn.Tanh(), Mean()), args=[values]).passed
+        is passes
+    )

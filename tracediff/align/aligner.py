@@ -1,25 +1,21 @@
 """Aligns two traces: weights first, then calls, their tensors, and whatever has only a name."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 
-from tracediff.align.boundaries import Placed, different_quantities
+from tracediff.align.boundaries import different_quantities
 from tracediff.align.calls import Anchors, CallMatcher
-from tracediff.align.conventions import Conventions
 from tracediff.align.followers import output_gradients, stress_results
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.leftovers import leftovers
 from tracediff.align.links import Links
-from tracediff.align.masks import is_mask, spread_mask
-from tracediff.align.model import Alignment, Pair
+from tracediff.align.model import Alignment
 from tracediff.align.named import NamedPairer, pair_by_hand
 from tracediff.align.names import Prefixes
+from tracediff.align.placing import place
 from tracediff.align.sampling import Sampler
 from tracediff.align.scopes import Scopes
 from tracediff.align.side import Side, belongs_to_weight
-from tracediff.align.streams import second_stream
-from tracediff.align.tensors import Draft, TensorPairer
+from tracediff.align.tensors import TensorPairer
 from tracediff.align.weight_layouts import WeightLayouts
 from tracediff.align.weights import link_weights, names_hold
 from tracediff.config.settings import Config
@@ -64,10 +60,8 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     drafts = (
         d for pair in calls for role in (Role.INPUT, Role.OUTPUT) for d in pairer.drafts(pair, role)
     )
-    placed = _settled(
-        [d for d in drafts if claimed.isdisjoint((d.reference.entry, d.candidate.entry))],
-        ours.trace,
-    )
+    free = [d for d in drafts if claimed.isdisjoint((d.reference.entry, d.candidate.entry))]
+    placed = place(free, ours.trace)
     rejected = different_quantities(ours, placed)
     pairs = by_hand + [item.pair for item in placed if item not in rejected]
     pairs += [*output_gradients(ours.trace, theirs.trace, pairs), *layouts.pairs()]
@@ -130,25 +124,3 @@ def _results_agree(ours: Side, theirs: Side, sampler: Sampler) -> bool:
         next((e for e in side.trace if e.stage is Stage.LOGITS), None) for side in (ours, theirs)
     )
     return bool(a and b and sampler.nearest(View(a), View(b)) < _RESULTS_AGREE)
-
-
-def _settled(drafts: Sequence[Draft], reference: Trace) -> list[Placed]:
-    def is_model_input(draft: Draft) -> bool:
-        return draft.calls.is_root and draft.reference.entry.role is Role.INPUT
-
-    conventions = Conventions()
-    for draft in sorted(drafts, key=lambda draft: draft.reference.entry.id):
-        conventions.observe(draft.fits, trusted=is_model_input(draft))
-    is_padded = any(draft.calls.window.real is not None for draft in drafts)
-    unpadded = second_stream(reference) if is_padded else set()
-    placed = []
-    for draft in drafts:
-        fit = conventions.choose(draft.fits) if draft.fits else None
-        entry = draft.reference.entry
-        real = None if is_mask(entry) or entry in unpadded else draft.calls.window.real
-        keep = spread_mask(real, draft.reference.shape)
-        pair = Pair(
-            draft.reference, fit.candidate if fit else draft.candidate, draft.calls.evidence, keep
-        )
-        placed.append(Placed(pair, draft.calls, fit.distance if fit else math.inf))
-    return placed

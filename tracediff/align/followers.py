@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tracediff.align.model import Pair
 from tracediff.align.side import Side
 from tracediff.measure.view import View
-from tracediff.trace.model import Role, Trace
+from tracediff.trace.model import Entry, Role, Trace
 
 
 def output_gradients(ours: Trace, theirs: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
@@ -20,28 +20,24 @@ def output_gradients(ours: Trace, theirs: Trace, pairs: Sequence[Pair]) -> Itera
 
 def stress_results(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pair]:
     """Only where both calls varied the same input, all of it."""
-    sides = ours, theirs
-    whole = {
-        p.entries
-        for p in pairs
-        if p.reference.size == p.reference.entry.size == p.candidate.entry.size
-    }
+    whole = {pair.entries for pair in pairs if _is_whole(pair)}
     for pair in pairs:
-        if pair.reference.entry.role is not Role.OUTPUT or not pair.is_measurable:
-            continue
-        calls = [
-            next(side.trace.lineage(e.call)) for side, e in zip(sides, pair.entries, strict=True)
-        ]
-        inputs, outputs = (
-            tuple(map(Side.main_tensor, sides, calls, [role] * 2))
-            for role in (Role.INPUT, Role.OUTPUT)
-        )
-        a, b = map(Side.tensors, sides, calls, [Role.STRESS] * 2)
-        if outputs == pair.entries and inputs in whole:
-            for reference, candidate in zip(a, b, strict=False):
-                views = (
-                    View(reference, pair.reference.layout),
-                    View(candidate, pair.candidate.layout),
-                )
-                if (reference.shape, candidate.shape) == tuple(e.shape for e in pair.entries):
-                    yield Pair(*views, pair.evidence, pair.keep)
+        a, b = _under_stress(ours, pair.reference), _under_stress(theirs, pair.candidate)
+        if a and b and (a[0], b[0]) in whole and pair.is_measurable:
+            for reference, candidate in zip(a[1], b[1], strict=False):
+                yield Pair(reference, candidate, pair.evidence, pair.keep)
+
+
+def _under_stress(side: Side, output: View) -> tuple[Entry, list[View]] | None:
+    """If this is a stressed call's main output: the input that was varied, and the results."""
+    call = next(side.trace.lineage(output.entry.call), None)
+    if call is None or side.main_tensor(call, Role.OUTPUT) is not output.entry:
+        return None
+    results, varied = side.tensors(call, Role.STRESS), side.main_tensor(call, Role.INPUT)
+    if not (results and varied) or any(result.shape != output.entry.shape for result in results):
+        return None
+    return varied, [View(result, output.layout) for result in results]
+
+
+def _is_whole(pair: Pair) -> bool:
+    return all(entry.size == pair.reference.size for entry in pair.entries)

@@ -13,6 +13,7 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.judge.flow import Sources
 from tracediff.judge.model import Ruling
+from tracediff.judge.precision import FLOAT32_EPS
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
@@ -42,6 +43,18 @@ def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
         _centring(operands[-1]) / _USUAL_GAIN,
     )
     return min(max(1.0, *estimates), _MOST_GAIN)
+
+
+def summation_error(pair: Pair, sources: Sources) -> float:
+    """What a plain float32 loop loses over the longest sum that this code can have made."""
+    operands = [ruling.entry for ruling in sources.scope.rulings[-1:] if ruling.entry.size]
+    if not (operands and pair.reference.size):
+        return 0.0
+    terms = max([operands[0].size // pair.reference.entry.size, *operands[0].shape[-1:]])
+    if any(len(weight.entry.shape) > 1 for weight in sources.weights):
+        return 0.3 * math.sqrt(terms) * FLOAT32_EPS
+    # Terms of one sign, as in a mean or a softmax, are all rounded the same way.
+    return (0.3 * math.sqrt(terms) + 0.03 * terms) * FLOAT32_EPS
 
 
 def _few_sums(measured: Measurement, operands: Sequence[Ruling]) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
@@ -57,12 +58,13 @@ class Flow:
         # A module may keep tensors from its earlier calls, as attention does in a cache.
         self._remembered: dict[ModuleKey, Noise] = defaultdict(Noise)
         self._reached = -1
+        self._weights_of = cache(self._find_weights)
 
     def sources_of(self, pair: Pair) -> Sources:
         entry = pair.reference.entry
         scope = self.scope_of(pair)
-        weights = self._weights_of(scope.call)
-        noise, difference = scope.noise | _pooled(weights), scope.difference
+        weights, their_noise = self._weights_of(scope.call)
+        noise, difference = scope.noise | their_noise, scope.difference
         if scope.call is not None:
             noise |= self._remembered[module_key(scope.call)]
             if entry.role is Role.OUTPUT and self._has_hidden_inputs(pair):
@@ -90,6 +92,7 @@ class Flow:
         if belongs_to_weight(entry):
             if entry.stage is Stage.PARAMETERS:
                 self._weights[entry.step, self._side.user_of(weight_key(entry))].append(continued)
+                self._weights_of.cache_clear()
             return
         if entry.stage in _BACKWARD or entry.role is Role.STRESS:
             return
@@ -114,16 +117,17 @@ class Flow:
                 return self._scopes.setdefault(ancestor.id, Scope(ancestor))
         return self._outside
 
-    def _weights_of(self, call: Call | None) -> list[Ruling]:
+    def _find_weights(self, call: Call | None) -> tuple[list[Ruling], Noise]:
         """Those of a call's module, and of the modules inside it that were not compared."""
         if call is None:
-            return []
+            return [], Noise()
         calls = [call]
         for inner in calls:
             children = self._side.children.get(inner.id, ())
             calls += [child for child in children if child.id not in self._compared_calls]
         modules = dict.fromkeys(map(module_key, calls))
-        return [ruling for key in modules for ruling in self._weights.get((call.step, key), ())]
+        weights = [r for key in modules for r in self._weights.get((call.step, key), ())]
+        return weights, _pooled(weights)
 
     def _has_hidden_inputs(self, pair: Pair) -> bool:
         inputs = [

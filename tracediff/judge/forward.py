@@ -9,7 +9,7 @@ from tracediff.judge.model import Assessment, Check
 from tracediff.judge.module_settings import eps_check
 from tracediff.judge.noise import Noise, after_many_calls, after_one_call, checks_within
 from tracediff.judge.plain import is_discrete
-from tracediff.judge.precision import stored_eps
+from tracediff.judge.precision import FLOAT32_EPS, stored_eps
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -53,6 +53,8 @@ class ForwardRule:
         if strain > _NEAR_THE_LIMIT and not sources.difference:
             magnified = allowed * conditioning.gain(pair, measured, sources)
             allowed |= magnified if measured.elements < _FEW else magnified & _MOST_MAGNIFIED
+            if eps == FLOAT32_EPS:
+                allowed |= Noise(4, 8, 4) * conditioning.summation_error(pair, sources)
         if sources.is_remote:
             allowed |= after_many_calls(eps)
         baseline = self._history.baseline

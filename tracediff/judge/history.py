@@ -36,6 +36,8 @@ class History:
         self.has_excuses = False
         self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)
         self._by_weight: dict[object, list[Ruling]] = defaultdict(list)
+        outputs = (pair for pair in measured if pair.reference.entry.role is Role.OUTPUT)
+        self.outputs_by_call = grouped(outputs, lambda pair: pair.reference.entry.call)
         self._by_module = grouped(measured, _module_moment)
 
     def add(self, made: Ruling, ruling: Ruling) -> None:

@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tracediff.align.model import Pair
 from tracediff.align.side import grouped
+from tracediff.config.tolerances import Tolerance
+from tracediff.judge.fills import without_fills
+from tracediff.judge.plain import closeness_for
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Closeness, Measurement
 from tracediff.measure.view import View
@@ -14,7 +17,18 @@ from tracediff.progress import progress
 _MOST_THREADS = 8
 
 
-def measure_all(pairs: Mapping[Pair, Closeness]) -> dict[Pair, Measurement]:
+def measure_in_order(pairs: Mapping[Pair, Tolerance]) -> dict[Pair, tuple[Measurement, Tolerance]]:
+    """Where no tolerance is given, a pair with fills is replaced by one that masks them."""
+    measured = _measure_all({pair: closeness_for(given, pair) for pair, given in pairs.items()})
+    final = {
+        pair if given.is_explicit else without_fills(pair, measured[pair]): given
+        for pair, given in pairs.items()
+    }
+    measured |= _measure_all({pair: Closeness() for pair in final if pair not in measured})
+    return {pair: (measured[pair], given) for pair, given in final.items()}
+
+
+def _measure_all(pairs: Mapping[Pair, Closeness]) -> dict[Pair, Measurement]:
     repeats = list(grouped(pairs, lambda pair: (_content(pair), pairs[pair])).values())
     measured: dict[Pair, Measurement] = {}
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

@@ -67,12 +67,8 @@ def _is_monotonic(pair: Pair) -> bool:
 
 def _first_results(weight: Pair, history: History) -> Iterator[Pair]:
     """The outputs of the innermost compared call around each use of a weight."""
-    side, entry = history.reference, weight.reference.entry
-    outputs = [pair for pair in history.measured if pair.reference.entry.role is Role.OUTPUT]
-    compared = {pair.reference.entry.call for pair in outputs}
+    side, entry, outputs = history.reference, weight.reference.entry, history.outputs_by_call
     user = side.user_of(weight_key(entry))
     uses = [call for call in side.calls_of[user] if call.step == entry.step] if user else []
-    nearest = {
-        next((c.id for c in side.trace.lineage(u.id) if c.id in compared), None) for u in uses
-    }
-    return (pair for pair in outputs if pair.reference.entry.call in nearest)
+    nearest = {next((c.id for c in side.trace.lineage(u.id) if c.id in outputs), -1) for u in uses}
+    return (pair for call in nearest for pair in outputs.get(call, ()))

@@ -10,15 +10,12 @@ from tracediff.judge.baseline import Baseline
 from tracediff.judge.blame import Blame
 from tracediff.judge.coverage import gaps
 from tracediff.judge.effective_updates import with_effective_updates
-from tracediff.judge.fills import without_fills
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
-from tracediff.judge.measuring import measure_all
+from tracediff.judge.measuring import measure_in_order
 from tracediff.judge.model import Fault, Judgement, Status
 from tracediff.judge.order import in_order_of_cause
-from tracediff.judge.plain import closeness_for
 from tracediff.judge.rulings import Bench
-from tracediff.measure.measurement import Closeness
 from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
@@ -42,18 +39,15 @@ def judge(
     alone = [item for item in alignment.unpaired if is_selected(item.entry)]
     unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
 
-    measured = measure_all({pair: closeness_for(tolerances[pair], pair) for pair in pairs})
-    inferred = (pair for pair in pairs if not tolerances[pair].is_explicit)
-    trimmed = {pair: without_fills(pair, measured[pair]) for pair in inferred}
-    pairs = [trimmed.get(pair, pair) for pair in pairs]
-    tolerances |= {new: tolerances[old] for old, new in trimmed.items()}
-    measured |= measure_all({pair: Closeness() for pair in pairs if pair not in measured})
-    history = History(alignment, reference, {pair: measured[pair] for pair in pairs}, baseline)
+    evidence = measure_in_order({pair: tolerances[pair] for pair in pairs})
+    history = History(
+        alignment, reference, {pair: m for pair, (m, _) in evidence.items()}, baseline
+    )
     flow = Flow(history)
     bench, blame = Bench(history, flow), Blame(history, flow)
     faults: dict[tuple[Stage, str], Fault] = {}
-    for pair in pairs:
-        ruling = bench.rule_on(pair, tolerances[pair])
+    for pair, (_, tolerance) in evidence.items():
+        ruling = bench.rule_on(pair, tolerance)
         if ruling.status is Status.FAIL or (ruling.status is Status.INCONCLUSIVE and ruling.reason):
             fault = blame.fault(ruling)
             faults.setdefault((ruling.entry.stage, fault.reference), fault)

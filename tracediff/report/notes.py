@@ -22,6 +22,9 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     for reason, items in grouped(ours, lambda item: item.reason).items():
         names = dict.fromkeys(item.entry.name for item in items)
         yield f"left {listed(names, 2)} unpaired: {reason}"
+    ambiguous = (item for item in judgement.unpaired if item.reason.startswith("ambiguous"))
+    if first := next(ambiguous, None):
+        yield f"{first.entry.name} is {first.reason}; pair it in the config"
     yield from (str(parting) for parting in alignment.partings if parting.is_near_tie)
     if is_upcast(alignment.candidate) and judgement.faults:
         yield "this is wrong logic: the candidate was run in float32, and still differs"
