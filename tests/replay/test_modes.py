@@ -38,6 +38,7 @@ def blamed(reference, candidate):
 def test_the_model_gets_the_references_inputs(reference, tmp_path, given, isolate):
     path = replayed(reference, port(given=given), tmp_path / "t", isolate=isolate)
     assert tracediff.compare(reference, path).passed
+    assert "the program's own tokens differed" in tracediff.open(path).notes[0]
 
 
 def test_weights(reference, tmp_path):

@@ -108,7 +108,7 @@ class GradientRule:
         usual = self._step_noise(pair.reference.entry.step).usual_size
         # Where rounding is coarse, a wider allowance would cover real gradients.
         nearby = max(self._history.module_size(pair), usual / 30 if noise > _COARSE else 4 * usual)
-        return min(16 * noise, 0.1) * nearby + underflow(pair)
+        return min(16 * max(noise, 4 * FLOAT32_EPS), 0.1) * nearby + underflow(pair)
 
     def _find_step_noise(self, step: int) -> _StepNoise:
         history = self._history

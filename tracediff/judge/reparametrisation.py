@@ -21,6 +21,8 @@ _SAMPLE = 4096
 def excuse(pair: Pair, measured: Measurement, history: History) -> str:
     if not pair.is_measurable or measured.typical_row < _LEAST or measured.unequal_non_finite:
         return ""
+    if pair.candidate.entry.fed:
+        return ""  # What agrees was computed from the reference's weight.
     results = list(_first_results(pair, history))
     agree = (
         result.is_measurable

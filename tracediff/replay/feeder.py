@@ -13,6 +13,7 @@ from tracediff.replay.feeds import Feed
 from tracediff.replay.inputs import Key, key_of
 from tracediff.replay.plan import Plan
 from tracediff.replay.stress import stressed
+from tracediff.text import listed
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.stages import Stage
@@ -21,7 +22,8 @@ _FULL = "float32"
 
 
 class PlannedFeeder(Feeder):
-    def __init__(self, plan: Plan, session: Session) -> None:
+    def __init__(self, plan: Plan, other_inputs: Sequence[str], session: Session) -> None:
+        self._other_inputs = other_inputs
         self._plan = plan
         self._mode = plan.mode
         self._session = session
@@ -74,6 +76,9 @@ class PlannedFeeder(Feeder):
     def finish(self) -> None:
         facts = asdict(self._mode) | {"results": self._plan.result_dtypes}
         self._session.tape.writer.add_environment({"replay": facts})
+        if self._other_inputs:
+            names = listed(self._other_inputs)
+            self._session.note(f"the program's own {names} differed; the replay replaced that")
         for note in self._plan.why_not_isolated(self._fed) if self._mode.isolate else ():
             self._session.note(note)
 

@@ -27,6 +27,7 @@ class Pass:
     config: Path | None = None
     rehearsal: Path | None = None
     """The earlier run whose pairing this one is fed by."""
+    other_inputs: tuple[str, ...] = ()
 
     def plan(self) -> Plan:
         assert self.rehearsal is not None
@@ -40,7 +41,9 @@ class Pass:
             full_steps=tuple(range(step, step + 1) for step in steps),
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
             no_dropout=any(note.startswith("dropout was turned off") for note in trace.notes),
-            feeder=partial(PlannedFeeder, self.plan()) if self.rehearsal else None,
+            feeder=partial(PlannedFeeder, self.plan(), self.other_inputs)
+            if self.rehearsal
+            else None,
         )
 
 
@@ -50,8 +53,10 @@ def replay(final: Pass, rehearse: Callable[[Pass], None], perform: Callable[[Pas
         first, second = Path(folder, "first"), Path(folder, "second")
         rehearse(replace(final, output=first))
         final = replace(final, rehearsal=first)
+        plan = final.plan()
+        final = replace(final, other_inputs=plan.other_inputs)
         # Activations pair by their values too, so those must come from the same inputs.
-        if (mode.isolate or mode.upcast) and not final.plan().was_given_the_same:
+        if (mode.isolate or mode.upcast) and not plan.was_given_the_same:
             rehearse(replace(final, output=second, mode=Mode(weights=mode.weights)))
             final = replace(final, rehearsal=second)
         perform(final)

@@ -46,8 +46,15 @@ class Plan:
         """Whether the rehearsal already had the inputs, and weights, that it is to be given."""
         if self.mode.weights and self._unlike:
             return False
-        inputs = (pair for pair in self.alignment.pairs if pair.candidate.entry.stage == "inputs")
-        return all(map(self._are_alike, inputs)) and not self.alignment.partings
+        return not (self.other_inputs or self.alignment.partings)
+
+    @property
+    def other_inputs(self) -> tuple[str, ...]:
+        """The names of the rehearsal's inputs that were not the reference's."""
+        inputs = (p for p in self.alignment.pairs if p.candidate.entry.stage is Stage.INPUTS)
+        return tuple(
+            dict.fromkeys(p.candidate.entry.name for p in inputs if not self._are_alike(p))
+        )
 
     def given(self, key: Key) -> Feed | None:
         """What takes the place of one of the model's inputs or weights before it is recorded."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tracediff.align.side import grouped
 from tracediff.judge.model import Judgement, Status
-from tracediff.judge.precision import declared_eps, is_upcast
+from tracediff.judge.precision import declared_eps, is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
@@ -26,10 +26,7 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     if first := next(ambiguous, None):
         yield f"{first.entry.name} is {first.reason}; pair it in the config"
     yield from (str(parting) for parting in alignment.partings if parting.is_near_tie)
-    if is_upcast(alignment.candidate) and judgement.faults:
-        yield "this is wrong logic: the candidate was run in float32, and still differs"
-    elif is_upcast(alignment.candidate):
-        yield "the logic agrees in float32; what differs without --upcast is too little precision"
+    yield from _logic_or_precision(judgement)
     yield from _lone_results(judgement)
     yield from _masking(judgement)
     yield from _dropout_settings(judgement)
@@ -40,6 +37,18 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
         if declared_eps(trace):
             yield f"{side}: its accelerator was set to round float32 products, which is allowed for"
         yield from (f"{side}: {note}" for note in trace.notes)
+
+
+def _logic_or_precision(judgement: Judgement) -> Iterator[str]:
+    if not is_upcast(judgement.alignment.candidate):
+        return
+    forward = (r for r in judgement.rulings if r.entry.stage is Stage.ACTIVATIONS)
+    if halves := [ruling.entry.name for ruling in forward if is_low(stored_eps(ruling.pair))]:
+        yield f"in spite of --upcast, one side has half precision in {listed(halves, 2)}"
+    elif judgement.faults:
+        yield "this is wrong logic: the candidate was run in float32, and still differs"
+    else:
+        yield "the logic agrees in float32; what differs without --upcast is too little precision"
 
 
 def _lone_results(judgement: Judgement) -> Iterator[str]:
