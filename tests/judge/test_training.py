@@ -63,3 +63,22 @@ def test_a_draw_on_one_side_only_points_to_the_mode(tmp_path):
     text = str(tracediff.compare(tmp_path / "a", tmp_path / "b"))
     assert "only the candidate draws: was it left in training mode?" in text
     assert "--no-dropout" not in text
+
+
+@pytest.mark.parametrize(("rate", "passes"), [(1e-2, True), (3e-2, False)])
+def test_an_update_that_widens_the_weights_is_still_judged_as_an_update(tmp_path, rate, passes):
+    class Widening(torch.optim.Adam):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                gradient, weight.grad = weight.grad, None
+                weight.data = weight.data.float()
+                weight.grad_dtype, weight.grad = None, gradient.float()
+            super().step()
+
+    for name, dtype, lr in (("a", torch.float32, 1e-2), ("b", torch.bfloat16, rate)):
+        torch.manual_seed(0)
+        model = nn.Linear(16, 16).to(dtype)
+        with tracediff.record(tmp_path / name):
+            model(X.to(dtype)).square().mean().backward()
+            Widening(model.parameters(), lr).step()
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").passed is passes

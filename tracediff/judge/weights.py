@@ -34,9 +34,13 @@ class WeightRule:
         earlier = self._history.of_weight(pair, Stage.PARAMETERS, Stage.UPDATES)
         if same := next((r for r in reversed(earlier) if _same_bits(r.pair, pair)), None):
             return _as_before(same)
-        values = [r for r in earlier if _same_form(r.pair, pair)]
         # After a recorded update, the next step's value is still judged from before that update.
-        before = next((r for r in reversed(values) if r.entry.stage is Stage.PARAMETERS), None)
+        values = [
+            r for r in earlier if r.entry.stage is Stage.PARAMETERS and _same_shape(r.pair, pair)
+        ]
+        before = max(
+            reversed(values), key=lambda r: (r.entry.step, _same_types(r.pair, pair)), default=None
+        )
         if before is not None and entry.step - before.entry.step <= 1:
             return self._moved(before, pair, measured)
         if entry.step or entry.stage is Stage.UPDATES:
@@ -128,6 +132,6 @@ def _same_shape(a: Pair, b: Pair) -> bool:
     return a.is_measurable and b.is_measurable and a.reference.shape == b.reference.shape
 
 
-def _same_form(a: Pair, b: Pair) -> bool:
-    sides = zip(a.entries, b.entries, strict=True)
-    return _same_shape(a, b) and all(x.dtype == y.dtype for x, y in sides)
+def _same_types(a: Pair, b: Pair) -> bool:
+    """A step may hold both a master copy and a rounded one."""
+    return all(x.dtype == y.dtype for x, y in zip(a.entries, b.entries, strict=True))
