@@ -55,6 +55,7 @@ def _others() -> Iterator[tuple[Subject, Sequence[str]]]:
         # T5 is known to overflow in float16, and convolutions in it are very slow on a CPU.
         is_text = model in ("gpt2-124m", "distilbert", "bert")
         yield subjects.in_lower_precision(model), ALL if is_text else _NO_FLOAT16
+    yield subjects.resnet_with_average_pool(), ALL
     yield minilm(), ALL
     yield minilm("jit", jit=True, sentences=encoder.SENTENCES[::-1]), ALL
     yield minilm("junk-at-padding", model=with_junk_at_padding()), ALL
@@ -69,6 +70,7 @@ def _training() -> Iterator[tuple[Subject, Sequence[str]]]:
     for framework in ("mlx", "flax"):
         yield script(framework), _NO_FLOAT16
         yield script(framework, "long", seed=1, steps=150, both=(_FAST, _FAST)), _NO_FLOAT16
+    yield subjects.checkpointed_dropout(), FLOAT32
     yield script("torch", "autocast", seed=2), ["bfloat16", "float16"]
     yield script("mlx", "clipped", seed=3, both=_CLIPPED), _NO_FLOAT16
     yield script("mlx", "relu", seed=4, both=_RELU), _NO_FLOAT16

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from benchmarks.faults.model import FLOAT32, Case, Fault, planted
+from benchmarks.faults.model import FLOAT32, Case, Fault, Plant, planted
 from benchmarks.faults.plants import around, code, together, value
 from benchmarks.faults.subjects import decoder
 
@@ -20,6 +20,16 @@ def cases() -> Iterator[Case]:
     yield from planted(decoder("phi3"), _phi3())
     yield from planted(decoder("mamba"), _mamba())
     yield from found_in_the_wild()
+    wide = together(*(window_of(6, layer) for layer in (0, 2)))
+    fault = Fault("window-one-too-wide", wide, "activations", "model.layers.0.self_attn", ["mask"])
+    yield from planted(decoder("gemma2", "window", sliding_window=5), [fault])
+
+
+def window_of(width: int, layer: int) -> Plant:
+    line = "B, L, D = x.shape"
+    return code(
+        f"model.layers.{layer}.self_attn", line, f"{line}; mask = mx.triu(mask, {1 - width})"
+    )
 
 
 def found_in_the_wild() -> Iterator[Case]:

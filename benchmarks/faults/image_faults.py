@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
+from mlx import nn
 
 from benchmarks.faults.model import Case, Fault, Plant, planted
 from benchmarks.faults.plants import around, code, value
-from benchmarks.faults.subjects import resnet_in_linen, resnet_in_mlx
+from benchmarks.faults.subjects import resnet_in_linen, resnet_in_mlx, resnet_with_average_pool
 from benchmarks.ports import resnet_linen
 from benchmarks.ports.port import edited
 
@@ -18,6 +19,11 @@ def cases() -> Iterator[Case]:
     block, strided = f"{_STAGES}.0.layers.1", f"{_STAGES}.1.layers.0"
     conv, norm = f"{block}.layer.0.convolution", f"{block}.layer.0.normalization"
     root = "ResNetForImageClassification"
+    counts_padding = value("pool", lambda _: nn.AvgPool2d(3, 2, 1))
+    fault = Fault(
+        "padding-counted", counts_padding, "activations", "resnet.embedder.pooler", ["padding"]
+    )
+    yield from planted(resnet_with_average_pool(), [fault])
     yield from planted(
         resnet_in_mlx(),
         [

@@ -8,9 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import mlx.core
+import mlx.nn
 import torch
 
 from benchmarks.faults.model import Plant, Subject
+from benchmarks.faults.plants import around, text, together, value
 from benchmarks.ports import (
     decoders,
     encoder,
@@ -26,6 +29,10 @@ _PRETRAINED = {
     "distilgpt2": "distilbert/distilgpt2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
+_DROPPED = """    def dropped(self, x):
+        return functional.dropout(self.mlp(self.norm2(x)), 0.2)
+
+    def forward(self, x):"""
 
 
 def decoder(
@@ -91,6 +98,34 @@ def resnet_in_mlx(variant: str = "", *, seed: int = 0, size: int = 64) -> Subjec
     pixels = resnet.images(seed, size=size)
     candidate = _in_place(lambda dtype: resnet_mlx.in_mlx(pixels, dtype, seed))
     return Subject("resnet-mlx", variant, lambda: resnet.in_torch(pixels, seed=seed), candidate)
+
+
+def resnet_with_average_pool() -> Subject:
+    """Both sides pool by the mean of the real cells, which MLX has no layer for."""
+    plain = resnet_in_mlx()
+
+    def reference() -> Port:
+        port = plain.reference()
+        port.model.resnet.embedder.pooler = torch.nn.AvgPool2d(3, 2, 1, count_include_pad=False)
+        return port
+
+    def candidate(dtype: str, plant: Plant) -> Port:
+        pool = value("pool", lambda _: mlx.nn.AvgPool2d(3, 2, 1))
+        real_cells = around("pool", lambda mean, _, x: mean(x) / mean(mlx.core.ones_like(x)))
+        return plain.candidate(dtype, together(pool, real_cells, plant))
+
+    return Subject("resnet-mlx", "average-pool", reference, candidate)
+
+
+def checkpointed_dropout() -> Subject:
+    """The PyTorch example with the same dropout draws on both sides, and checkpointed blocks."""
+    edit = text(
+        *("x + self.mlp(self.norm2(x))", "x + checkpoint(self.dropped, x, use_reentrant=False)"),
+        *("    def forward(self, x):", _DROPPED),
+        *("import task", "import task\nfrom torch.utils.checkpoint import checkpoint"),
+        *("for tokens, targets", "torch.manual_seed(0)\nfor tokens, targets"),
+    )
+    return script("torch", "checkpointed", both=(edit, edit))
 
 
 def resnet_in_linen(variant: str = "", *, seed: int = 0, size: int = 64) -> Subject:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from benchmarks.faults.model import Case, Fault, planted
+from benchmarks.faults.model import FLOAT32, Case, Fault, planted
 from benchmarks.faults.plants import code, text, value
-from benchmarks.faults.subjects import resnet_training, script
+from benchmarks.faults.subjects import checkpointed_dropout, resnet_training, script
 
 _NO_FLOAT16 = ("float32", "bfloat16")
 """Adam's eps is zero in float16, so only PyTorch's autocast trains in it."""
@@ -30,6 +30,9 @@ _MLX_LOSS = 'return nn.losses.cross_entropy(model(inputs), targets, reduction="m
 
 
 def cases() -> Iterator[Case]:
+    redraws = text("use_reentrant=False", "use_reentrant=False, preserve_rng_state=False")
+    fault = Fault("recompute-draws-anew", redraws, "gradients", "blocks.1.*", [], FLOAT32)
+    yield from planted(checkpointed_dropout(), [fault])
     yield from planted(
         script("mlx"),
         [
