@@ -46,14 +46,14 @@ def _assert_close(judgement: Judgement) -> bool:
 
 
 def _polygraphy(judgement: Judgement) -> bool:
-    from polygraphy.comparator import CompareFunc, IterationResult
+    from polygraphy.comparator import IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
 
     G_LOGGER.colors = False
     arrays = list(_arrays(judgement))
     results = [IterationResult({str(n): x[side] for n, x in enumerate(arrays)}) for side in (1, 0)]
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
-        return all(map(bool, CompareFunc.simple()(*results).values()))
+        return all(map(bool, SimpleCompareFunc()(*results).values()))
 
 
 RIVALS: Mapping[str, Callable[[Judgement], bool]] = {
