@@ -13,10 +13,10 @@ FLOAT32 = ("float32",)
 HALF = ("bfloat16", "float16")
 ALL = (*FLOAT32, *HALF)
 
-HELD_OUT_MODELS = frozenset(
-    {"gemma2", "phi3", "gpt_neox", "mamba", "resnet-linen", "train-flax"}
-    | {"flan-t5", "bert", "whisper", "wav2vec2"}
-)
+HELD_OUT_MODELS = {
+    *("gemma2", "phi3", "gpt_neox", "mamba", "resnet-linen", "train-flax"),
+    *("flan-t5", "bert", "whisper", "wav2vec2"),
+}
 """No constant of the judge was chosen with these models in sight, nor with held-out faults."""
 
 
