@@ -29,5 +29,5 @@ benchmarks: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,mlx,jax,hf,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,mlx,jax,hf,remote,dask,dev]'
 	touch $@

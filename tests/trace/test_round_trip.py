@@ -154,7 +154,7 @@ def test_every_field_survives(tmp_path):
     call = writer.add_call(**call_fields)
     fields = {"stage": Stage.LOGITS, "step": 2, "role": Role.OUTPUT, "root": "Net", "path": "fc"}
     fields |= {"slot": "0", "occurrence": 1, "call": call.id, "origin": 0}
-    fields |= {"cached": True, "after_draw": True, "placement": {"a": 0}, "packing": {"b": 1}}
+    fields |= {"cached": True, "after_draw": True, "placement": {"a": 0}}
     add(writer, "first", np.zeros(1))
     add(writer, "fc:output", np.ones(2), **fields)
     run = OptimizerRun(step=2, type="SGD", settings={"lr": 0.1}, parameters=["fc.weight"])

@@ -1,10 +1,13 @@
 """Element types by name, and tensors as raw bits that need no library beyond NumPy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
 from numpy.typing import NDArray
+
+from tracediff.trace.quantized.formats import FORMATS
 
 Array = NDArray[Any]
 Kind = Literal["bool", "integer", "float", "complex", "opaque"]
@@ -55,6 +58,7 @@ _KNOWN = {
         _float("float6_e2m3fn", "uint8", 3, -3),
         _float("float6_e3m2fn", "uint8", 2, -4),
         _float("float4_e2m1fn", "uint8", 1, -1),
+        *(_float(name, "float32", 23, -149) for name in FORMATS),  # They are read decoded.
     )
 }
 OPAQUE_ITEM_SIZES = (1, 2, 4, 8)
@@ -72,6 +76,8 @@ class HostTensor:
 
     bits: Array
     dtype: str
+    packing: Mapping[str, Any] | None = None
+    """For the bytes of a quantised tensor, how they decode."""
 
     @classmethod
     def of(cls, array: Array) -> "HostTensor":
@@ -91,7 +97,7 @@ class HostTensor:
 
 def as_values(bits: Array, dtype: str) -> Array:
     """View stored bits as their true type."""
-    if dtype_named(dtype).stored_as in (dtype, None):
+    if dtype_named(dtype).stored_as in (dtype, "float32", None):
         return bits
     import ml_dtypes  # Slow to import, and not needed for float32 traces.
 

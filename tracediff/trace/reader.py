@@ -16,6 +16,7 @@ from tracediff.trace.journal import (
     read_journal,
 )
 from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
+from tracediff.trace.quantized.decoding import as_decoded
 from tracediff.trace.stages import Stage
 
 _IDS_PER_RANK = 1 << 40
@@ -156,7 +157,7 @@ class _Part:
                 raise ValueError(f"the data of {name!r} is said to lie outside the trace")
             data = Chunk(self.folder, key, name, known["dtype"], shape, known["checksum"])
         known |= {"shape": shape, "stage": Stage(known["stage"]), "role": Role(known["role"])}
-        return Entry(rank=self.rank, data=data, **known)
+        return as_decoded(Entry(rank=self.rank, data=data, **known))
 
     def _check_call(self, call: int | None) -> None:
         if call is not None and call not in self.calls:

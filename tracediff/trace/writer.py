@@ -51,6 +51,7 @@ class TraceWriter:
             self._users[digest] += 1
             stored = {"chunk": self._chunks[digest]}
             about |= {"dtype": tensor.dtype, "shape": bits.shape, "checksum": digest}
+            about.setdefault("packing", tensor.packing)
         entry = Entry(id=self.entry_count, **about)
         self._journal.append("entry", _without_defaults(entry) | stored)
         self.entry_count += 1

@@ -1,0 +1,1 @@
+"""Traces that are kept: archives, sketches and the pytest plugin."""

@@ -1,0 +1,43 @@
+"""Codes narrower than a byte, packed from the lowest bit up."""
+
+import math
+
+import numpy as np
+
+from tracediff.trace.dtypes import Array
+
+
+def unpacked(stream: Array, bits: int, start: int, stop: int) -> Array:
+    """Codes `start` to `stop` of a stream of bytes, one in each uint8."""
+    if bits == 8:
+        return stream[start:stop]
+    width, count = _group(bits)
+    first, last = start // count, -(-stop // count)
+    groups = _in_rows(stream[first * width : last * width], width)
+    words = np.zeros(len(groups), f"u{1 if width == 1 else 8}")
+    for byte in range(width):
+        words |= groups[:, byte].astype(words.dtype) << (8 * byte)
+    codes = np.empty((len(groups), count), np.uint8)
+    for place in range(count):
+        codes[:, place] = (words >> (bits * place)) & ((1 << bits) - 1)
+    return codes.reshape(-1)[start - first * count : stop - first * count]
+
+
+def packed(codes: Array, bits: int) -> Array:
+    """The stream of bytes that holds these codes, in C order."""
+    flat = np.ascontiguousarray(codes).reshape(-1).view(np.uint8)
+    if bits == 8:
+        return flat
+    planes = np.unpackbits(flat[:, None], axis=1, count=bits, bitorder="little")
+    return np.packbits(planes, bitorder="little")
+
+
+def _group(bits: int) -> tuple[int, int]:
+    """The fewest whole bytes that hold whole codes, and how many codes that is."""
+    common = math.lcm(bits, 8)
+    return common // 8, common // bits
+
+
+def _in_rows(stream: Array, width: int) -> Array:
+    missing = -stream.size % width
+    return (np.pad(stream, (0, missing)) if missing else stream).reshape(-1, width)
