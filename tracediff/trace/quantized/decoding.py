@@ -61,10 +61,9 @@ class Packed:
 
         def decode(rows: range, codes: Array) -> Array:
             scale, offset = (_spread(grid, packing, rows) for grid in (scales, offsets))
-            is_biased = packing.format.offset == "biases"
-            values: Array = table[codes]
-            values = values * scale + offset if is_biased else (values - offset) * scale
-            return values
+            if packing.format.offset == "biases":
+                return np.asarray(table[codes] * scale + offset)
+            return np.asarray((table[codes] - offset) * scale)
 
         with np.errstate(all="ignore"):
             return self._filled(np.float32, decode)
