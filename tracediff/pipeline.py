@@ -1,80 +1,116 @@
 """Strings the steps of a comparison together: open, verify, align, judge, report."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import combinations
 from pathlib import Path
 
 from tracediff.align.aligner import align
 from tracediff.align.model import Alignment
 from tracediff.config.settings import Config, load_config
+from tracediff.errors import TracediffError
 from tracediff.judge.baseline import Baseline
 from tracediff.judge.model import Judgement
 from tracediff.judge.verdict import judge
+from tracediff.peers import judge_peers
 from tracediff.progress import progress
+from tracediff.report.findings import Findings
 from tracediff.report.report import Report
+from tracediff.report.result import Result
 from tracediff.trace.model import Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
 
 PathLike = str | os.PathLike[str]
+Source = PathLike | Trace
 
 
 def compare(
-    reference: PathLike | Trace,
-    candidate: PathLike | Trace,
-    *,
+    reference: Source,
+    *candidates: Source,
     config: PathLike | None = None,
     tol: Iterable[str] = (),
     stages: Iterable[str] = (),
     strict: bool | None = None,
-    baseline: PathLike | Trace | None = None,
+    baseline: Source | None = None,
 ) -> Report:
-    """Compare two traces. The arguments mean what the options of `tracediff compare` mean."""
-    return Report(judged(reference, candidate, config, tol, stages, strict, baseline))
+    """Compare traces. The arguments mean what the options of `tracediff compare` mean."""
+    return Report(result_of(reference, candidates, config, tol, stages, strict, baseline))
 
 
 def assert_close(
-    reference: PathLike | Trace,
-    candidate: PathLike | Trace,
-    *,
+    reference: Source,
+    *candidates: Source,
     config: PathLike | None = None,
     tol: Iterable[str] = (),
     stages: Iterable[str] = (),
     strict: bool | None = None,
-    baseline: PathLike | Trace | None = None,
+    baseline: Source | None = None,
 ) -> None:
-    """Raise AssertionError, with the report as its text, unless the traces agree."""
+    """Raise AssertionError, with the report as its text, unless every candidate agrees."""
     __tracebackhide__ = True
-    report = Report(judged(reference, candidate, config, tol, stages, strict, baseline))
+    report = Report(result_of(reference, candidates, config, tol, stages, strict, baseline))
     if not report.passed:
         raise AssertionError(str(report))
 
 
-def judged(
-    reference: PathLike | Trace,
-    candidate: PathLike | Trace,
+def result_of(
+    reference: Source,
+    candidates: Sequence[Source],
     config: PathLike | None = None,
     tol: Iterable[str] = (),
     stages: Iterable[str] = (),
     strict: bool | None = None,
-    baseline: PathLike | Trace | None = None,
-) -> Judgement:
+    baseline: Source | None = None,
+) -> Result:
+    if not candidates:
+        raise TracediffError("there is nothing to compare. Give a candidate after the reference.")
     settings = load_config(None if config is None else Path(config), _several(tol), strict)
     selected = {Stage.parse(stage) for stage in _several(stages)}
-    calibration = Baseline()
-    if baseline is not None:
-        # It is the reference's own code, so the rules for the candidate's names do not apply.
-        plain = Config(stages=settings.stages, mask=settings.mask, strict=False)
-        calibration = Baseline.of(
-            judge(aligned(reference, baseline, plain), plain, selected, calibration)
-        )
-    return judge(aligned(reference, candidate, settings), settings, selected, calibration)
+    ours, *theirs = _opened([reference, *candidates, *([] if baseline is None else [baseline])])
+    noise = Baseline() if baseline is None else _calibrated(ours, theirs.pop(), settings, selected)
+    alignments = [align(ours, candidate, settings) for candidate in theirs]
+    return Result(
+        [Findings(judge(alignment, settings, selected, noise)) for alignment in alignments],
+        {
+            (i, j): Findings(judge_peers(one, other, settings, selected, noise))
+            for (i, one), (j, other) in combinations(enumerate(alignments, start=1), 2)
+        },
+    )
 
 
-def aligned(reference: PathLike | Trace, candidate: PathLike | Trace, config: Config) -> Alignment:
-    traces = [x if isinstance(x, Trace) else open_trace(x) for x in (reference, candidate)]
-    _verify(traces)
-    return align(traces[0], traces[1], config)
+def judged(
+    reference: Source,
+    candidate: Source,
+    config: PathLike | None = None,
+    tol: Iterable[str] = (),
+    stages: Iterable[str] = (),
+    strict: bool | None = None,
+    baseline: Source | None = None,
+) -> Judgement:
+    result = result_of(reference, [candidate], config, tol, stages, strict, baseline)
+    return result.comparisons[0].judgement
+
+
+def aligned(reference: Source, candidate: Source, config: Config) -> Alignment:
+    ours, theirs = _opened([reference, candidate])
+    return align(ours, theirs, config)
+
+
+def _calibrated(
+    reference: Trace, baseline: Trace, config: Config, stages: Collection[Stage]
+) -> Baseline:
+    # It is the reference's own code, so the rules for the candidate's names do not apply.
+    plain = Config(stages=config.stages, mask=config.mask, strict=False)
+    return Baseline.of(judge(align(reference, baseline, plain), plain, stages, Baseline()))
+
+
+def _opened(sources: Sequence[Source]) -> list[Trace]:
+    """Each trace is opened and checked once, however often it is named."""
+    keys = [source if isinstance(source, Trace) else os.fspath(source) for source in sources]
+    traces = {x: x if isinstance(x, Trace) else open_trace(x) for x in dict.fromkeys(keys)}
+    _verify(traces.values())
+    return [traces[key] for key in keys]
 
 
 def _verify(traces: Iterable[Trace]) -> None:

@@ -5,7 +5,15 @@ from collections.abc import Iterable
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a tensor's name cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def clipped(text: str, most: int) -> str:
+    """At most this many characters. Both ends of a long name tell something, so the middle goes."""
+    half = (most - 1) // 2
+    return text if len(text) <= most else f"{text[:half]}…{text[-half:]}"
 
 
 def counted(count: int, noun: str) -> str:

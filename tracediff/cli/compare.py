@@ -1,19 +1,19 @@
 """`tracediff compare`."""
 
-import json
 import sys
 from pathlib import Path
 
 import click
 
-from tracediff.cli.output import write_file
+from tracediff.cli.output import COULD_NOT_TELL, print_error, write_file
+from tracediff.errors import TracediffError
 
-_EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 2}
+_EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": COULD_NOT_TELL}
 
 
 @click.command()
-@click.argument("reference", type=Path)
-@click.argument("candidate", type=Path)
+@click.argument("reference")
+@click.argument("candidates", nargs=-1, required=True, metavar="CANDIDATE...")
 @click.option("--config", type=Path, metavar="FILE", help="Tolerances and pairing rules, in TOML.")
 @click.option("--tol", multiple=True, metavar="STAGE:KEY=VALUE,...", help="Give a tolerance.")
 @click.option("--stage", "stages", multiple=True, metavar="STAGE", help="Compare only this stage.")
@@ -22,29 +22,40 @@ _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 2}
     default=None,
     help="Fail if any tensor of the reference has no partner. [only those named by hand]",
 )
-@click.option("--baseline", type=Path, metavar="TRACE", help="The reference at another precision.")
-@click.option("--json", "json_file", type=Path, metavar="FILE", help="Write JSON; - for stdout.")
+@click.option("--baseline", metavar="TRACE", help="The reference at another precision.")
+@click.option("--json", type=Path, metavar="FILE", help="Write JSON.")
+@click.option("--markdown", type=Path, metavar="FILE", help="Write a pull-request comment.")
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
 def compare(
-    reference: Path,
-    candidate: Path,
+    reference: str,
+    candidates: tuple[str, ...],
     config: Path | None,
     tol: tuple[str, ...],
     stages: tuple[str, ...],
     strict: bool | None,
-    baseline: Path | None,
-    json_file: Path | None,
+    baseline: str | None,
     verbose: bool,
+    **formats: Path | None,
 ) -> None:
-    """Say whether CANDIDATE agrees with REFERENCE, and if not, where it starts to differ."""
-    from tracediff.pipeline import judged
-    from tracediff.report import layout, terminal
-    from tracediff.report.as_json import as_json
-    from tracediff.report.findings import Findings
+    """Say whether CANDIDATE agrees with REFERENCE, and if not, where it starts to differ.
 
-    findings = Findings(judged(reference, candidate, config, tol, stages, strict, baseline))
-    if json_file != Path("-"):
-        layout.show(terminal.lines(findings, verbose=verbose))
-    if json_file:
-        write_file(json_file, json.dumps(as_json(findings), indent=1, allow_nan=False) + "\n")
-    sys.exit(_EXIT_STATUS[findings.judgement.verdict])
+    Several candidates are also compared with each other, to find the odd one out.
+    A FILE may be - for stdout.
+    """
+    from tracediff.pipeline import result_of
+    from tracediff.report import files, layout, terminal
+
+    paths = {name: path for name, path in formats.items() if path}
+    files.check_destinations(paths, filter(None, (reference, *candidates, baseline)))
+    result = result_of(reference, candidates, config, tol, stages, strict, baseline)
+    status = _EXIT_STATUS[result.verdict]
+    # Standard output comes last, because its reader may stop early, as `head` does.
+    for name, path in sorted(paths.items(), key=lambda item: item[1] == files.STDOUT):
+        try:
+            write_file(path, files.rendered(name, result))
+        except TracediffError as error:
+            print_error(error)
+            status = COULD_NOT_TELL
+    if files.STDOUT not in paths.values():
+        layout.show(terminal.everything(result) if verbose else terminal.screenful(result))
+    sys.exit(status)

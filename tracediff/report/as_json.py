@@ -1,4 +1,4 @@
-"""The report as JSON data. `docs/comparing.md` lists the keys."""
+"""The report as JSON data. `report.schema.json` describes it."""
 
 import math
 from dataclasses import asdict
@@ -7,13 +7,36 @@ from typing import Any
 from tracediff.judge.model import Ruling, Status
 from tracediff.judge.outliers import elements_outside
 from tracediff.report.findings import Findings
+from tracediff.report.result import Result
+from tracediff.report.summary import headline
 
 SCHEMA = 1
 
 
-def as_json(findings: Findings) -> dict[str, Any]:
+def as_json(result: Result) -> dict[str, Any]:
+    return dict(_strict(_several(result) if result.peers else _comparison(result.worst)))
+
+
+def _several(result: Result) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "verdict": result.verdict,
+        "odd_one_out": result.odd_path,
+        "comparisons": list(map(_comparison, result.comparisons)),
+        "matrix": [
+            {
+                "traces": [result.paths[number] for number in pair],
+                "verdict": findings.verdict,
+                "summary": headline(findings),
+            }
+            for pair, findings in result.matrix.items()
+        ],
+    }
+
+
+def _comparison(findings: Findings) -> dict[str, Any]:
     judgement, first = findings.judgement, findings.first_divergence
-    document = {
+    return {
         "schema": SCHEMA,
         "verdict": judgement.verdict,
         "reference": judgement.alignment.reference.path,
@@ -47,7 +70,6 @@ def as_json(findings: Findings) -> dict[str, Any]:
             for item in judgement.unpaired
         ],
     }
-    return dict(_strict(document))
 
 
 def _tensor(ruling: Ruling) -> dict[str, Any]:

@@ -58,6 +58,10 @@ class Findings:
     judgement: Judgement = field(repr=False)
 
     @cached_property
+    def verdict(self) -> Verdict:
+        return self.judgement.verdict
+
+    @cached_property
     def divergences(self) -> Sequence[tuple[Fault, Divergence]]:
         faults = enumerate(self.judgement.faults)
         return [(fault, self._divergence(fault, n < _MOST_DIAGNOSED)) for n, fault in faults]

@@ -1,0 +1,51 @@
+"""What a report says about several candidates together."""
+
+from collections.abc import Iterator
+
+from tracediff.judge.model import Verdict
+from tracediff.report.pieces import Cell, Line, Lines, Rank, Summary, Table
+from tracediff.report.result import Result
+from tracediff.report.summary import headline
+
+
+def overview_of(result: Result) -> Summary:
+    pieces = _matrix(result), Lines("Pairs that differ", list(_disputes(result)))
+    return Summary(result.verdict, _headline(result), pieces)
+
+
+def _headline(result: Result) -> str:
+    count = len(result.comparisons)
+    if result.odd_one_out is not None:
+        role = "the reference, " if result.odd_one_out == 0 else ""
+        return f"the odd one out is {role}{result.odd_path}; the other {count} agree"
+    agreeing = sum(findings.verdict is Verdict.PASS for findings in result.comparisons)
+    if agreeing == count:
+        return f"all {count} candidates agree with the reference"
+    verb = "agrees" if agreeing == 1 else "agree"
+    return f"{agreeing} of {count} candidates {verb} with the reference; no single odd one out"
+
+
+def _matrix(result: Result) -> Table:
+    def cell(row: int, column: int) -> Cell:
+        if row == column:
+            return Cell("-")
+        verdict = result.matrix[min(row, column), max(row, column)].verdict
+        return Cell(verdict, verdict)
+
+    numbers = range(len(result.paths))
+    rows: list[list[Cell | str]] = [
+        [
+            str(row + 1),
+            Cell(path, Verdict.FAIL if row == result.odd_one_out else None),
+            *(cell(row, column) for column in numbers),
+        ]
+        for row, path in enumerate(result.paths)
+    ]
+    header = ["", "trace", *(str(number + 1) for number in numbers)]
+    return Table("Every pair", rows, Rank.LEAD, header=header, left=len(header))
+
+
+def _disputes(result: Result) -> Iterator[Line]:
+    for (one, other), findings in result.matrix.items():
+        if findings.verdict is not Verdict.PASS:
+            yield Line(f"{one + 1} and {other + 1}", headline(findings), findings.verdict)

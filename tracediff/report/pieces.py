@@ -1,0 +1,95 @@
+"""The pieces that reports are made of. Every format can show each of them.
+
+All their text is plain: each format escapes it in its own way.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Generic, Self, TypeVar
+
+from tracediff.judge.model import Verdict
+
+_Row = TypeVar("_Row")
+
+
+class Rank(Enum):
+    LEAD = auto()
+    """Always shown whole, under the headline."""
+    KEY = auto()
+    """Always shown whole."""
+    BRIEF = auto()
+    """Shown, with as many rows as there is room for."""
+    DETAIL = auto()
+    """Folded away, or left to `-v`."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    tone: Verdict | None = None
+    """The verdict whose colour it takes."""
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    text: str
+    tone: Verdict | None = None
+    is_code: bool = False
+    """Whether it is to be copied as it stands."""
+
+
+@dataclass(frozen=True)
+class _Piece(Generic[_Row]):
+    title: str
+    rows: Sequence[_Row]
+    rank: Rank = Rank.BRIEF
+    left_out: int = 0
+
+    def abridged(self, most: int) -> Self:
+        if self.rank in (Rank.LEAD, Rank.KEY) or len(self.rows) <= most + 1:
+            return self  # To say that one row is left out would take a row.
+        return replace(self, rows=self._chosen(most), left_out=len(self.rows) - most)
+
+    def _chosen(self, count: int) -> Sequence[_Row]:
+        return self.rows[:count]
+
+
+class Lines(_Piece[Line]):
+    """Labelled lines."""
+
+
+class Listing(_Piece[str]):
+    """Lines whose spacing matters."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(_Piece[Sequence[Cell | str]]):
+    header: Sequence[str]
+    left: int = 1
+    """How many columns are aligned left. The others hold figures."""
+    is_series: bool = False
+    """Whether the rows follow each other in time, so that the last matters as much as the first."""
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        return [[Cell(x) if isinstance(x, str) else x for x in row] for row in self.rows]
+
+    def _chosen(self, count: int) -> Sequence[Sequence[Cell | str]]:
+        if not self.is_series or count < 2:
+            return self.rows[:count]
+        return [self.rows[round(n * (len(self.rows) - 1) / (count - 1))] for n in range(count)]
+
+
+Piece = Lines | Listing | Table
+
+
+@dataclass(frozen=True)
+class Summary:
+    verdict: Verdict
+    headline: str
+    pieces: Sequence[Piece]
+
+    def ranked(self, *ranks: Rank) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.rank in ranks and piece.rows]

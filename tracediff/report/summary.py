@@ -1,0 +1,95 @@
+"""What a report says about one comparison. A piece added here appears in every format."""
+
+from collections.abc import Iterator
+
+from tracediff.align.model import Alignment
+from tracediff.judge.model import Fault, Ruling, Verdict
+from tracediff.report import tables
+from tracediff.report.findings import Divergence, Findings
+from tracediff.report.pieces import Line, Lines, Rank, Summary
+from tracediff.text import counted, listed
+from tracediff.trace.model import Role
+
+
+def summary_of(findings: Findings) -> Summary:
+    pieces = (
+        Lines("Finding", list(_lead(findings)), Rank.LEAD),
+        Lines("Other faults", list(_other_faults(findings))),
+        tables.stages(findings),
+        tables.drift(findings),
+        Lines("Notes", [Line("note", note) for note in findings.notes]),
+        tables.environments(findings),
+        tables.not_compared(findings),
+    )
+    return Summary(findings.verdict, headline(findings), pieces)
+
+
+def headline(findings: Findings) -> str:
+    if findings.divergences:
+        first = findings.divergences[0][1]
+        return f"first divergence in {first.reference}  ({first.stage}, step {first.step})"
+    if findings.judgement.gaps:
+        return findings.judgement.gaps[0].problem
+    pairs = counted(findings.coverage["paired"], "pair")
+    elements = counted(findings.coverage["elements"], "element")
+    return f"no difference in {pairs} of tensors ({elements})"
+
+
+def fault_lines(fault: Fault, divergence: Divergence, alignment: Alignment) -> Iterator[Line]:
+    if divergence.candidate != divergence.reference:
+        yield Line("candidate", fault.candidate, is_code=True)
+    if agreeing := [r for r in fault.agreeing if r.entry.role is not Role.INPUT] or fault.agreeing:
+        names = listed(dict.fromkeys(_short(r, fault, alignment) for r in agreeing[-4:]))
+        error = max(ruling.measurement.typical_row for ruling in agreeing[-4:])
+        yield Line("agree", f"{names}: error {error:.1e}", Verdict.PASS)
+    differs = f"{_short(fault.ruling, fault, alignment)}: {fault.ruling.check}"
+    yield Line("differs", differs, Verdict.FAIL)
+    for label, text in (
+        ("where", divergence.where),
+        ("likely", divergence.cause),
+        ("evidence", divergence.evidence),
+        ("source", divergence.source),
+    ):
+        if text:
+            yield Line(label, text, is_code=label == "source")
+
+
+def _lead(findings: Findings) -> Iterator[Line]:
+    judgement = findings.judgement
+    if findings.divergences:
+        yield from fault_lines(*findings.divergences[0], judgement.alignment)
+    elif findings.verdict is Verdict.PASS:
+        yield from _margins(findings)
+    for gap in judgement.gaps[0 if findings.divergences else 1 :]:
+        yield Line("also", gap.problem)
+    if command := findings.next_command:
+        yield Line("next", command, is_code=True)
+
+
+def _other_faults(findings: Findings) -> Iterator[Line]:
+    for fault, other in findings.divergences[1:]:
+        where = f"{other.reference} ({other.stage}, step {other.step})"
+        yield Line("also", f"{where}: {other.cause or fault.ruling.check}")
+
+
+def _margins(findings: Findings) -> Iterator[Line]:
+    if closest := findings.closest_call:
+        yield Line("closest", f"{closest.entry.label}: {closest.check}")
+    if sensitivity := findings.sensitivity:
+        usual, largest = f"{sensitivity.usual:.1e}", f"{sensitivity.largest:.1e}"
+        everywhere = "" if usual == largest else f", and of {largest} in any"
+        yield Line("catches", f"a relative error of {usual} in most tensors{everywhere}")
+    elif any(ruling.tolerance.is_explicit for ruling in findings.judgement.rulings):
+        yield Line("catches", "any error beyond the given tolerances")
+
+
+def _short(ruling: Ruling, fault: Fault, alignment: Alignment) -> str:
+    """A tensor's name as seen from the blamed module."""
+    entry = ruling.entry
+    if fault.calls is None:
+        is_its_own = ruling is fault.ruling or entry.role is Role.NAMED
+        return entry.label if is_its_own else entry.slot or entry.stage
+    module = fault.calls[0].path
+    if any(call.is_anonymous for call in alignment.reference.lineage(entry.call)):
+        entry, module = ruling.pair.candidate.entry, fault.calls[1].path
+    return entry.label.removeprefix(f"{module}.").removeprefix(f"{module}:").replace(":", " ")

@@ -1,0 +1,114 @@
+"""The tables about one comparison."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tracediff.align.side import grouped
+from tracediff.judge.model import Ruling, Status, Verdict
+from tracediff.report.findings import Findings
+from tracediff.report.pieces import Cell, Rank, Table
+from tracediff.text import listed
+
+_COLUMNS = {
+    Status.FAIL: "failed",
+    Status.INHERITED: "inherited",
+    Status.EXCUSED: "excused",
+    Status.INCONCLUSIVE: "inconclusive",
+}
+_TONES = {
+    Status.PASS: Verdict.PASS,
+    Status.FAIL: Verdict.FAIL,
+    Status.INCONCLUSIVE: Verdict.INCONCLUSIVE,
+}
+# These always differ or say nothing about the numbers, and reports get pasted in public.
+_UNSHOWN_FACTS = ("recorded", "command", "host")
+
+
+def stages(findings: Findings) -> Table:
+    summaries = findings.stages.values()
+    shown = [
+        status
+        for status in _COLUMNS
+        if status in (Status.FAIL, Status.INHERITED) or any(status in s.statuses for s in summaries)
+    ]
+    rows: list[list[Cell | str]] = [
+        [
+            Cell(stage, summary.verdict),
+            f"{summary.paired:,}",
+            *(f"{summary.statuses.get(status, 0):,}" for status in shown),
+            f"{summary.reference_only + summary.candidate_only:,}",
+        ]
+        for stage, summary in findings.stages.items()
+    ]
+    header = ["stage", "paired", *map(_COLUMNS.__getitem__, shown), "one-sided"]
+    return Table("Stages", rows, Rank.KEY, header=header)
+
+
+def drift(findings: Findings) -> Table:
+    rows = [
+        [
+            str(row.step),
+            *(_figure(loss, ".6g") for loss in (row.reference_loss, row.candidate_loss)),
+            *(_figure(error, ".1e") for error in (row.loss_error, row.parameter_error)),
+        ]
+        for row in findings.drift
+    ]
+    header = ["step", "reference loss", "candidate loss", "loss drift", "parameter drift"]
+    return Table("Drift by step", rows if len(rows) > 1 else [], header=header, is_series=True)
+
+
+def environments(findings: Findings) -> Table:
+    alignment = findings.judgement.alignment
+    ours, theirs = (dict(_facts(t.environment)) for t in (alignment.reference, alignment.candidate))
+    rows = [
+        [name, ours.get(name, ""), theirs.get(name, "")]
+        for name in ours | theirs
+        if name not in _UNSHOWN_FACTS and ours.get(name) != theirs.get(name)
+    ]
+    header = ["setting", "reference", "candidate"]
+    return Table("How the environments differ", rows, Rank.DETAIL, header=header, left=3)
+
+
+def not_compared(findings: Findings) -> Table:
+    groups = grouped(findings.judgement.unpaired, lambda u: (u.side, u.entry.stage, u.reason))
+    rows = [
+        [side, stage, why, listed(dict.fromkeys(u.entry.name for u in items), 2), f"{len(items):,}"]
+        for (side, stage, why), items in groups.items()
+    ]
+    header = ["only in", "stage", "why", "names", "tensors"]
+    return Table("Not compared", rows, Rank.DETAIL, header=header, left=4)
+
+
+def pairs(title: str, rulings: Iterable[Ruling]) -> Table:
+    rows: list[list[Cell | str]] = [
+        [status_cell(r.status), str(r.entry.step), r.entry.stage, r.entry.label, str(r.check)]
+        for r in rulings
+    ]
+    header = ["status", "step", "stage", "tensor", "check"]
+    return Table(title, rows, Rank.DETAIL, header=header, left=5)
+
+
+def unpaired(findings: Findings) -> Table:
+    rows = [
+        [item.side, str(item.entry.step), item.entry.stage, item.entry.label, item.reason]
+        for item in findings.judgement.unpaired
+    ]
+    header = ["only in", "step", "stage", "tensor", "why"]
+    return Table("On one side only", rows, Rank.DETAIL, header=header, left=5)
+
+
+def status_cell(status: Status) -> Cell:
+    return Cell(status, _TONES.get(status))
+
+
+def _facts(environment: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in environment.items():
+        if isinstance(value, Mapping):
+            yield from _facts(value, f"{prefix}{name}.")
+        elif value is not None:
+            text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+            yield f"{prefix}{name}", text
+
+
+def _figure(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
