@@ -65,7 +65,7 @@ def test_the_old_trace_comes_back_if_the_new_one_cannot_begin(old, monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(arrays, "write_array", full)
+    monkeypatch.setattr(arrays, "group_files", full)
     with pytest.raises(TracediffError, match=r"cannot write a trace .* No space left"):
         claim(old, force=True)
     assert (names(old), list(old.parent.iterdir())) == (["old"], [old])

@@ -1,5 +1,6 @@
 """Starts a recording, and ends it with the trace in an honest state however the program ends."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -69,18 +70,28 @@ def _finish(session: Session, destination: Destination, failure: str | None) -> 
         # Delivering also waits for whatever a framework still has on its way.
         session.deliver(partial(_add_final_facts, session))
     except BaseException as late:
-        writer.close(_failure(late) or "the program was stopped")
+        with suppress(OSError):
+            writer.close(_failure(late) or "the program was stopped")
         raise
     finally:
         session.patches.undo()
-    if (error := session.write_error) is not None:
+    try:
+        if session.write_error is not None:
+            raise session.write_error
+        _close(session, destination, failure)
+    except OSError as error:
         with suppress(OSError):
             writer.close(f"writing failed: {error.strerror}")
         _mention_previous(destination)
+        way_out = "Free some space, or record less with --steps, --stage, --include or --depth"
         raise TracediffError(
-            f"the trace at {writer.folder} is incomplete: {error.strerror}. Free some space, or "
-            "record less with --steps, --stage, --include or --depth."
-        )
+            f"the trace at {writer.folder} is incomplete: {error.strerror}. "
+            f"{'Record it again' if error.errno == errno.ESTALE else way_out}."
+        ) from None
+
+
+def _close(session: Session, destination: Destination, failure: str | None) -> None:
+    writer = destination.writer
     if failure and writer.entry_count:
         writer.close(failure)
         _mention_previous(destination)

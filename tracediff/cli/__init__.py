@@ -1,18 +1,23 @@
 """The `tracediff` command. Each subcommand imports what it needs only when it runs."""
 
+import traceback
 from typing import Any
 
 import click
 
 from tracediff.cli.align import align
+from tracediff.cli.archive import archive
 from tracediff.cli.compare import compare
 from tracediff.cli.extract import extract
 from tracediff.cli.output import COULD_NOT_TELL, print_error
 from tracediff.cli.record import record
 from tracediff.cli.replay import replay
 from tracediff.cli.show import show
+from tracediff.cli.verify import verify
 from tracediff.errors import TracediffError
 from tracediff.version import VERSION
+
+_INTERRUPTED = 130
 
 
 class _Commands(click.Group):
@@ -21,6 +26,14 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except TracediffError as error:
             print_error(error)
+            ctx.exit(COULD_NOT_TELL)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        # Left alone, these two would end with status 1, which says that the traces differ.
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+        except Exception:
+            traceback.print_exc()
             ctx.exit(COULD_NOT_TELL)
 
 
@@ -34,5 +47,5 @@ def main() -> None:
     """
 
 
-for command in (record, compare, align, replay, extract, show):
+for command in (record, compare, align, replay, extract, archive, verify, show):
     main.add_command(command)

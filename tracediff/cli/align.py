@@ -10,12 +10,12 @@ from tracediff.text import counted, printable
 
 
 @click.command()
-@click.argument("reference", type=Path)
-@click.argument("candidate", type=Path)
+@click.argument("reference")
+@click.argument("candidate")
 @click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="- for stdout.")
 @click.option("--config", type=Path, metavar="FILE", help="Pairing rules to start from.")
 @click.option("--force", is_flag=True, help="Replace FILE if it is already there.")
-def align(reference: Path, candidate: Path, output: Path, config: Path | None, force: bool) -> None:
+def align(reference: str, candidate: str, output: Path, config: Path | None, force: bool) -> None:
     """Write which tensor is which, as a config file that you can edit."""
     from tracediff.align.map_file import map_file
     from tracediff.config.settings import load_config

@@ -8,12 +8,12 @@ from tracediff.text import byte_size, printable
 
 
 @click.command()
-@click.argument("trace", type=Path)
+@click.argument("trace")
 @click.argument("module")
 @click.option("-o", "--output", required=True, type=Path, metavar="TRACE", help="Where to write.")
 @click.option("--step", type=click.IntRange(0), help="The step to take it from. [the first]")
 @click.option("--force", is_flag=True, help="Replace the trace that is already there.")
-def extract(trace: Path, module: str, output: Path, step: int | None, force: bool) -> None:
+def extract(trace: str, module: str, output: Path, step: int | None, force: bool) -> None:
     """Write a trace of one call of MODULE, for a bug report or a unit test.
 
     MODULE#2 is its second call in the step.

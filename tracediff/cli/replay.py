@@ -32,7 +32,7 @@ class _ReferenceAmongOptions(click.Command):
 
 
 @click.command(cls=_ReferenceAmongOptions, context_settings={"allow_interspersed_args": False})
-@click.option("--reference", type=Path, hidden=True)
+@click.option("--reference", hidden=True)
 @click.option("--weights", is_flag=True, help="Give the model the reference's parameters too.")
 @click.option("--isolate", is_flag=True, help="Give every module the reference's inputs.")
 @click.option("--upcast", is_flag=True, help="Run a half-precision port in float32.")
@@ -41,7 +41,7 @@ class _ReferenceAmongOptions(click.Command):
 @program_options
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="REFERENCE [SCRIPT [ARGS]...]")
 def replay(
-    reference: Path | None,
+    reference: str | None,
     output: Path,
     words: tuple[str, ...],
     force: bool,
@@ -51,11 +51,13 @@ def replay(
     """Record a script, unchanged, while feeding its model the values in REFERENCE."""
     from tracediff.replay import passes
     from tracediff.trace.destination import claim
+    from tracediff.trace.stores.urls import is_url
 
     if reference is None:
         raise click.UsageError("give the REFERENCE trace to replay.")
     program = Program.take(words, given)
-    final = passes.Pass(reference.absolute(), output, Mode(**given), config and config.absolute())
+    reference = reference if is_url(reference) else str(Path(reference).absolute())
+    final = passes.Pass(reference, output, Mode(**given), config and config.absolute())
     program.check()
     passes.check(final)
     claim(output, force=force).abandon()  # Refuse a bad path now, not after the rehearsal.

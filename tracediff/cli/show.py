@@ -6,17 +6,18 @@ import click
 
 
 @click.command()
-@click.argument("path", type=Path, metavar="TRACE_OR_FOLDER")
+@click.argument("path", metavar="TRACE_OR_FOLDER")
 @click.argument("name", required=False)
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
-def show(path: Path, name: str | None, verbose: bool) -> None:
+def show(path: str, name: str | None, verbose: bool) -> None:
     """Describe a folder of traces, a trace, or the tensors that NAME or a glob selects."""
     from tracediff.report import layout, trace_views
     from tracediff.trace import opening
+    from tracediff.trace.stores.urls import is_url
 
     if name is not None:
         layout.show(trace_views.tensor_lines(opening.open(path), name))
-    elif traces := opening.traces_in(path):
+    elif not is_url(path) and (traces := opening.traces_in(Path(path))):
         layout.show(trace_views.folder_lines(traces))
     else:
         layout.show(trace_views.trace_lines(opening.open(path), verbose=verbose))

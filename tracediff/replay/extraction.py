@@ -9,6 +9,7 @@ from typing import Any
 
 from tracediff.errors import TracediffError
 from tracediff.text import dotted
+from tracediff.trace.chunks import chunk_of
 from tracediff.trace.destination import claim
 from tracediff.trace.dtypes import Array, HostTensor
 from tracediff.trace.model import Call, Entry, Role, Settings, Trace
@@ -31,7 +32,9 @@ def load_call(path: str | os.PathLike[str]) -> RecordedCall:
     """Load the first call of a trace, such as one that `tracediff extract` wrote."""
     trace = open_trace(path)
     if not trace.calls:
-        raise TracediffError(f"{path} holds no module call. Make one with `tracediff extract`.")
+        raise TracediffError(
+            f"{trace.path} holds no module call. Make one with `tracediff extract`."
+        )
     root = next(iter(trace.calls.values()))
     inputs, outputs = (trace.tensors_of(root, role) for role in (Role.INPUT, Role.OUTPUT))
     groups = inputs, list(_weights(trace, root)), outputs
@@ -39,19 +42,21 @@ def load_call(path: str | os.PathLike[str]) -> RecordedCall:
     return RecordedCall(given, weights, results, root.settings)
 
 
-def extract_call(source: Path, module: str, output: Path, *, step: int | None, force: bool) -> int:
+def extract_call(source: str, module: str, output: Path, *, step: int | None, force: bool) -> int:
     """Returns the number of bytes written."""
     trace = open_trace(source)
     top = _find(trace, module, step)
-    if output.resolve().is_relative_to(source.resolve()):
-        raise TracediffError(f"{output} would overwrite {source}. Choose another path.")
+    if output.resolve().is_relative_to(Path(source).resolve()):
+        raise TracediffError(f"{output} would overwrite {trace.path}. Choose another path.")
     destination = claim(output, force=force)
     try:
         _copy(trace, top, destination.writer)
-    except BaseException:
+        destination.complete()
+    except BaseException as error:
         destination.abandon()
+        if isinstance(error, OSError):
+            raise TracediffError(f"cannot write {output}: {error.strerror}.") from None
         raise
-    destination.complete()
     return destination.writer.bytes_written
 
 
@@ -81,7 +86,8 @@ def _copy(trace: Trace, top: Call, writer: TraceWriter) -> None:
             key: getattr(entry, key) for key in ("stage", "role", "slot", "cached", "after_draw")
         }
         kept |= {"step": 0, "root": top.type, "path": inside(entry.path)}
-        writer.add_entry(HostTensor.of(entry.read()), **(kept | about))
+        if not entry.absent:
+            writer.add_entry(_as_stored(entry), **(kept | about))
 
     writer.add_environment(trace.environment)
     writer.add_note(f"extracted from the call of {top.path or top.root} in step {top.step}")
@@ -106,6 +112,14 @@ def _copy(trace: Trace, top: Call, writer: TraceWriter) -> None:
                 **place,
                 **(_as_root(entry) if entry.call == top.id else {"name": inside(entry.name)}),
             )
+
+
+def _as_stored(entry: Entry) -> HostTensor:
+    """A quantised tensor stays packed."""
+    chunk = chunk_of(entry)
+    assert chunk is not None
+    chunk.verify()
+    return HostTensor(chunk.bits(), chunk.dtype, entry.packing)
 
 
 def _as_root(entry: Entry) -> dict[str, Any]:

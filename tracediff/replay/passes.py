@@ -21,7 +21,7 @@ from tracediff.trace.opening import open as open_trace
 class Pass:
     """One run of the candidate's program. It can be sent to another process."""
 
-    reference: Path
+    reference: str | Path
     output: Path
     mode: Mode
     config: Path | None = None
@@ -63,12 +63,12 @@ def replay(final: Pass, rehearse: Callable[[Pass], None], perform: Callable[[Pas
 
 
 def check(final: Pass) -> None:
-    if not open_trace(final.reference).calls:
+    if not (reference := open_trace(final.reference)).calls:
         raise TracediffError(
-            f"{final.reference} holds no module calls, so there is nothing to replay. "
+            f"{reference.path} holds no module calls, so there is nothing to replay. "
             "Record the reference with `tracediff record`."
         )
-    ours, theirs = final.reference.resolve(), final.output.resolve()
+    ours, theirs = Path(final.reference).resolve(), final.output.resolve()
     if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
         raise TracediffError(
             f"replaying into {final.output} would write to the reference. Choose another path."

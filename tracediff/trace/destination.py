@@ -1,6 +1,7 @@
 """Claims the path of a new trace without losing what was there."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from itertools import count
 from pathlib import Path
 
 from tracediff.errors import TracediffError
-from tracediff.trace.arrays import METADATA, recorded_format
-from tracediff.trace.journal import INDEX_FOLDER, is_journal
-from tracediff.trace.locks import is_locked
-from tracediff.trace.reader import journals
+from tracediff.trace.journal import INDEX_FOLDER, is_journal, journals
+from tracediff.trace.locks import alone_in, is_locked
+from tracediff.trace.stores.folder import Folder
+from tracediff.trace.stores.store import METADATA
 from tracediff.trace.writer import TraceWriter
+
+_URL_AS_PATH = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # A Path keeps one of the two slashes.
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,19 @@ class Destination:
 
 
 def claim(path: Path, *, force: bool) -> Destination:
+    if _URL_AS_PATH.match(str(path)) and not Path(path.parts[0]).exists():
+        raise TracediffError(
+            "a trace is written to a folder, not to a URL. "
+            "Choose a path, and then upload the trace with `tracediff archive`."
+        )
     try:
         # Resolved now, because the recorded program may change its working directory.
         folder = Path(os.path.realpath(path))
         if folder.is_symlink():
             raise TracediffError(f"{path} is a link that leads to itself. Choose another path.")
-        return _begin(folder, _set_aside(path, force) if _is_occupied(folder) else None)
+        # Or else, of two that replace one trace, the second could set the first's folder aside.
+        with alone_in(folder.parent):
+            return _begin(folder, _set_aside(path, force) if _is_occupied(folder) else None)
     except FileExistsError:
         raise _busy(path) from None
     except OSError as error:
@@ -72,7 +82,8 @@ def _is_occupied(folder: Path) -> bool:
 def _set_aside(path: Path, force: bool) -> Path:
     folder = path.resolve()
     parts = journals(folder)
-    if recorded_format(folder) is None and not any(map(is_journal, parts)):
+    is_trace = any(map(is_journal, parts)) or _was_killed_at_once(folder)
+    if not is_trace and Folder.at(folder).recorded_format() is None:
         raise TracediffError(
             f"{path} exists and is not a trace, so it is never replaced. Choose another path."
         )
@@ -85,6 +96,13 @@ def _set_aside(path: Path, force: bool) -> Path:
         )
     names = (f"{folder.name}.previous{f'-{n}' if n > 1 else ''}" for n in count(1))
     return folder.rename(next(p for p in map(folder.with_name, names) if not p.exists()))
+
+
+def _was_killed_at_once(folder: Path) -> bool:
+    index = folder / INDEX_FOLDER
+    if not index.is_dir() or list(folder.iterdir()) != [index]:
+        return False
+    return set(index.iterdir()) == {path for path in journals(folder) if not path.stat().st_size}
 
 
 def _busy(path: Path) -> TracediffError:

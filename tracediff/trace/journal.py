@@ -5,11 +5,19 @@ noticed, while a file that a crash cut short still reads up to its last whole li
 """
 
 import json
+import math
+import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from xxhash import xxh3_64_intdigest
+
+from tracediff.trace import limits
+
+Record = tuple[str, dict[str, Any]]
+"""A kind, and the fields."""
 
 FORMAT_VERSION = 1
 INDEX_FOLDER = "index"
@@ -17,10 +25,20 @@ JOURNAL_PATTERN = "rank-*.jsonl"
 
 _PREFIX = b'{"check":"%016x",'
 _PREFIX_LENGTH = len(_PREFIX % 0)
+_NAME = re.compile(rb'"name":"([^"]{1,200})"')
+
+
+def journal_key(rank: int) -> str:
+    return f"{INDEX_FOLDER}/{JOURNAL_PATTERN.replace('*', str(rank))}"
 
 
 def journal_path(trace: Path, rank: int) -> Path:
-    return trace / INDEX_FOLDER / JOURNAL_PATTERN.replace("*", str(rank))
+    return trace / journal_key(rank)
+
+
+def journals(folder: Path) -> list[Path]:
+    """The journal of each rank. A folder that has none is not a trace."""
+    return sorted((folder / INDEX_FOLDER).glob(JOURNAL_PATTERN))
 
 
 def is_journal(path: Path) -> bool:
@@ -32,7 +50,7 @@ def is_journal(path: Path) -> bool:
 
 
 class JournalWriter:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._check = 0
         self._end = 0
@@ -46,23 +64,61 @@ class JournalWriter:
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
+            self._check, self._end = check, self._end + len(line)
         except BaseException:
-            # A later line after half of this one would read as damage.
+            # A later line would read as damage after half of this one, or with a stale check.
             self._file.truncate(self._file.seek(self._end))
             raise
-        self._check, self._end = check, self._end + len(line)
 
 
-def read_journal(file: BinaryIO) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_journal(file: IO[bytes]) -> Iterator[Record]:
     """Yield each record with its kind. Raises ValueError at a line that fails its check."""
     check = 0
-    for number, line in enumerate(file, start=1):
+    for number, line in enumerate(iter(partial(file.readline, limits.RECORD_BYTES), b""), start=1):
+        if number > limits.RECORDS:
+            raise ValueError(f"there are more than {limits.RECORDS:,} records")
         if not line.endswith(b"\n"):
+            if len(line) == limits.RECORD_BYTES:
+                raise ValueError(f"line {number} is longer than {limits.RECORD_BYTES:,} bytes")
             return
         # Git on Windows may have rewritten the line endings.
         body = line[_PREFIX_LENGTH:].rstrip(b"\r\n")
         check = xxh3_64_intdigest(body, check)
         if not line.startswith(_PREFIX % check):
-            raise ValueError(f"line {number} fails its checksum")
-        [(kind, record)] = json.loads(b"{" + body).items()
-        yield kind, record
+            name = _NAME.search(body)
+            place = f", at the tensor {name[1].decode(errors='replace')!r}" if name else ""
+            raise ValueError(f"line {number} fails its checksum{place}")
+        yield _parsed(body, number)
+
+
+def _parsed(body: bytes, number: int) -> Record:
+    try:
+        fields = _STRICT_JSON.decode("{" + body.decode())
+        is_deep = body.count(b"[") + body.count(b"{") > limits.NESTING and _is_too_deep(fields)
+    except RecursionError:
+        is_deep = True
+    except ValueError:
+        raise ValueError(f"line {number} is not strict JSON") from None
+    if is_deep:
+        raise ValueError(f"line {number} is nested more than {limits.NESTING} deep")
+    if [type(record) for record in fields.values()] != [dict]:
+        raise ValueError(f"line {number} is not one record")
+    [(kind, record)] = fields.items()
+    return kind, record
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(limits.NESTING + 1):
+        items = (x for outer in level for x in (outer.values() if type(outer) is dict else outer))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+_STRICT_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

@@ -1,7 +1,9 @@
 """Tells a running recording from one that died, whose lock the system has freed."""
 
+import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +16,10 @@ if sys.platform == "win32":
 
     def is_locked(path: Path) -> bool:
         return False
+
+    @contextmanager
+    def alone_in(folder: Path) -> Iterator[None]:
+        yield
 
 else:
     import fcntl
@@ -34,3 +40,14 @@ else:
             except OSError as error:
                 return isinstance(error, BlockingIOError)
         return False
+
+    @contextmanager
+    def alone_in(folder: Path) -> Iterator[None]:
+        """Wait until no other process is in such a block for this folder."""
+        with ExitStack() as held:
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            yield

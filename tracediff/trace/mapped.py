@@ -3,14 +3,14 @@
 import math
 import mmap
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 
 from tracediff.trace.dtypes import Array
 
 # A mapping costs more than a short read, and holds a file descriptor for as long as it lives.
-_SMALLEST_MAPPING = 1 << 16
+SMALLEST_MAPPING = 1 << 16
 
 
 def map_array(
@@ -20,15 +20,26 @@ def map_array(
     offset: int = 0,
     order: Literal["C", "F"] = "C",
 ) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    if not size:
+    if not math.prod(shape):
         return np.empty(shape, dtype)
     with path.open("rb", buffering=0) as file:
-        if size < _SMALLEST_MAPPING:
-            file.seek(offset)
-            return np.ndarray(shape, dtype, buffer=file.read(size), order=order)
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.ndarray(shape, dtype, buffer=mapping, offset=offset, order=order)
+        return map_part(file, dtype, shape, offset, order)
+
+
+def map_part(
+    file: IO[bytes],
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    offset: int,
+    order: Literal["C", "F"] = "C",
+) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST_MAPPING:
+        file.seek(offset)
+        return np.ndarray(shape, dtype, buffer=file.read(size), order=order)
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    mapping = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
+    return np.ndarray(shape, dtype, buffer=mapping, offset=lead, order=order)
 
 
 def release_pages(array: Array) -> None:

@@ -1,52 +1,128 @@
-"""Opens whatever lies at a path as a trace."""
+"""Opens whatever lies at a path or a URL as a trace."""
 
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.text import listed
-from tracediff.trace.arrays import recorded_format
-from tracediff.trace.foreign import read_foreign
+from tracediff.trace.foreign import FILE_SUFFIXES, PICKLE_SUFFIXES, read_foreign
+from tracediff.trace.foreign.downloads import read_downloaded
+from tracediff.trace.journal import journals
 from tracediff.trace.model import Trace
-from tracediff.trace.reader import check_format, journals, read_trace
+from tracediff.trace.reader import check_format, read_trace
+from tracediff.trace.stores.folder import Folder
+from tracediff.trace.stores.remote_folder import RemoteFolder
+from tracediff.trace.stores.store import (
+    LFS_POINTER,
+    SlowStore,
+    UnreachableError,
+    is_lfs_pointer,
+    reason_for,
+)
+from tracediff.trace.stores.urls import Remote, is_url, shown
+from tracediff.trace.stores.zipped import ZIP_MAGIC, Zipped, open_file
 
 
 def open(path: str | os.PathLike[str]) -> Trace:
-    """Open a trace, or a dump in .npz, .npy, safetensors or zarr format. No tensor is read yet."""
-    try:
-        return _open(Path(path))
-    except OSError as error:
-        raise TracediffError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    """Open a trace or its archive, or a dump in .npz, .npy, safetensors or zarr format.
 
-
-def _open(path: Path) -> Trace:
-    if not path.exists():
+    `path` may be an fsspec URL. No tensor is read yet.
+    """
+    location = os.fspath(path)
+    if (store := store_at(location)) is not None:
+        return read_trace(store)
+    with _reaching(location):
+        dump = read_downloaded(location) if is_url(location) else _read_local_dump(Path(location))
+    if dump is None:
+        dumps = "" if is_url(location) else ", a folder of those, or a zarr store"
         raise TracediffError(
-            f"there is nothing at {path}. Check the path, or record it with `tracediff record`."
+            f"{shown(location)} is not a trace. Give a folder that `tracediff record` wrote, its "
+            f"archive, an .npz, .npy or .safetensors file{dumps}."
         )
-    if (version := recorded_format(path)) is not None:
-        check_format(path, version)  # First, because a later format may have another index.
-    if journals(path):
-        return read_trace(path)
+    return dump
+
+
+def store_at(location: str) -> Folder | SlowStore | None:
+    """The store of a recorded trace. None for anything else, such as a dump."""
+    with _reaching(location):
+        store = _remote_store(location) if is_url(location) else _local_store(Path(location))
+        if store is None:
+            return None
+        if (version := store.recorded_format()) is not None:
+            check_format(store, version)  # First, because a later format may have another index.
+        if store.journals():
+            return store
     if version is not None:
-        raise DamagedTraceError(path, "its index is missing")
-    if inside := traces_in(path):
-        raise TracediffError(f"{path} is a folder of traces. Name one: {listed(inside)}.")
-    if (foreign := read_foreign(path)) is not None:
-        return foreign
-    raise TracediffError(
-        f"{path} is not a trace. Give a folder that `tracediff record` wrote, an .npz, .npy or "
-        ".safetensors file, a folder of those, or a zarr store."
-    )
+        raise DamagedTraceError(store.name, "its index is missing")
+    return None
 
 
 def traces_in(folder: Path) -> list[Path]:
-    """The recorded traces that lie directly inside a folder."""
-    return sorted(filter(_is_trace, folder.iterdir())) if folder.is_dir() else []
+    """The recorded traces and the archives that lie directly inside a folder."""
+    with _reaching(str(folder)):
+        if not folder.is_dir() or journals(folder):
+            return []
+        return sorted(filter(_is_trace, folder.iterdir()))
 
 
-def _is_trace(folder: Path) -> bool:
+@contextmanager
+def _reaching(location: str) -> Iterator[None]:
     try:
-        return bool(journals(folder))
+        yield
+    except FileNotFoundError:
+        raise TracediffError(
+            f"there is nothing at {shown(location)}. "
+            "Check the path, or record it with `tracediff record`."
+        ) from None
+    except (OSError, UnreachableError) as error:
+        what = "the URL, the network and your credentials" if is_url(location) else "the path"
+        raise TracediffError(
+            f"cannot read {shown(location)}: {reason_for(error)}. Check {what}."
+        ) from None
+
+
+def _local_store(path: Path) -> Folder | Zipped | None:
+    if not path.exists():
+        raise FileNotFoundError(path)
+    if path.is_dir():
+        return Folder.at(path)
+    return _archive(str(path)) if path.is_file() else None
+
+
+def _remote_store(url: str) -> SlowStore | None:
+    return RemoteFolder(url, shown(url)) if Remote(url).file_size() is None else _archive(url)
+
+
+def _archive(location: str) -> Zipped | None:
+    name = shown(location)
+    with open_file(location) as file:
+        if is_lfs_pointer(file):
+            raise TracediffError(f"{name} {LFS_POINTER}.")
+        file.seek(0)
+        is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+    suffix = PurePosixPath(name).suffix.lower()
+    if suffix == ".zip" or (is_zip and suffix not in FILE_SUFFIXES | PICKLE_SUFFIXES):
+        return Zipped(location, name)
+    return None
+
+
+def _read_local_dump(path: Path) -> Trace | None:
+    inside = traces_in(path)
+    # A dump's folder may hold a stray zip, but never a recorded trace.
+    dump = None if any(map(Path.is_dir, inside)) else read_foreign(path)
+    if dump is None and inside:
+        raise TracediffError(f"{path} is a folder of traces. Name one: {listed(inside)}.")
+    if dump is None and (around := next(filter(_is_trace, path.absolute().parents), None)):
+        raise TracediffError(f"{path} is not a trace, but a part of one. Name {around}.")
+    return dump
+
+
+def _is_trace(path: Path) -> bool:
+    try:
+        if path.suffix.lower() == ".zip" and path.is_file():
+            return not path.name.startswith("._")
+        return bool(journals(path))
     except PermissionError:  # Such as lost+found, beside the traces.
         return False

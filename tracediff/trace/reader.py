@@ -3,26 +3,28 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from tracediff.errors import DamagedTraceError, TracediffError
-from tracediff.trace.arrays import CHUNK_KEY, Chunk
-from tracediff.trace.journal import (
-    FORMAT_VERSION,
-    INDEX_FOLDER,
-    JOURNAL_PATTERN,
-    journal_path,
-    read_journal,
-)
+from tracediff.trace import limits
+from tracediff.trace.arrays import CHUNK_KEY
+from tracediff.trace.chunks import Chunk
+from tracediff.trace.journal import FORMAT_VERSION, Record, journal_key, read_journal
 from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
 from tracediff.trace.quantized.decoding import as_decoded
 from tracediff.trace.stages import Stage
+from tracediff.trace.stores.folder import Folder
+from tracediff.trace.stores.store import (
+    LFS_POINTER,
+    SlowStore,
+    Store,
+    UnreachableError,
+    UnsoundError,
+    reason_for,
+)
 
-_IDS_PER_RANK = 1 << 40
+IDS_PER_RANK = 1 << 40
 _IDS = ("id", "call", "parent", "origin")
-_MOST_AXES = 64
-_MOST_ELEMENTS = 1 << 56
 _NONE = type(None)
 _SHARED = {"step": int, "root": str, "path": str, "occurrence": int, "id": int}
 _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
@@ -42,28 +44,31 @@ _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
 }
 
 
-def journals(folder: Path) -> list[Path]:
-    """The journal of each rank. A folder that has none is not a trace."""
-    return sorted((folder / INDEX_FOLDER).glob(JOURNAL_PATTERN))
-
-
-def check_format(folder: Path, version: int) -> None:
+def check_format(store: Store, version: int) -> None:
     if version > FORMAT_VERSION:
         raise TracediffError(
-            f"{folder} is in trace format {version}, and this tracediff reads up to "
+            f"{store.name} is in trace format {version}, and this tracediff reads up to "
             f"format {FORMAT_VERSION}. Upgrade tracediff to open it."
         )
 
 
-def read_trace(folder: Path) -> Trace:
-    # Absolute, because tensors are read later, maybe from another working directory.
-    home = folder.absolute()
-    parts = sorted((_read_part(home, path) for path in journals(home)), key=lambda p: p.rank)
+def read_trace(store: Folder | SlowStore) -> Trace:
+    return _joined(store, [_read(_Part(store, key)) for key in store.journals()])
+
+
+def read_with_records(store: Folder | SlowStore) -> tuple[Trace, dict[int, list[Record]]]:
+    """The trace, and the very records of each rank that it was made from."""
+    parts = [_read(_Part(store, key, records=[])) for key in store.journals()]
+    return _joined(store, parts), {part.rank: part.records for part in parts if part.records}
+
+
+def _joined(store: Store, parts: list["_Part"]) -> Trace:
+    parts = sorted(parts, key=lambda part: part.rank)
     endings = [part.ending for part in parts if part.ending]
     if (present := len({part.rank for part in parts})) < (ranks := max(p.ranks for p in parts)):
         endings.append(f"it holds {present} of its {ranks} ranks")
     return Trace(
-        path=str(folder),
+        path=store.name,
         complete=not endings,
         ending=endings[0] if endings else "",
         entries=[entry for part in parts for entry in part.entries.values()],
@@ -78,8 +83,9 @@ def read_trace(folder: Path) -> Trace:
 class _Part:
     """What one rank's journal has said so far."""
 
-    folder: Path
-    journal: Path
+    store: Folder | SlowStore
+    key: str
+    records: list[Record] | None = None
     begun: bool = False
     ended: bool = False
     rank: int = 0
@@ -87,6 +93,7 @@ class _Part:
     ending: str = "the recording was killed, is still running, or was copied in part"
     entries: dict[int, Entry] = field(default_factory=dict)
     calls: dict[int, Call] = field(default_factory=dict)
+    depths: dict[int | None, int] = field(default_factory=lambda: {None: 0})
     optimizer_runs: list[OptimizerRun] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     environment: dict[str, Any] = field(default_factory=dict)
@@ -105,6 +112,9 @@ class _Part:
                 self._check_call(known["parent"])
                 if known["id"] in self.calls:
                     raise ValueError("two calls share an id")
+                self.depths[known["id"]] = self.depths[known["parent"]] + 1
+                if self.depths[known["id"]] > limits.CALL_DEPTH:
+                    raise ValueError(f"calls are nested more than {limits.CALL_DEPTH} deep")
                 self.calls[known["id"]] = Call(rank=self.rank, **known)
             case "entry":
                 self._check_call(known.get("call"))
@@ -129,9 +139,9 @@ class _Part:
                 self.ending = "" if known["complete"] else known["reason"] or "it was stopped"
 
     def _begin(self, known: Mapping[str, Any]) -> None:
-        check_format(self.folder, known["format"])
+        check_format(self.store, known["format"])
         self.begun, self.rank, self.ranks = True, known["rank"], known["ranks"]
-        if self.journal != journal_path(self.folder, self.rank) or self.rank >= self.ranks:
+        if self.key != journal_key(self.rank) or self.rank >= self.ranks:
             raise ValueError(f"the records are those of rank {self.rank} of {self.ranks}")
 
     def _known_fields(self, kind: str, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,10 +151,10 @@ class _Part:
         for key, value in known.items():
             if not isinstance(value, types[key]):
                 raise ValueError(f"the {key} of one {kind} record is of the wrong type")
-            if isinstance(value, int) and not 0 <= value < _IDS_PER_RANK:
+            if isinstance(value, int) and not 0 <= value < IDS_PER_RANK:
                 raise ValueError(f"the {key} of one {kind} record is out of range")
             if key in _IDS and value is not None:
-                known[key] += self.rank * _IDS_PER_RANK
+                known[key] += self.rank * IDS_PER_RANK
         return known
 
     def _entry(self, known: dict[str, Any]) -> Entry:
@@ -155,7 +165,7 @@ class _Part:
         if (key := known.pop("chunk", None)) is not None:
             if not CHUNK_KEY.fullmatch(key):
                 raise ValueError(f"the data of {name!r} is said to lie outside the trace")
-            data = Chunk(self.folder, key, name, known["dtype"], shape, known["checksum"])
+            data = Chunk(self.store, key, name, known["dtype"], shape, known["checksum"])
         known |= {"shape": shape, "stage": Stage(known["stage"]), "role": Role(known["role"])}
         return as_decoded(Entry(rank=self.rank, data=data, **known))
 
@@ -166,22 +176,28 @@ class _Part:
 
 def _is_possible(shape: tuple[Any, ...]) -> bool:
     """Whether NumPy can make an array of this shape, which it checks even for an empty one."""
-    if len(shape) > _MOST_AXES or not all(type(size) is int and size >= 0 for size in shape):
+    if len(shape) > limits.AXES or not all(type(size) is int and size >= 0 for size in shape):
         return False
-    return bool(math.prod(filter(None, shape)) <= _MOST_ELEMENTS)
+    return bool(math.prod(filter(None, shape)) <= limits.ELEMENTS)
 
 
-def _read_part(folder: Path, journal: Path) -> _Part:
-    part = _Part(folder, journal)
+def _read(part: _Part) -> _Part:
+    store = part.store
     try:
-        if journal.is_symlink() or journal.parent.is_symlink() or not journal.is_file():
-            raise ValueError("it is a link or a device, not a plain file")
-        with journal.open("rb") as file:
+        if store.holds_lfs_pointer(part.key):
+            raise UnsoundError(LFS_POINTER)
+        with store.open(part.key) as file:
             for kind, record in read_journal(file):
                 part.apply(kind, record)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+                if part.records is not None:
+                    part.records.append((kind, record))
+    except UnsoundError as error:
+        raise DamagedTraceError(store.name, f"{part.key} {error}") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         problem = f"a record lacks its {error}" if isinstance(error, KeyError) else error
-        raise DamagedTraceError(folder, f"in {INDEX_FOLDER}/{journal.name}, {problem}") from None
-    except OSError as error:
-        raise TracediffError(f"cannot read {journal}: {error.strerror}.") from None
+        raise DamagedTraceError(store.name, f"in {part.key}, {problem}") from None
+    except (OSError, UnreachableError) as error:
+        raise TracediffError(
+            f"cannot read {part.key} from {store.name}: {reason_for(error)}."
+        ) from None
     return part

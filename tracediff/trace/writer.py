@@ -1,8 +1,11 @@
 """Writes one rank's part of a trace. Every tensor is on disk before its call returns."""
 
+import errno
+import os
 import shutil
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import MISSING, fields
 from itertools import count
 from pathlib import Path
@@ -53,8 +56,8 @@ class TraceWriter:
             about |= {"dtype": tensor.dtype, "shape": bits.shape, "checksum": digest}
             about.setdefault("packing", tensor.packing)
         entry = Entry(id=self.entry_count, **about)
+        self.entry_count += 1  # First: a program may go on after Ctrl-C, and no id may repeat.
         self._journal.append("entry", _without_defaults(entry) | stored)
-        self.entry_count += 1
         return entry
 
     def withdraw(self, entry: Entry) -> None:
@@ -63,6 +66,7 @@ class TraceWriter:
         if entry.checksum is not None:
             self._users[entry.checksum] -= 1
             if not self._users[entry.checksum]:
+                self._check_folder_is_ours()
                 shutil.rmtree((self.folder / self._chunks.pop(entry.checksum)).parent)
 
     def mark_fed(self, entry: Entry) -> None:
@@ -71,8 +75,8 @@ class TraceWriter:
 
     def add_call(self, **about: Any) -> Call:
         call = Call(id=self._call_count, **about)
-        self._journal.append("call", _without_defaults(call))
         self._call_count += 1
+        self._journal.append("call", _without_defaults(call))
         return call
 
     def add_optimizer_run(self, run: OptimizerRun) -> None:
@@ -86,6 +90,8 @@ class TraceWriter:
 
     def close(self, failure: str | None = None) -> None:
         """End the trace: complete, unless a `failure` says why not."""
+        if self._file.closed:
+            return
         with self._file:
             self._journal.append("end", {"complete": failure is None, "reason": failure or ""})
             release_lock(self._file)
@@ -93,11 +99,18 @@ class TraceWriter:
     def _begin(self, ranks: int) -> None:
         begin = {"format": FORMAT_VERSION, "rank": self._rank, "ranks": ranks}
         self._journal.append("begin", begin)
-        arrays.write_group(self.folder, {"tracediff": {"format": FORMAT_VERSION}})
-        # Zarr warns about strange files in a group, but not about those inside an array.
-        arrays.write_array(self.folder / INDEX_FOLDER, np.array(FORMAT_VERSION, np.uint8), {})
+        for key, content in arrays.group_files().items():
+            (self.folder / key).write_bytes(content)
+
+    def _check_folder_is_ours(self) -> None:
+        """If it was deleted or moved, what is at its path may be another recording's."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(self._file.fileno()), Path(self._file.name).stat()):
+                return
+        raise OSError(errno.ESTALE, "its folder was moved or deleted")
 
     def _write_array(self, tensor: HostTensor, about: Mapping[str, Any]) -> str:
+        self._check_folder_is_ours()
         number = next(self._folder_numbers)
         folder = self.folder / arrays.folder_name(self._rank, number, about["name"])
         attributes = {key: about[key] for key in ("name", "stage", "step")}

@@ -10,7 +10,8 @@ from tracediff.trace.foreign.keys import stages_of
 from tracediff.trace.foreign.tensor import ForeignTensor, pickle_error, reading
 from tracediff.trace.model import Entry, Role, Trace
 
-_PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".pkl", ".pickle", ".ckpt"}
+FILE_SUFFIXES = {".npy", ".npz", ".safetensors"}
+PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".pkl", ".pickle", ".ckpt"}
 # Each returns None for a path that is not in its format.
 _READERS: tuple[Callable[[Path], Iterable[ForeignTensor] | None], ...] = (
     zarr_stores.read,
@@ -26,7 +27,7 @@ def read_foreign(path: Path) -> Trace | None:
             if (tensors := read(path.absolute())) is not None:
                 return _as_trace(path, list(tensors))
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-            if file.is_file() and file.suffix.lower() in _PICKLE_SUFFIXES:
+            if file.is_file() and file.suffix.lower() in PICKLE_SUFFIXES:
                 raise pickle_error(file)
     return None
 

@@ -5,7 +5,7 @@ import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
@@ -69,9 +69,21 @@ def _from_npy(path: Path, name: str) -> Iterator[ForeignTensor]:
         yield ForeignTensor(path, name, header.dtype.name, header.shape, load)
 
 
+class _Npz(ZipFile):
+    """An open archive that can be sent to another process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self.filename, Path(str(self.filename)).stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=8)
+def _reopened(path: str, _modified: int) -> _Npz:
+    return _Npz(path)
+
+
 def _from_npz(path: Path, prefix: str = "") -> Iterator[ForeignTensor]:
     # Open for as long as its tensors live: opening it again would read its whole directory again.
-    archive = ZipFile(path)
+    archive = _Npz(path)
     if any(member.endswith(".pkl") for member in archive.namelist()):
         raise pickle_error(path)
     for member in archive.infolist():

@@ -1,0 +1,27 @@
+"""`tracediff verify`."""
+
+import click
+
+from tracediff.errors import TracediffError
+from tracediff.text import counted, printable
+
+
+@click.command()
+@click.argument("trace")
+def verify(trace: str) -> None:
+    """Check every checksum of TRACE. Exit status 2 if it is damaged or incomplete."""
+    from tracediff.trace import opening, verification
+
+    opened = opening.open(trace)
+    verification.verify([opened], keep=False)
+    tensors = counted(len(opened), "tensor")
+    if not opened.complete:
+        raise TracediffError(
+            f"{opened.path} is incomplete: {opened.ending}. No damage was found in its {tensors}. "
+            "Copy or record it again."
+        )
+    if any(entry.checksum for entry in opened):
+        verification.verify_metadata(opened)
+        click.echo(printable(f"OK  {opened.path}: {tensors}, complete, every checksum matches"))
+    else:
+        click.echo(printable(f"OK  {opened.path}: {tensors}, with no checksums of tracediff's"))

@@ -1,0 +1,35 @@
+"""Takes out of a journal's records what tells who recorded it, where and when."""
+
+import re
+from typing import Any
+
+from tracediff.trace.journal import Record
+
+_PERSONAL_FACTS = {"host", "user", "command", "program", "git_commit", "recorded"}
+_PATH_START = r"(?:(?:~\w*|\.\.?)?/|(?:[A-Za-z]:|\.\.?|\\)\\|[A-Za-z]:/|\w+://)(?=\S)"
+# A value that is a path may hold spaces. In a sentence, a path ends at the first one.
+_PATH = re.compile(rf"\A{_PATH_START}.*|(?<![\w./\\]){_PATH_START}[^\s'\"]*", re.DOTALL)
+_FOLDERS = re.compile(r".*[/\\]", re.DOTALL)
+
+
+def anonymous(record: Record) -> Record:
+    """The names of tensors and modules stay as they are, since they are what is compared."""
+    kind, fields = record
+    match kind:
+        case "entry":
+            return record
+        case "call" | "optimizer":
+            changed = {"settings": _without_paths(fields.get("settings"))}
+            changed["source"] = _FOLDERS.sub("", str(fields.get("source")))
+            return kind, {key: changed.get(key, value) for key, value in fields.items()}
+        case "environment":
+            fields = {key: value for key, value in fields.items() if key not in _PERSONAL_FACTS}
+    return kind, _without_paths(fields)
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return _PATH.sub("<path>", value) if isinstance(value, str) else value

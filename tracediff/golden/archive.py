@@ -1,0 +1,128 @@
+"""Copies a trace into one zip, record by record, so that fields of later versions survive."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tracediff.errors import TracediffError
+from tracediff.golden.anonymity import anonymous as without_identity
+from tracediff.golden.delivery import delivered
+from tracediff.golden.selection import Selection
+from tracediff.golden.zip_writer import ZipWriter
+from tracediff.progress import progress
+from tracediff.trace import opening
+from tracediff.trace.chunks import Chunk, chunk_of
+from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.journal import Record
+from tracediff.trace.model import Entry, Trace
+from tracediff.trace.reader import IDS_PER_RANK, read_trace, read_with_records
+from tracediff.trace.stores.folder import Folder
+from tracediff.trace.stores.store import SlowStore
+from tracediff.trace.stores.urls import shown
+from tracediff.trace.stores.zipped import Zipped
+from tracediff.trace.verification import verify
+from tracediff.trace.writer import TraceWriter
+
+_EVERYTHING = Selection()
+
+
+@dataclass(frozen=True)
+class Archived:
+    source: Trace
+    tensors: int
+    byte_count: int
+
+
+def write_archive(
+    source: str,
+    destination: str,
+    selection: Selection = _EVERYTHING,
+    *,
+    anonymous: bool = False,
+    force: bool = False,
+) -> Archived:
+    with _as_store(source) as store:
+        trace, journals = read_with_records(store)
+        if not (kept := selection.entries_of(trace)):
+            raise TracediffError(f"{trace.path} holds no tensor. Record it again.")
+        added: list[Record] = []
+        if len(kept) < len(trace):
+            added.append(("note", {"text": selection.note(len(kept), len(trace))}))
+        with delivered(destination, force=force) as draft:
+            with draft.open("xb") as file, ZipWriter(file) as writer:
+                stored = _copy_tensors(kept, writer)
+                for rank, records in sorted(journals.items()):
+                    ours = _with_added(list(_about_kept(records, rank, stored)), added)
+                    writer.add_journal(rank, map(without_identity, ours) if anonymous else ours)
+            # The source may be deleted next, so prove first that the copy reads.
+            verify([read_trace(Zipped(str(draft), shown(destination)))], keep=False)
+            return Archived(trace, len(kept), draft.stat().st_size)
+
+
+def _copy_tensors(entries: Sequence[Entry], writer: ZipWriter) -> dict[int, Mapping[str, Any]]:
+    """Returns, by each entry's id, the fields of its record that say how it is now stored."""
+    keys: dict[Hashable, str] = {}
+    stored: dict[int, Mapping[str, Any]] = {entry.id: {} for entry in entries}
+    chunks = {entry: chunk for entry in entries if (chunk := chunk_of(entry))}
+    sizes = {chunk.identity: chunk.byte_count() for chunk in chunks.values()}
+    with progress("Archiving", sum(sizes.values())) as advance:
+        for entry, chunk in chunks.items():
+            if chunk.identity not in keys:
+                keys[chunk.identity] = _copy(entry, chunk, writer, advance)
+            stored[entry.id] = {"chunk": keys[chunk.identity]}
+    return stored
+
+
+def _copy(entry: Entry, chunk: Chunk, writer: ZipWriter, advance: Callable[[float], None]) -> str:
+    def blocks() -> Iterator[bytes]:
+        for block in chunk.blocks():
+            yield block
+            advance(len(block))
+
+    return writer.add_array(entry, chunk.dtype, chunk.stored_type(), chunk.shape, blocks())
+
+
+def _about_kept(
+    records: Iterable[Record], rank: int, stored: Mapping[int, Mapping[str, Any]]
+) -> Iterator[Record]:
+    """One rank's records, less those about entries that were withdrawn or are left out."""
+    first = rank * IDS_PER_RANK
+    for kind, fields in records:
+        if kind not in ("entry", "fed", "withdraw"):
+            yield kind, fields
+        elif kind == "entry" and first + fields["id"] in stored:
+            fields = fields | dict(stored[first + fields["id"]])
+            if "origin" in fields and first + fields["origin"] not in stored:
+                del fields["origin"]
+            yield kind, fields
+        elif first + fields["id"] in stored:
+            yield kind, fields
+
+
+def _with_added(records: list[Record], added: list[Record]) -> list[Record]:
+    """Nothing may follow the `end`, which a killed recording lacks."""
+    place = len(records) - (records[-1][0] == "end")
+    return [*records[:place], *added, *records[place:]]
+
+
+@contextmanager
+def _as_store(source: str) -> Iterator[Folder | SlowStore]:
+    """A dump has no records, so it is first written as a trace."""
+    if (store := opening.store_at(source)) is not None:
+        yield store
+        return
+    dump = opening.open(source)
+    verify([dump])
+    with TemporaryDirectory(prefix="tracediff-") as folder:
+        writer = TraceWriter(Path(folder))
+        try:
+            for entry in dump:
+                assert entry.data is not None
+                about = {key: getattr(entry, key) for key in ("name", "path", "stage", "role")}
+                writer.add_entry(HostTensor(entry.data.bits(), entry.dtype), step=0, **about)
+        finally:
+            writer.close()
+        yield Folder(Path(folder), dump.path)

@@ -1,0 +1,65 @@
+"""Writes a trace's files into a zip whose bytes depend on nothing but those files."""
+
+import io
+import math
+from collections.abc import Iterable
+from typing import IO, Any
+from zipfile import ZIP64_LIMIT, ZIP_DEFLATED, ZipFile
+
+import numpy as np
+
+from tracediff.trace import arrays
+from tracediff.trace.journal import JournalWriter, Record, journal_key
+from tracediff.trace.model import Entry
+from tracediff.trace.stores.store import METADATA
+
+_LEVEL = 1  # Floats hardly repeat, so a longer search finds no more.
+_UNIX, _READABLE_FILE = 3, 0o100644 << 16
+
+
+class ZipWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._zip = ZipFile(file, "w", ZIP_DEFLATED, compresslevel=_LEVEL)
+        self._arrays = 0
+
+    def __enter__(self) -> "ZipWriter":
+        for key, content in arrays.group_files().items():
+            self._add(key, [content], len(content))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._zip.close()
+
+    def add_array(
+        self,
+        entry: Entry,
+        dtype: str,
+        stored: np.dtype[Any],
+        shape: tuple[int, ...],
+        blocks: Iterable[bytes],
+    ) -> str:
+        """Store bytes for an entry, whose own type and shape may differ. Returns their key."""
+        folder = arrays.folder_name(entry.rank, self._arrays, entry.name)
+        self._arrays += 1
+        attributes = {"name": entry.name, "stage": entry.stage, "step": entry.step, "dtype": dtype}
+        metadata = arrays.array_metadata(shape, stored, attributes)
+        self._add(f"{folder}/{METADATA}", [metadata], len(metadata))
+        key = arrays.chunk_key(folder, len(shape))
+        if size := math.prod(shape) * stored.itemsize:
+            self._add(key, blocks, size)
+        return key
+
+    def add_journal(self, rank: int, records: Iterable[Record]) -> None:
+        lines = io.BytesIO()
+        journal = JournalWriter(lines)
+        for kind, fields in records:
+            journal.append(kind, fields)
+        self._add(journal_key(rank), [lines.getvalue()], lines.tell())
+
+    def _add(self, key: str, blocks: Iterable[bytes], size: int) -> None:
+        # A member that is opened by name is dated 1980. Deflate may enlarge it a little.
+        with self._zip.open(key, "w", force_zip64=size > ZIP64_LIMIT // 2) as file:
+            for block in blocks:
+                file.write(block)
+        member = self._zip.getinfo(key)
+        member.create_system, member.external_attr = _UNIX, _READABLE_FILE

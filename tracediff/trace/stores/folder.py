@@ -1,0 +1,34 @@
+"""A trace in a folder of this machine."""
+
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from tracediff.trace.journal import INDEX_FOLDER, journals
+from tracediff.trace.stores.store import Store, UnsoundError
+
+
+@dataclass(frozen=True)
+class Folder(Store):
+    path: Path
+    name: str = field(compare=False)
+
+    @classmethod
+    def at(cls, path: Path) -> "Folder":
+        # Absolute, because tensors are read later, maybe from another working directory.
+        return cls(path.absolute(), str(path))
+
+    def journals(self) -> list[str]:
+        return [f"{INDEX_FOLDER}/{path.name}" for path in journals(self.path)]
+
+    def size(self, key: str) -> int:
+        path = self.path / key
+        status = path.lstat()
+        if not stat.S_ISREG(status.st_mode) or ("/" in key and path.parent.is_symlink()):
+            raise UnsoundError("is a link or a device, not a plain file")
+        return status.st_size
+
+    def open(self, key: str) -> IO[bytes]:
+        self.size(key)
+        return (self.path / key).open("rb")
