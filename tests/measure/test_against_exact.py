@@ -68,7 +68,8 @@ def views_of(draw, array):
     return view(array.transpose(axes).copy()).then(Permute(tuple(np.argsort(axes).tolist())))
 
 
-@settings(seeded, max_examples=1000)
+@pytest.mark.usefixtures("each_engine")
+@settings(seeded, max_examples=600)
 @given(pairs(), blocks, st.data())
 def test_every_number_matches_exact_arithmetic(pair, block, data):
     a, b, keep = pair

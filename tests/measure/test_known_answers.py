@@ -8,6 +8,8 @@ from tests.measure.views import view
 from tracediff.measure.engine import BLOCK, measure, same_argmax
 from tracediff.measure.measurement import Closeness
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 
 @pytest.mark.parametrize(
     ("reference", "candidate", "largest"),

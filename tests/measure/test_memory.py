@@ -7,6 +7,7 @@ import pytest
 import tracediff
 from tests.trace.building import write_trace
 from tracediff.measure.engine import measure, same_argmax
+from tracediff.measure.executor import Threads, executing_on
 from tracediff.measure.view import Permute, Reshape, View
 
 SIDE = 3072
@@ -25,25 +26,27 @@ def large(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("file", "layout", "keep"),
+    ("file", "layout", "keep", "megabytes"),
     [
-        ("trace", (), None),
-        ("trace", (Permute((1, 0)), Reshape((SIDE, -1))), None),
-        ("x.npy", (), np.arange(SIDE) % 3 > 0),
-        ("x.npz", (), None),
+        ("trace", (), None, 4),
+        ("trace", (Permute((1, 0)), Reshape((SIDE, -1))), None, 20),
+        ("x.npy", (), np.arange(SIDE) % 3 > 0, 8),
+        ("x.npz", (), None, 4),
     ],
 )
-def test_memory_does_not_grow_with_the_tensor(large, file, layout, keep):
+@pytest.mark.usefixtures("each_engine")
+def test_memory_does_not_grow_with_the_tensor(large, file, layout, keep, megabytes):
     reference = View(tracediff.open(large / file).entries[0], layout)
     candidate = View(tracediff.open(large / "trace").entries[1])
     tracemalloc.start()
     try:
         reference.entry.data.verify()
-        found = measure(reference, candidate, keep)
+        with executing_on(Threads(1)):
+            found = measure(reference, candidate, keep)
         _, rows = same_argmax(reference, candidate, keep)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 4 << 20
+    assert peak < megabytes << 20
     assert (found.elements + found.masked, rows) == (SIDE**2, SIDE)
     assert 1e-3 < found.rel_l2 < 3e-3

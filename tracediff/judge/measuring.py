@@ -1,59 +1,51 @@
-"""Measures many pairs on all cores, and those that repeat the same bits only once."""
+"""Measures many pairs side by side, and those that repeat the same bits only once."""
 
-import os
 from collections.abc import Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from tracediff.align.model import Pair
 from tracediff.align.side import grouped
 from tracediff.config.tolerances import Tolerance
 from tracediff.judge.fills import without_fills
 from tracediff.judge.plain import closeness_for
-from tracediff.measure.engine import measure
+from tracediff.measure.engine import Request, measure_all
 from tracediff.measure.measurement import Closeness, Measurement
 from tracediff.measure.view import View
-from tracediff.progress import progress
-
-_MOST_THREADS = 8
 
 
 def measure_in_order(pairs: Mapping[Pair, Tolerance]) -> dict[Pair, tuple[Measurement, Tolerance]]:
     """Where no tolerance is given, a pair with fills is replaced by one that masks them."""
     measured = _measure_all({pair: closeness_for(given, pair) for pair, given in pairs.items()})
-    final = {
-        pair if given.is_explicit else without_fills(pair, measured[pair]): given
-        for pair, given in pairs.items()
-    }
-    measured |= _measure_all({pair: Closeness() for pair in final if pair not in measured})
+    masked = without_fills({pair: measured[pair] for pair in pairs if not pairs[pair].is_explicit})
+    measured |= _measure_all(dict.fromkeys(masked.values(), Closeness()))
+    final = {masked.get(pair, pair): given for pair, given in pairs.items()}
     return {pair: (measured[pair], given) for pair, given in final.items()}
 
 
 def _measure_all(pairs: Mapping[Pair, Closeness]) -> dict[Pair, Measurement]:
-    repeats = list(grouped(pairs, lambda pair: (_content(pair), pairs[pair])).values())
-    measured: dict[Pair, Measurement] = {}
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-    try:
-        results = pool.map(lambda same: _measure(same[0], pairs[same[0]]), repeats)
-        with progress("Comparing", sum(same[0].reference.size for same in repeats)) as advance:
-            for same, measurement in zip(repeats, results, strict=True):
-                measured |= dict.fromkeys(same, measurement)
-                advance(same[0].reference.size)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    measured = dict.fromkeys(pairs, Measurement())
+    readable = (pair for pair in pairs if pair.is_measurable or len(_present(pair)) == 1)
+    repeats = list(grouped(readable, lambda pair: (_content(pair), pairs[pair])).values())
+    requests = [_request(pair, pairs[pair]) for pair, *_ in repeats]
+    for same, found in zip(repeats, measure_all(requests), strict=True):
+        for pair in same:
+            measured[pair] = found if pair.is_measurable else _against_zeros(found, pair)
     return measured
 
 
-def _measure(pair: Pair, closeness: Closeness) -> Measurement:
+def _present(pair: Pair) -> list[View]:
+    return [view for view in (pair.reference, pair.candidate) if not view.entry.absent]
+
+
+def _request(pair: Pair, closeness: Closeness) -> Request:
     if pair.is_measurable:
-        return measure(pair.reference, pair.candidate, pair.keep, closeness)
-    present = [view for view in (pair.reference, pair.candidate) if not view.entry.absent]
-    return _against_zeros(present[0], pair) if len(present) == 1 else Measurement()
+        return Request(pair.reference, pair.candidate, pair.keep, closeness)
+    (alone,) = _present(pair)
+    return Request(alone, alone, None, Closeness())
 
 
-def _against_zeros(view: View, pair: Pair) -> Measurement:
+def _against_zeros(alone: Measurement, pair: Pair) -> Measurement:
     """A gradient that is absent on one side means the same as zeros."""
-    alone = measure(view, view)
-    size, is_reference = alone.reference_size, view is pair.reference
+    size, is_reference = alone.reference_size, pair.candidate.entry.absent
     return Measurement(
         elements=alone.elements,
         error_size=size,

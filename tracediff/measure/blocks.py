@@ -14,7 +14,7 @@ def flat_range(array: Array, start: int, stop: int) -> Array:
     """The same as `array.ravel()[start:stop]`, without touching the rest of the array."""
     if array.flags.c_contiguous:
         return array.reshape(-1)[start:stop]
-    pieces = [piece.reshape(-1) for piece in _pieces(array, start, stop)]
+    pieces = [piece.reshape(-1) for piece in sub_arrays(array, start, stop)]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
@@ -26,7 +26,8 @@ def scratch(size: int, dtypes: Sequence[type]) -> list[Array]:
     return [np.ndarray(size, t, memory, start + n * stride) for n, t in enumerate(dtypes)]
 
 
-def _pieces(array: Array, start: int, stop: int) -> Iterator[Array]:
+def sub_arrays(array: Array, start: int, stop: int) -> Iterator[Array]:
+    """Views whose elements, in order, are those of a flat range."""
     if array.ndim == 1:
         yield array[start:stop]
         return
@@ -34,12 +35,12 @@ def _pieces(array: Array, start: int, stop: int) -> Iterator[Array]:
     first, offset = divmod(start, stride)
     last, remainder = divmod(stop, stride)
     if first == last:
-        yield from _pieces(array[first], offset, remainder)
+        yield from sub_arrays(array[first], offset, remainder)
         return
     if offset:
-        yield from _pieces(array[first], offset, stride)
+        yield from sub_arrays(array[first], offset, stride)
         first += 1
     if first < last:
         yield array[first:last]
     if remainder:
-        yield from _pieces(array[last], 0, remainder)
+        yield from sub_arrays(array[last], 0, remainder)

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ _SHORTEST_ROW = 16
 # BLAS gives longer rows to a thread pool, which costs more than it saves on one block.
 _LONGEST_DOT = 1 << 13
 
+_Place = TypeVar("_Place", int, Array)
+
 
 def row_length(shape: tuple[int, ...]) -> int:
     """The last axis, or a multiple of it where rows would be very short or very many."""
@@ -22,19 +25,54 @@ def row_length(shape: tuple[int, ...]) -> int:
     return length * max(-(-_SHORTEST_ROW // length), -(-rows // _MOST_ROWS))
 
 
-def spans(size: int, length: int, block: int) -> Iterator[tuple[int, int, int]]:
-    """The start, stop and number of rows of each block: whole rows, or a piece of a long one."""
-    if length > block:
-        for row in range(0, size, length):
-            for start in range(row, min(row + length, size), block):
-                yield start, min(start + block, row + length, size), 1
-        return
-    whole, stride = size - size % length, block - block % length
-    for start in range(0, whole, stride):
-        stop = min(start + stride, whole)
-        yield start, stop, (stop - start) // length
-    if whole < size:
-        yield whole, size, 1
+@dataclass(frozen=True)
+class Pieces:
+    """A tensor's rows, with any that is longer than a block cut further.
+
+    Each piece is summed on its own, so no result depends on how the pieces are shared out.
+    """
+
+    size: int
+    row_length: int
+    block: int
+
+    @property
+    def in_row(self) -> int:
+        return -(-self.row_length // self.block)
+
+    @property
+    def all(self) -> range:
+        rows, rest = divmod(self.size, self.row_length)
+        return range(rows * self.in_row - (-rest // self.block))
+
+    def span(self, run: range) -> tuple[int, int]:
+        """Where a run of pieces starts and stops among the elements."""
+        return self._start(run.start), min(self._start(run.stop), self.size)
+
+    def bounds(self, run: range) -> Array:
+        """Where each piece of a run starts, then where the last stops, counted from the first."""
+        start, stop = self.span(run)
+        numbers: Array = np.arange(run.start, run.stop + 1, dtype=np.int64)
+        bounds = self._start(numbers) - start
+        bounds[-1] = stop - start
+        return bounds
+
+    def runs(self, within: range, elements: int) -> Iterator[range]:
+        """Shorter runs, of about that many elements or of one piece."""
+        step = max(elements * self.in_row // self.row_length, 1)
+        return (within[first : first + step] for first in range(0, len(within), step))
+
+    def matrices(self, within: range) -> Iterator[range]:
+        """Runs that fit a block, and whose pieces are of one length."""
+        for run in self.runs(within, self.block if self.in_row == 1 else 1):
+            is_ragged = len(run) > 1 and self._start(run.stop) > self.size
+            yield from (run[:-1], run[-1:]) if is_ragged else (run,)
+
+    def _start(self, piece: _Place) -> _Place:
+        if self.row_length <= self.block:
+            return piece * self.row_length
+        start: _Place = piece // self.in_row * self.row_length + piece % self.in_row * self.block
+        return start
 
 
 @dataclass(frozen=True)
@@ -47,61 +85,73 @@ class Norms:
     cosine: float | None
 
 
-class RowSums:
-    """The sums over each row of each block. `scaled` is for types whose squares leave float64."""
+@dataclass(frozen=True)
+class Sums:
+    """The sums over each of some pieces."""
 
-    def __init__(self, size: int, length: int, block: int, *, scaled: bool) -> None:
-        self._size = size
-        self._scaled = scaled
-        self._pieces_in_row = -(-length // block)
-        pieces = -(-size // length) * self._pieces_in_row
-        # Of the error, reference and candidate squared, of the two sides' product, of the error.
-        self._sums = np.zeros((5, pieces))
-        self._scales = np.full((3, pieces), sys.float_info.min if scaled else 1.0)
-        self._filled = 0
+    values: Array
+    """Of the error, reference and candidate squared, of the two sides' product, of the error."""
+    scales: Array | None
+    """What those three were divided by, for the types whose squares can leave float64."""
 
-    def add(self, errors: Array, a: Array, b: Array) -> None:
-        """Add the next rows: three matrices of finite values."""
-        place = slice(self._filled, self._filled + len(a))
-        if self._scaled:
-            errors, a, b = (self._scale(x, side, place) for side, x in enumerate((errors, a, b)))
+    @classmethod
+    def zeros(cls, pieces: int, *, scaled: bool) -> "Sums":
+        scales = np.full((pieces, 3), sys.float_info.min) if scaled else None
+        return cls(np.zeros((pieces, 5)), scales)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Sums"]) -> "Sums":
+        scales = [part.scales for part in parts if part.scales is not None]
+        values = np.concatenate([part.values for part in parts])
+        return cls(values, np.concatenate(scales) if scales else None)
+
+    def __getitem__(self, place: slice) -> "Sums":
+        return Sums(self.values[place], None if self.scales is None else self.scales[place])
+
+    def fill(self, errors: Array, a: Array, b: Array) -> None:
+        """From three matrices of finite values, with a row for each piece."""
+        errors, a, b = (self._scaled(x, side) for side, x in enumerate((errors, a, b)))
         squares = [_dots(x, x) for x in (errors, a, b)]
-        self._sums[:, place] = *squares, _dots(a, b), np.einsum("ij->i", errors)
-        self._filled = place.stop
+        self.values.T[...] = *squares, _dots(a, b), np.einsum("ij->i", errors)
 
-    def add_if_finite(self, shared: Array) -> bool:
-        """Add the next rows where both sides are `shared`, unless it holds a NaN or an infinity."""
-        place = slice(self._filled, self._filled + len(shared))
-        if self._scaled:
-            shared = self._scale(shared, slice(1, 3), place)
+    def fill_if_finite(self, shared: Array) -> bool:
+        """Where both sides are `shared`, unless it holds a NaN or an infinity."""
+        shared = self._scaled(shared, slice(1, 3))
         squares = _dots(shared, shared)
-        if not math.isfinite(squares.sum()):
-            return False
-        self._sums[1:4, place] = squares
-        self._filled = place.stop
-        return True
+        self.values.T[...] = 0
+        self.values.T[1:4] = squares
+        return math.isfinite(squares.sum())
 
-    def result(self) -> Norms:
-        means, scales = self._sums / max(self._size, 1), self._scales
-        rows = np.sqrt(means[:3]) * scales
-        if self._scaled:
-            rows = rows.clip((means[:3] > 0) * math.ulp(0), sys.float_info.max)
-            whole = np.hypot.reduce(rows, axis=1, initial=0).clip(max=sys.float_info.max).tolist()
+    def mark_unscaled(self) -> None:
+        """For values that were summed as they are. A sum of zeros keeps the smallest scale."""
+        if self.scales is not None:
+            self.scales[self.values[:, :3] > 0] = 1.0
+
+    def norms(self, pieces: Pieces) -> Norms:
+        means = np.divide(self.values.T, max(pieces.size, 1), order="C")
+        rows = np.sqrt(means[:3])
+        if self.scales is None:
+            totals = means.sum(axis=1).tolist()
+            whole, mean_error = [*map(math.sqrt, totals[:3])], totals[4]
+            cosine = totals[3] / whole[1] / whole[2] if whole[1] and whole[2] else None
         else:
-            whole = np.sqrt(means[:3].sum(axis=1)).tolist()
-        if self._pieces_in_row > 1:
-            rows = np.hypot.reduce(rows.reshape(3, -1, self._pieces_in_row), axis=2)
+            scales = self.scales.T
+            rows = (rows * scales).clip((means[:3] > 0) * math.ulp(0), sys.float_info.max)
+            whole = np.hypot.reduce(rows, axis=1, initial=0).clip(max=sys.float_info.max).tolist()
+            mean_error, cosine = float((means[4] * scales[0]).sum()), None
+            if whole[1] and whole[2]:
+                cosine = float((means[3] * (scales[1] / whole[1]) * (scales[2] / whole[2])).sum())
+        if pieces.in_row > 1 and pieces.size:
+            rows = np.hypot.reduceat(rows, pieces.all[:: pieces.in_row], axis=1)
             rows = rows.clip(max=sys.float_info.max)
-        cosine = None
-        if whole[1] and whole[2]:
-            products = means[3] * (scales[1] / whole[1]) * (scales[2] / whole[2])
-            cosine = max(-1.0, min(float(products.sum()), 1.0))
-        return Norms(rows, whole, float((means[4] * scales[0]).sum()), cosine)
+        return Norms(rows, whole, mean_error, cosine and max(-1.0, min(cosine, 1.0)))
 
-    def _scale(self, rows: Array, side: int | slice, place: slice) -> Array:
+    def _scaled(self, rows: Array, side: int | slice) -> Array:
         """Bring each row near 1 by a power of two of its own, so that no huge row hides another."""
+        if self.scales is None:
+            return rows
         largest = np.abs(rows).max(axis=1).clip(sys.float_info.min, sys.float_info.max)
-        scales = self._scales[side, place] = np.ldexp(0.5, np.frexp(largest)[1])
+        scales = self.scales.T[side] = np.ldexp(0.5, np.frexp(largest)[1])
         scaled: Array = rows * (1 / scales)[:, None]
         return scaled
 

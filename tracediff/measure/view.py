@@ -6,6 +6,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from tracediff.measure.gathering import reshaped
 from tracediff.trace.dtypes import Array, DType, as_values, dtype_named
 from tracediff.trace.model import Entry
 
@@ -40,7 +41,7 @@ class Reshape:
         return result
 
     def apply(self, array: Array) -> Array:
-        return array.reshape(self.result(array.shape))
+        return reshaped(array, self.result(array.shape))
 
     def __str__(self) -> str:
         return f"reshape {list(self.shape)}"
