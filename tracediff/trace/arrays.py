@@ -17,6 +17,7 @@ from tracediff.trace.dtypes import Array
 from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER
 from tracediff.trace.stores.store import METADATA
 
+ARRAY_FOLDER = re.compile(r"\d+-\d{6,}(-[a-z0-9_]+)?")
 CHUNK_KEY = re.compile(r"[A-Za-z0-9_-]+/c(\.0)*")
 
 

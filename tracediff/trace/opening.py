@@ -7,15 +7,17 @@ from pathlib import Path, PurePosixPath
 
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.text import listed
+from tracediff.trace.arrays import ARRAY_FOLDER
 from tracediff.trace.foreign import FILE_SUFFIXES, PICKLE_SUFFIXES, read_foreign
 from tracediff.trace.foreign.downloads import read_downloaded
-from tracediff.trace.journal import journals
+from tracediff.trace.journal import INDEX_FOLDER, journals
 from tracediff.trace.model import Trace
 from tracediff.trace.reader import check_format, read_trace
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.remote_folder import RemoteFolder
 from tracediff.trace.stores.store import (
     LFS_POINTER,
+    METADATA,
     SlowStore,
     UnreachableError,
     is_lfs_pointer,
@@ -109,14 +111,21 @@ def _archive(location: str) -> Zipped | None:
 
 
 def _read_local_dump(path: Path) -> Trace | None:
+    around = path.absolute().parent
+    if (path.name == INDEX_FOLDER or ARRAY_FOLDER.fullmatch(path.name)) and journals(around):
+        raise TracediffError(f"{path} is not a trace, but a part of one. Name {around}.")
+    if path.is_dir() and any(map(_is_recorded_array, path.iterdir())):
+        raise DamagedTraceError(path, "its index is missing")
     inside = traces_in(path)
     # A dump's folder may hold a stray zip, but never a recorded trace.
     dump = None if any(map(Path.is_dir, inside)) else read_foreign(path)
     if dump is None and inside:
         raise TracediffError(f"{path} is a folder of traces. Name one: {listed(inside)}.")
-    if dump is None and (around := next(filter(_is_trace, path.absolute().parents), None)):
-        raise TracediffError(f"{path} is not a trace, but a part of one. Name {around}.")
     return dump
+
+
+def _is_recorded_array(path: Path) -> bool:
+    return bool(ARRAY_FOLDER.fullmatch(path.name)) and (path / METADATA).is_file()
 
 
 def _is_trace(path: Path) -> bool:

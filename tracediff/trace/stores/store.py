@@ -48,7 +48,7 @@ class Store(ABC):
         """The format version in the group. None for one that tracediff did not write."""
         try:
             return int(self.metadata()["attributes"]["tracediff"]["format"])
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             return None

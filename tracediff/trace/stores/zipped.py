@@ -41,7 +41,7 @@ class Zipped(SlowStore):
         try:
             self._zip = ZipFile(file)
         except (*_ZIP_ERRORS, ValueError, OSError):
-            raise DamagedTraceError(name, "it is cut short, or its list of files is lost") from None
+            raise DamagedTraceError(name, "it is no zip, or only a part of one") from None
         self._check_list(self._zip.infolist())
         self._root, self._journals = self._find_trace()
 
