@@ -9,7 +9,6 @@ _PERSONAL_FACTS = {"host", "user", "command", "program", "git_commit", "recorded
 _PATH_START = r"(?:(?:~\w*|\.\.?)?/|(?:[A-Za-z]:|\.\.?|\\)\\|[A-Za-z]:/|\w+://)(?=\S)"
 # A value that is a path may hold spaces. In a sentence, a path ends at the first one.
 _PATH = re.compile(rf"\A{_PATH_START}.*|(?<![\w./\\]){_PATH_START}[^\s'\"]*", re.DOTALL)
-_FOLDERS = re.compile(r".*[/\\]", re.DOTALL)
 
 
 def anonymous(record: Record) -> Record:
@@ -20,7 +19,8 @@ def anonymous(record: Record) -> Record:
             return record
         case "call" | "optimizer":
             changed = {"settings": _without_paths(fields.get("settings"))}
-            changed["source"] = _FOLDERS.sub("", str(fields.get("source")))
+            if kind == "call":
+                changed["source"] = re.split(r"[/\\]", fields.get("source", ""))[-1]
             return kind, {key: changed.get(key, value) for key, value in fields.items()}
         case "environment":
             fields = {key: value for key, value in fields.items() if key not in _PERSONAL_FACTS}

@@ -1,0 +1,53 @@
+"""The goldens in `traces/` still open, and today's recordings agree with them."""
+
+import hashlib
+import runpy
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import tracediff
+from tests.golden.commands import contents, run
+from tracediff.trace.journal import FORMAT_VERSION
+from tracediff.trace.stages import Stage
+
+TRACES = Path(__file__).parents[2] / "traces"
+FRAMEWORKS = ("torch", "mlx", "jax")
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_fresh_recording_agrees_with_every_framework_s_golden(framework, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(TRACES / "scripts")
+    with tracediff.record(tmp_path / "fresh"):
+        runpy.run_path(str(TRACES / "scripts" / f"in_{framework}.py"))
+    for golden in FRAMEWORKS:
+        report = tracediff.compare(TRACES / f"{golden}.zip", tmp_path / "fresh", strict=True)
+        assert report.passed, str(report)
+        assert {tensor["stage"] for tensor in report.to_dict()["tensors"]} == set(Stage)
+
+
+@pytest.mark.parametrize("name", [*FRAMEWORKS, *(f"format-{n + 1}" for n in range(FORMAT_VERSION))])
+def test_each_golden_is_sound_small_and_anonymous(name):
+    path = TRACES / f"{name}.zip"
+    run("verify", path)
+    assert path.stat().st_size < 100_000
+    assert b"/" not in b"".join(
+        call.source.encode() for call in tracediff.open(path).calls.values()
+    )
+    with zipfile.ZipFile(path) as archive:
+        assert b'"host"' not in archive.read("index/rank-0.jsonl")
+
+
+def test_format_1_opens_for_ever_as_an_archive_and_as_a_folder(tmp_path):
+    archive = TRACES / "format-1.zip"
+    assert hashlib.sha256(archive.read_bytes()).hexdigest().startswith("f579ce45b7371f4b")
+    shutil.unpack_archive(archive, tmp_path)
+    assert contents(tmp_path) == contents(archive)
+    trace = tracediff.open(archive)
+    assert (len(trace), len(trace.calls), len(trace.optimizer_runs)) == (88, 8, 2)
+    losses = [entry.read().item() for entry in trace if entry.stage == "loss"]
+    assert losses == [1.8623226881027222, 1.241794228553772]
+    assert trace.calls[2].settings["eps"] == 1e-5
+    assert tracediff.compare(archive, TRACES / "jax.zip").passed
