@@ -21,6 +21,10 @@ from tests.golden.commands import archived, contents, run, some_tensors
 from tests.trace.building import BEGIN, END, add, flip_bit, write_journal, write_trace
 from tracediff.golden.anonymity import anonymous
 from tracediff.trace.journal import journal_path, read_journal
+from tracediff.trace.model import Role
+from tracediff.trace.quantized.formats import FORMATS
+from tracediff.trace.quantized.packing import Packing
+from tracediff.trace.stages import Stage
 from tracediff.trace.stores.zipped import Zipped
 from tracediff.trace.writer import TraceWriter
 
@@ -115,6 +119,21 @@ def test_ranks_and_what_a_later_version_wrote_are_kept(tmp_path):
     ]
     _, (_, entry), _, later, _ = records_in(archive)
     assert (entry["later"], later) == ([1], ("later", {"a": 1}))
+
+
+def test_a_quantised_tensor_stays_packed_in_an_archive_and_an_extract(tmp_path):
+    packing = Packing(FORMATS["qint8"], (2, 2), (2, 2), "float32")
+    packed = packing.joined(1.0, [np.float32([0.5])], np.int8([2, 4, -6, 8]))
+    writer = TraceWriter(tmp_path / "t")
+    call = writer.add_call(parent=None, step=0, root="Net", path="", type="Net")
+    about = {"stage": Stage.LOGITS, "step": 0, "role": Role.OUTPUT, "call": call.id}
+    writer.add_entry(packed, name="output", **about)
+    writer.close()
+    run("extract", archived(tmp_path / "t", tmp_path / "t.zip"), "Net", "-o", tmp_path / "part")
+    for name in ("t.zip", "part"):
+        run("verify", tmp_path / name)
+        [entry] = tracediff.open(tmp_path / name)
+        assert (entry.dtype, entry.read().tolist()) == ("qint8", [[1, 2], [-3, 4]])
 
 
 def test_a_dump_can_be_archived(tmp_path):

@@ -74,7 +74,7 @@ def test_an_archive_goes_to_a_url_and_every_command_reads_it_there(s3, bucket, t
     trace = toys.run(tmp_path / "t", toys.net(1))
     url = archived(trace, f"{bucket}/goldens/t.zip")
     assert s3.cat_file(url) == archived(trace, tmp_path / "t.zip").read_bytes()
-    assert tracediff.compare(url, trace).passed
+    assert run("compare", url, trace).startswith("PASS")
     assert url in run("verify", url)
     assert "head.weight" in run("show", url, "head.weight")
     assert "[[pair]]" in run("align", url, trace, "-o", "-")
