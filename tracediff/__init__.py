@@ -7,16 +7,21 @@ from tracediff.errors import TracediffError
 from tracediff.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tracediff.capture.api import log, record, step
+    from tracediff.capture.api import case, log, record, step
+    from tracediff.capture.kernel import kernel
+    from tracediff.capture.quantized import Quantized
     from tracediff.pipeline import assert_close, compare
     from tracediff.replay.extraction import load_call
     from tracediff.trace.opening import open
 
 __all__ = [
+    "Quantized",
     "TracediffError",
     "__version__",
     "assert_close",
+    "case",
     "compare",
+    "kernel",
     "load_call",
     "log",
     "open",
@@ -26,8 +31,11 @@ __all__ = [
 
 # Loaded on first use, so that a model which only calls `log` pays nothing for the differ.
 _HOMES = {
+    "Quantized": "tracediff.capture.quantized",
     "assert_close": "tracediff.pipeline",
+    "case": "tracediff.capture.api",
     "compare": "tracediff.pipeline",
+    "kernel": "tracediff.capture.kernel",
     "load_call": "tracediff.replay.extraction",
     "log": "tracediff.capture.api",
     "open": "tracediff.trace.opening",

@@ -13,6 +13,7 @@ from benchmarks.faults import (
     encoder_faults,
     image_faults,
     pretrained_faults,
+    quantizer_faults,
     training_faults,
 )
 from benchmarks.faults.model import Case
@@ -59,6 +60,7 @@ def all_cases() -> list[Case]:
         cache_and_expert_faults,
         encoder_faults,
         image_faults,
+        quantizer_faults,
         training_faults,
     )
     return sorted((c for source in sources for c in source.cases()), key=lambda c: c.subject.name)

@@ -70,12 +70,12 @@ def decoder(
             port.model.forward = torch.compile(port.model.forward)
         return port
 
-    return Subject(model, variant, reference, _in_place(candidate))
+    return Subject(model, variant, reference, in_place(candidate))
 
 
 def in_lower_precision(model: str) -> Subject:
     """transformers with eager attention, against itself with its default attention."""
-    candidate = _in_place(lambda dtype: pretrained.in_torch(model, dtype))
+    candidate = in_place(lambda dtype: pretrained.in_torch(model, dtype))
     return Subject(model, "", lambda: pretrained.in_torch(model, "float32", "eager"), candidate)
 
 
@@ -96,7 +96,7 @@ def minilm(
 
 def resnet_in_mlx(variant: str = "", *, seed: int = 0, size: int = 64) -> Subject:
     pixels = resnet.images(seed, size=size)
-    candidate = _in_place(lambda dtype: resnet_mlx.in_mlx(pixels, dtype, seed))
+    candidate = in_place(lambda dtype: resnet_mlx.in_mlx(pixels, dtype, seed))
     return Subject("resnet-mlx", variant, lambda: resnet.in_torch(pixels, seed=seed), candidate)
 
 
@@ -139,7 +139,7 @@ def resnet_in_linen(variant: str = "", *, seed: int = 0, size: int = 64) -> Subj
 
 
 def resnet_training(variant: str = "", *, seed: int = 0) -> Subject:
-    candidate = _in_place(lambda dtype: training.resnet_in_mlx(dtype, seed))
+    candidate = in_place(lambda dtype: training.resnet_in_mlx(dtype, seed))
     return Subject("train-resnet", variant, lambda: training.resnet_in_torch(seed=seed), candidate)
 
 
@@ -162,7 +162,7 @@ def script(
     return Subject(f"train-{framework}", variant, reference, candidate)
 
 
-def _in_place(build: Callable[[str], Port]) -> Callable[[str, Plant], Port]:
+def in_place(build: Callable[[str], Port]) -> Callable[[str, Plant], Port]:
     def candidate(dtype: str, plant: Plant) -> Port:
         port = build(dtype)
         plant(port.model)

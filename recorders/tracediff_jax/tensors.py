@@ -20,6 +20,8 @@ _FUSION_NOTE = (
 
 
 class JaxTensors(Tensors):
+    immutable = True
+
     def __init__(self, session: Session) -> None:
         self._session = session
 

@@ -7,7 +7,7 @@ usually a fused activation that must round as it always does.
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -44,6 +44,11 @@ def hook_compile(session: Session) -> None:
 
         return original(counted if callable(fun) else fun, *args, **kwargs)
 
+    def run_kernel(original: Callable[..., Any], *args: Any) -> Any:
+        with compiling_inside_model(session) if session.calls.innermost is None else nullcontext():
+            return original(*args)
+
+    session.patches.wrap(session.kernels, "run", run_kernel)
     session.patches.wrap(mx, "compile", compile)
     session.patches.wrap(mx, "enable_compile", lambda _: setattr(_state, "wanted", True))
     session.patches.wrap(mx, "disable_compile", lambda _: setattr(_state, "wanted", False))

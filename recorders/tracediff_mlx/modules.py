@@ -3,16 +3,21 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import mlx.core as mx
 from mlx import nn
 
 from tracediff.capture.classes import hook_subclasses
 from tracediff.capture.describe import frames
 from tracediff.capture.leaves import find_leaves
+from tracediff.capture.quantized import Quantized
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
 from tracediff.trace.model import Role
+from tracediff.trace.quantized.formats import FORMATS
 from tracediff_mlx.compiled import compiling_inside_model
 from tracediff_mlx.tensors import is_array
+
+_QUANTIZED_PARTS = ("weight", "scales", "biases")
 
 
 class MlxModules(Modules):
@@ -23,7 +28,11 @@ class MlxModules(Modules):
         return ((leaf.slot, leaf.value) for leaf in find_leaves(dict(module), self.is_module))
 
     def weights(self, module: Any) -> Iterable[tuple[str, Any, Role]]:
-        for leaf in find_leaves(dict(module), is_array, is_module=self.is_module):
+        members = dict(module)
+        if quantized := _quantized_weight(module):
+            members = {name: x for name, x in members.items() if name not in _QUANTIZED_PARTS}
+            yield "weight", quantized, Role.PARAMETER
+        for leaf in find_leaves(members, is_array, is_module=self.is_module):
             # MLX has no buffers: it hides such arrays, or freezes them as BatchNorm does.
             is_buffer = leaf.slot.startswith(("_", "running_"))
             yield leaf.slot, leaf.value, Role.BUFFER if is_buffer else Role.PARAMETER
@@ -62,6 +71,17 @@ def install(session: Session) -> None:
         for dropout in (nn.Dropout, nn.Dropout2d, nn.Dropout3d):
             session.patches.wrap(dropout, "__call__", lambda _, module, x: x)
     hook_subclasses(session, MlxModules(), nn.Module, around)
+
+
+def _quantized_weight(module: Any) -> Quantized | None:
+    """The quantised layers of MLX and of mlx-lm share these attributes, and no base class."""
+    codes, scales, biases = map(module.get, _QUANTIZED_PARTS)
+    bits, mode = vars(module).get("bits"), vars(module).get("mode", "affine")
+    name = f"affine{bits}" if mode == "affine" else mode
+    if not (is_array(codes) and is_array(scales) and codes.dtype == mx.uint32 and name in FORMATS):
+        return None
+    shape = (*codes.shape[:-1], codes.shape[-1] * 32 // FORMATS[name].bits)
+    return Quantized(name, codes, scales, biases=biases, shape=shape)
 
 
 def _is_being_differentiated() -> bool:

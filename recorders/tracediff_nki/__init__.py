@@ -2,4 +2,10 @@
 
 from tracediff.capture.recorder import Recorder
 
-RECORDER = Recorder(hooks={})
+RECORDER = Recorder(
+    hooks={
+        "nki": "tracediff_nki.hooks:install",
+        "nki.simulator": "tracediff_nki.hooks:install_for_simulator",
+        "torch_neuronx": "tracediff_nki.hooks:install_for_torch",
+    }
+)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.utils._pytree import tree_map_only
 
-from tracediff.capture.describe import named_arguments
+from tracediff.capture.kernel import Launch
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
 
@@ -82,6 +83,21 @@ class CompiledEvents:
         self._pending.append(("exit", module, _copy(result)))
         return result
 
+    def trace_kernel(self, launch: Launch, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._pending.append(("launch", launch, _copy(args), _copy(kwargs)))
+        result = call(*args, **kwargs)
+        self._pending.append(("land", launch, _copy(args), _copy(kwargs), _copy(result)))
+        return result
+
+    def resume(self, compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the program's own code, with the compiler watching it as before."""
+        set_eval_frame(compiler)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            set_eval_frame(None)
+            self.replay()
+
     def replay(self) -> None:
         """Record what compiled code has left in the list."""
         if not self._pending:
@@ -100,7 +116,7 @@ class CompiledEvents:
             self._earlier_values.clear()
 
     def _play(self, events: list[tuple[Any, ...]]) -> None:
-        calls = self._session.calls
+        calls, kernels = self._session.calls, self._session.kernels
         # Which call drew the random numbers is no longer known, so any of them may have.
         drew = calls.drew()
         for event in events:
@@ -108,11 +124,15 @@ class CompiledEvents:
                 case ("enter", module, args, kwargs):
                     self._entered.append(module is not calls.innermost)
                     if self._entered[-1]:
-                        arguments = named_arguments(self._kind.forward(module), args, kwargs)
+                        arguments = self._kind.arguments(module, args, kwargs)
                         calls.enter(self._kind, module, arguments, drew=drew and module.training)
                 case ("exit", module, result):
                     if self._entered.pop():
                         calls.exit(result, drew=drew and module.training)
+                case ("launch", launch, args, kwargs):
+                    calls.enter(kernels, launch, kernels.arguments(launch, args, kwargs))
+                case ("land", launch, args, kwargs, result):
+                    calls.exit(result, left=kernels.arguments(launch, args, kwargs))
                 case ("log", name, value, stage):
                     self._log(name, value, stage)
 

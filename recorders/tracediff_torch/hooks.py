@@ -4,6 +4,7 @@ from tracediff.capture.session import Session
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.dropout import disable_dropout
 from tracediff_torch.gradients import hook_gradients
+from tracediff_torch.kernels import hook_kernels
 from tracediff_torch.modules import TorchModules, hook_modules
 from tracediff_torch.optimizers import hook_optimizers
 from tracediff_torch.tensors import TorchTensors
@@ -12,9 +13,10 @@ from tracediff_torch.tensors import TorchTensors
 def install(session: Session) -> None:
     kind = TorchModules()
     compiled = CompiledEvents(session, kind, kind.earlier_values)
-    tensors = TorchTensors(flush=compiled.replay)
+    tensors = TorchTensors(flush=compiled.replay, note=session.note)
     session.add_framework(tensors)
     hook_modules(session, kind, compiled)
+    hook_kernels(session, compiled)
     hook_gradients(session, tensors)
     hook_optimizers(session)
     if session.options.no_dropout:

@@ -6,7 +6,7 @@ before the call has had the chance to change them.
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from tracediff.trace.model import Role
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.tensors import overwrite
 
-_DEVICES = ("cuda", "cpu", "mps")
+_DEVICES = ("cuda", "cpu", "mps", "xla")
 
 
 class TorchModules(Modules):
@@ -87,14 +87,7 @@ def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents)
             set_eval_frame(compiler)
             return original(module, *args, **kwargs)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            set_eval_frame(compiler)
-            try:
-                return original(module, *args, **kwargs)
-            finally:
-                set_eval_frame(None)
-                compiled.replay()
-
+        forward = partial(compiled.resume, compiler, original, module)
         try:
             if not session.is_open or torch.compiler.is_compiling() or torch.jit.is_tracing():
                 return forward(*args, **kwargs)

@@ -8,15 +8,23 @@ import torch
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
+from tracediff.capture.quantized import Quantized
 from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.trace.dtypes import Array, HostTensor, dtype_named
+from tracediff_torch.quantized import as_quantized, is_torchao
+
+_LAZY_NOTE = (
+    "the model ran on a lazy XLA device; recording runs the graph at every module, which can "
+    "change what is fused and so the rounding"
+)
 
 
 class TorchTensors(Tensors):
-    def __init__(self, flush: Callable[[], None]) -> None:
+    def __init__(self, flush: Callable[[], None], note: Callable[[str], None]) -> None:
         self.loss_scale = 1.0
         """The factor that a gradient scaler has put on the gradients now being computed."""
         self._flush = flush
+        self._note = note
         self._devices: set[Any] = set()
 
     def is_tensor(self, value: object) -> bool:
@@ -26,6 +34,8 @@ class TorchTensors(Tensors):
         return str(tensor.dtype).removeprefix("torch.")
 
     def to_host(self, tensor: Any) -> HostTensor:
+        if tensor.device not in self._devices and tensor.device.type == "xla":
+            self._note(_LAZY_NOTE)
         self._devices.add(tensor.device)
         try:
             # Under torch.func, every operation would otherwise wrap its result again.
@@ -37,6 +47,9 @@ class TorchTensors(Tensors):
         except (RuntimeError, TypeError, AttributeError) as error:
             first_line = str(error).partition("\n")[0]
             raise UnreadableError(f"a {type(tensor).__name__} has no bits: {first_line}") from None
+
+    def as_quantized(self, tensor: Any) -> Quantized | None:
+        return as_quantized(tensor)
 
     def environment(self) -> Mapping[str, Any]:
         facts = {"torch": str(torch.__version__), "threads": torch.get_num_threads()}
@@ -73,6 +86,9 @@ class TorchTensors(Tensors):
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone()
 
+    def write_into(self, tensor: Any, values: Any) -> None:
+        tensor.data.copy_(values)
+
     def _pass_on(self, receive: Callable[[Any], Any], gradient: Any) -> Any:
         seen = self.unscaled(gradient)
         fed = receive(seen)
@@ -103,17 +119,22 @@ def overwrite(tensors: Iterable[Any], replacements: Mapping[int, Any]) -> None:
             tensor.data = replacements[id(tensor)].detach()
 
 
+def has_no_values(value: object) -> bool:
+    tensor: Any = value
+    return isinstance(value, torch.Tensor) and bool(tensor.is_meta or is_fake(tensor))
+
+
 def _dense(tensor: Any) -> Any:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         if _functorch.is_batchedtensor(tensor):
             raise UnreadableError("they were inside torch.vmap")
         tensor = _functorch.get_unwrapped(tensor)
-    if tensor.is_meta or is_fake(tensor):
+    if has_no_values(tensor):
         raise UnreadableError("they are meta or fake tensors, which have no values")
     tensor = tensor.detach()
     if tensor.is_nested:
         return tensor.to_padded_tensor(0.0)
-    if tensor.is_quantized:
+    if tensor.is_quantized or (is_torchao(tensor) and hasattr(tensor, "dequantize")):
         return tensor.dequantize()
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 

@@ -20,6 +20,7 @@ QUICK = (
     "train-resnet/b*/float32",
     "train-resnet-0/*/bfloat16",
     "train-torch/[cg]*/float32",
+    "*fp4-*/bfloat16",
 )
 CASES = [case for case in all_cases() if any(fnmatchcase(case.name, glob) for glob in QUICK)]
 

@@ -19,7 +19,7 @@ from tracediff.align.tensors import TensorPairer
 from tracediff.align.weight_layouts import WeightLayouts
 from tracediff.align.weights import link_weights, names_hold
 from tracediff.config.settings import Config
-from tracediff.config.tolerances import name_matches, tolerance_for
+from tracediff.config.tolerances import name_matches
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role, Trace
 from tracediff.trace.stages import Stage
@@ -34,19 +34,14 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     prefixes = Prefixes.between(_paths(ours), _paths(theirs))
 
     links = Links(ours, theirs, sampler)
-    link_weights(
-        links,
-        prefixes,
-        rules,
-        results_agree=_results_agree(ours, theirs, sampler),
-        is_exact=lambda entry: tolerance_for(config.tolerances, entry).exact,
-    )
+    results_agree = _results_agree(ours, theirs, sampler)
+    link_weights(links, prefixes, rules, results_agree=results_agree, config=config)
     layouts = WeightLayouts(links)
 
     trusted_names = prefixes if names_hold(links, prefixes) else None
     anchors = Anchors(ours, theirs, layouts.weights, layouts.shuffles, trusted_names, rules)
     same_model = {(a.root, b.root) for a, b in (pair.entries for pair in layouts.weights)}
-    scopes = Scopes(ours, theirs, same_model, config.mask)
+    scopes = Scopes(ours, theirs, same_model, config.mask, rules)
     pairer = TensorPairer(ours, theirs, sampler)
     matcher = CallMatcher(anchors, pairer)
     steps = sorted({call.step for call in ours.children.get(None, ())})

@@ -7,6 +7,7 @@ from itertools import product
 from tracediff.align.by_structure import calls_using
 from tracediff.align.cuts import cuts_in
 from tracediff.align.hand_rules import HandRules
+from tracediff.align.kernels import FusedMatcher
 from tracediff.align.layouts import Shuffle
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.names import Prefixes, type_words, words
@@ -59,6 +60,7 @@ class CallMatcher:
         self._anchors = anchors
         self._pairer = pairer
         self._weightless = WeightlessMatcher(anchors.reference, anchors.candidate, pairer)
+        self._kernels = FusedMatcher(anchors.reference, anchors.candidate, pairer)
 
     def match(self, scope: Scope) -> list[CallPair]:
         anchors = self._anchors
@@ -75,7 +77,10 @@ class CallMatcher:
         pairs = [self._with_shuffles(pair, ours) for pair in found.pairs]
         pairs += self._fused(found, ours, theirs)
         free = [[c for c in found.free(t.calls) if not t.signatures[c]] for t in (ours, theirs)]
-        return pairs + self._weightless.match(free[0], free[1], found.pairs, scope.window)
+        pairs += self._weightless.match(free[0], free[1], found.pairs, scope.window)
+        taken = {call for pair in pairs for call in (pair.reference, pair.candidate)}
+        free = [[call for call in tree.calls if call not in taken] for tree in (ours, theirs)]
+        return pairs + self._kernels.match(free[0], free[1], pairs, scope.window)
 
     def _by_hand(self, found: "_Found", ours: _Tree, theirs: _Tree) -> None:
         paths = (grouped(found.free(tree.calls), lambda call: call.path) for tree in (ours, theirs))

@@ -47,6 +47,8 @@ def leftovers(
                     reason = links.reasons.get((name, key), "no weight of the other side matches")
             elif entry.call is None or entry.role is Role.NAMED:
                 reason = "the other side has nothing by this name, or not as often"
+            elif side.trace.is_overwritten(entry):
+                reason = "the kernel writes over it, so it may have held anything"
             elif side.trace.calls[entry.call] in paired_calls:
                 reason = _reason_within_call(entry)
             elif [*side.trace.lineage(entry.call)][-1] in paired_calls or entry.step not in parted:

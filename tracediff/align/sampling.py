@@ -14,6 +14,7 @@ from tracediff.align.masks import spread_mask
 from tracediff.measure.view import View, arrange
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
+from tracediff.trace.quantized.formats import FORMATS
 
 _SAMPLE_SIZE = 192
 _OPEN_FILES = 48
@@ -52,7 +53,9 @@ class Sampler:
             kept = np.broadcast_to(keep, reference.shape).flat[_positions(reference.size)]
             a, b = a[kept], b[kept]
         gap = np.abs(a - b).sum()
-        return float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0
+        distance = float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0
+        coarseness = max(_coarseness(reference), _coarseness(candidate))
+        return distance * SAME_WEIGHT / 2 / coarseness if distance < coarseness else distance
 
     def fits(self, reference: View, candidate: View, padding: Array | None = None) -> list[Fit]:
         """Every layout in which the shapes agree, simplest first."""
@@ -84,6 +87,12 @@ def as_plain_floats(values: Array) -> Array:
         plain = np.nan_to_num(plain)
     bounded: Array = np.minimum(np.maximum(plain, -1e300), 1e300)
     return bounded
+
+
+def _coarseness(view: View) -> float:
+    """Within this distance, a quantised tensor is as good as equal to another."""
+    form = FORMATS.get(view.entry.dtype)
+    return min(max(0.25, 3 * 2.0**-form.bits), UNRELATED) if form else 0.0
 
 
 def _array(entry: Entry) -> Array:

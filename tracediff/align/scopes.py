@@ -1,5 +1,6 @@
 """Decides which root calls of a step are to be compared with which, and over which positions."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,14 +8,18 @@ from itertools import accumulate
 import numpy as np
 
 from tracediff.align.generation import Generation
+from tracediff.align.hand_rules import HandRules
+from tracediff.align.kernels import case_text, lone_kernels, same_cases
 from tracediff.align.masks import real_positions
 from tracediff.align.model import Parting, Shortfall
-from tracediff.align.side import Side, grouped, module_key
+from tracediff.align.side import ModuleKey, Side, grouped, module_key
 from tracediff.align.windows import Crop, Window
 from tracediff.config.settings import MaskRule
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role
+
+_PADDING = re.compile("attention_mask|pad", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,35 @@ class Scope:
 
 class Scopes:
     def __init__(
-        self, reference: Side, candidate: Side, same_model: set[tuple[str, str]], mask: MaskRule
+        self,
+        reference: Side,
+        candidate: Side,
+        same_model: set[tuple[str, str]],
+        mask: MaskRule,
+        rules: HandRules,
     ) -> None:
         self.partings: list[Parting] = []
         self.shortfalls: list[Shortfall] = []
         self._sides = reference, candidate
         self._same_model = same_model
         self._mask = mask
+        self._rules = rules
 
     def of_step(self, step: int) -> Iterator[Scope]:
-        ours, theirs = (grouped(side.roots(step), module_key) for side in self._sides)
+        roots = [side.roots(step) for side in self._sides]
+        settled: list[set[ModuleKey]] = [set(), set()]
+        for found in lone_kernels(roots[0], roots[1], self._rules):
+            if isinstance(found, Shortfall):
+                self.shortfalls.append(found)
+                settled[0].add(module_key(found.call))
+                continue
+            for keys, call in zip(settled, found, strict=True):
+                keys.add(module_key(call))
+            yield Scope(found[:1], found[1:], Window(real=self._real(0, found[0])))
+        ours, theirs = (
+            grouped((call for call in calls if module_key(call) not in keys), module_key)
+            for calls, keys in zip(roots, settled, strict=True)
+        )
         for key in list(ours):
             partners = [other for other in theirs if self._are_partners(key, other)]
             if len(partners) == 1 and sum(self._are_partners(k, partners[0]) for k in ours) == 1:
@@ -52,6 +76,14 @@ class Scopes:
         return (ours[0], theirs[0]) in self._same_model and not (ours[1] or theirs[1])
 
     def _of_model(self, ours: Sequence[Call], theirs: Sequence[Call]) -> Iterator[Scope]:
+        for references, candidates in same_cases(ours, theirs):
+            if candidates:
+                yield from self._of_case(references, candidates)
+            else:
+                lacking = f"{case_text(references[0]) or 'a call'} of {references[0].root}"
+                self.shortfalls.append(Shortfall(references[0], lacking))
+
+    def _of_case(self, ours: Sequence[Call], theirs: Sequence[Call]) -> Iterator[Scope]:
         if generation := Generation.between(self._sides, ours, theirs):
             self.partings += filter(None, [generation.parting])
             self.shortfalls += filter(None, [generation.shortfall()])
@@ -111,6 +143,9 @@ class Scopes:
         inputs = (
             entry for entry in self._sides[side].tensors(call, Role.INPUT) if entry is not main
         )
+        if call.is_kernel and not self._mask.tensor:
+            # A kernel's `mask` is as likely to be part of what it computes.
+            inputs = (entry for entry in inputs if _PADDING.search(entry.slot))
         return real_positions(inputs, main.shape if main else None, self._mask)
 
 

@@ -91,6 +91,8 @@ class Side:
     def main_tensor(self, call: Call, role: Role) -> Entry | None:
         """A call's first input or output that is not a cache, or a loss beside other results."""
         tensors = [entry for entry in self.tensors(call, role) if not entry.cached]
+        if call.is_kernel:  # It may take the buffer for its result first.
+            tensors.sort(key=self.trace.is_overwritten)
         return next((e for e in tensors if e.stage is not Stage.LOSS), next(iter(tensors), None))
 
     def producer(self, call: Call) -> Call | None:

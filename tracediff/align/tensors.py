@@ -11,12 +11,14 @@ from tracediff.align.masks import is_mask
 from tracediff.align.sampling import UNRELATED, Fit, Sampler
 from tracediff.align.side import Side
 from tracediff.align.windows import Window
+from tracediff.measure.engine import measure
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.stages import Stage
 
 _AGREES = 0.05
+_LEAST_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,8 @@ class TensorPairer:
         def fit(a: Entry, b: Entry) -> bool:
             if not (draft(a, b).fits and (is_root or _same_kind(a, b))):
                 return False
+            if self._is_stale_buffer(draft(a, b)):
+                return False
             # Ports encode masks in many ways. One that is wrong shows in what the call returns.
             return is_root or not (is_mask(a) or is_mask(b)) or not draft(a, b).distance
 
@@ -103,6 +107,8 @@ class TensorPairer:
         def unfitting(a: Entry, b: Entry) -> bool:
             is_same = a.slot == b.slot or places.get(a, -1) == places.get(b)
             is_named = is_root and role is Role.OUTPUT and is_same and not a.cached
+            if self._is_overwritten(a, b):
+                return False
             return calls.window.is_whole and not draft(a, b).fits and ((a, b) == main or is_named)
 
         tests: Sequence[Callable[[Entry, Entry], bool]] = (
@@ -121,6 +127,21 @@ class TensorPairer:
                     ours.remove(a)
                     theirs.remove(b)
                     yield draft(a, b)
+
+    def _is_overwritten(self, ours: Entry, theirs: Entry) -> bool:
+        traces = self._sides[0].trace, self._sides[1].trace
+        return traces[0].is_overwritten(ours) or traces[1].is_overwritten(theirs)
+
+    def _is_stale_buffer(self, draft: Draft) -> bool:
+        """What a kernel overwrites may be junk, unless the two agree or earlier calls made both."""
+        entries = draft.reference.entry, draft.candidate.entry
+        if not self._is_overwritten(*entries) or all(e.origin is not None for e in entries):
+            return False
+        view = min(draft.fits, key=lambda fit: fit.distance).candidate
+        measured = measure(draft.reference, view)
+        rounding = max(draft.reference.dtype.eps, view.dtype.eps, _LEAST_ROUNDING)
+        is_finite = not (measured.unequal_non_finite or measured.shared_nans)
+        return not (is_finite and measured.worst_row <= rounding / 2)
 
     def _main(self, calls: CallPair, role: Role) -> tuple[Entry | None, Entry | None]:
         ours, theirs = self._sides
@@ -144,6 +165,8 @@ class TensorPairer:
     def _fits(self, calls: CallPair, reference: View, candidate: View) -> list[Fit]:
         real = calls.window.real
         fits = self._sampler.fits(reference, candidate, real)
+        if reference.entry.role is Role.OUTPUT and self._share_a_layout(calls):
+            return [fit for fit in fits if not fit.order]
         for fit, shuffle in product(list(fits), calls.shuffles):
             for layout in shuffle.layouts(reference.shape):
                 view = fit.candidate.then(*layout)
@@ -151,6 +174,17 @@ class TensorPairer:
                 if distance < fit.distance:
                     fits = [Fit(view, f.order, distance) if f is fit else f for f in fits]
         return fits
+
+    def _share_a_layout(self, calls: CallPair) -> bool:
+        """Whether two lone kernels take the same shapes, and so must not transpose a result."""
+        both = calls.reference, calls.candidate
+        if not (calls.is_root and all(call.is_kernel for call in both)):
+            return False
+        ours, theirs = (
+            {e.shape for e in side.tensors(call, Role.INPUT) if not side.trace.is_overwritten(e)}
+            for side, call in zip(self._sides, both, strict=True)
+        )
+        return ours == theirs
 
 
 def _same_kind(a: Entry, b: Entry) -> bool:

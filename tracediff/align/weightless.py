@@ -69,6 +69,7 @@ class WeightlessMatcher:
             pair = CallPair(a, b, window, "same place, and the same values")
             before, after = self._distances(pair)
             is_related = max(before, after) < UNRELATED and after <= max(_AGREES, _GROWTH * before)
+            is_related &= a.is_kernel == b.is_kernel
             if is_related and self._is_identity(0, a) == self._is_identity(1, b):
                 scored.append((before + after, not self._same_class(a, b), pair))
         taken: set[Call] = set()
@@ -98,7 +99,8 @@ class WeightlessMatcher:
         for is_identity in (False, True):
             calls = [call for call in ours if self._is_identity(0, call) == is_identity]
             others = [call for call in theirs if self._is_identity(1, call) == is_identity]
-            if len(calls) == len(others):
+            # A kernel may do the work of several modules, or of none.
+            if len(calls) == len(others) and len({c.is_kernel for c in (*calls, *others)}) == 1:
                 evidence = "same place between paired calls"
                 trials = [
                     CallPair(a, b, window, evidence) for a, b in zip(calls, others, strict=True)

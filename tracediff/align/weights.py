@@ -1,6 +1,6 @@
 """Pairs the weights of two models. They then anchor everything else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracediff.align.by_structure import link_by_enclosure, link_by_position, link_siblings
@@ -11,6 +11,8 @@ from tracediff.align.model import weight_key
 from tracediff.align.names import Prefixes, attribute, words
 from tracediff.align.sampling import SAME_WEIGHT
 from tracediff.align.side import Side, grouped, owner_key
+from tracediff.config.settings import Config
+from tracediff.config.tolerances import tolerance_for
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role
 
@@ -24,20 +26,21 @@ def link_weights(
     rules: HandRules,
     *,
     results_agree: bool,
-    is_exact: Callable[[Entry], bool],
+    config: Config,
 ) -> None:
     _link_by_hand(links, rules)
     namesakes = _Namesakes.find(links, prefixes)
     for reference, candidate in namesakes.equal:
-        if reference.entry.name == candidate.entry.name or not _keeps_key(reference, is_exact):
+        if reference.entry.name == candidate.entry.name or not config.keeps_key(reference.entry):
             links.add_if_free(reference, candidate, f"{_SAME_NAME} and values")
     for reference, candidate in namesakes.others:
-        if is_exact(reference.entry) and reference.entry.name == candidate.entry.name:
+        is_exact = tolerance_for(config.tolerances, reference.entry).exact
+        if is_exact and reference.entry.name == candidate.entry.name:
             links.add_if_free(reference, candidate, _SAME_NAME)
     # A round trip must keep its keys, so there a name that has changed is not looked for.
     for side in (links.reference, links.candidate):
         for view in links.free(side):
-            if _keeps_key(view, is_exact):
+            if config.keeps_key(view.entry):
                 links.reserve(side, weight_key(view.entry))
     # Two weights that were swapped on loading are a fault, which pairing by value would hide.
     if namesakes.cover_the_model and namesakes.are_reliable and not results_agree:
@@ -97,10 +100,6 @@ class _Namesakes:
         fewest = min(len(links.reference.weights), len(links.candidate.weights))
         same_size = len(equal) + sum(a.size == b.size for a, b in others)
         return cls(equal, others, len(equal) >= max(unequal, 1), same_size >= _NEARLY_ALL * fewest)
-
-
-def _keeps_key(view: View, is_exact: Callable[[Entry], bool]) -> bool:
-    return view.entry.role is Role.NAMED and is_exact(view.entry)
 
 
 def _name(view: View) -> tuple[tuple[str, ...], str]:

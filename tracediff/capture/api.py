@@ -1,4 +1,4 @@
-"""`record`, `log` and `step`. Light to import, because models call `log` with no recording on."""
+"""`record`, `log`, `step` and `case`. Light to import, as models call them with no recording on."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from tracediff.errors import TracediffError
 if TYPE_CHECKING:
     from tracediff.capture.session import Session
 
-_active: "Session | None" = None
+active: "Session | None" = None
 
 
 @contextmanager
@@ -39,29 +39,39 @@ def record(
 
 def log(name: str, value: Any, stage: str = "activations") -> None:
     """Record a tensor, a number or a container of them. Does nothing outside a recording."""
-    if _active is not None:
-        _active.log(name, value, stage)
+    if active is not None:
+        active.log(name, value, stage)
 
 
 def step() -> None:
     """Begin a new step. Needed only where no optimizer marks the end of one."""
-    if _active is not None:
-        _active.begin_step()
+    if active is not None:
+        active.begin_step()
+
+
+@contextmanager
+def case(**labels: Any) -> Iterator[None]:
+    """Label the kernel and model calls of the block, as in `case(shape=(8, 64), seed=0)`."""
+    if active is None:
+        yield
+    else:
+        with active.calls.labelled(labels):
+            yield
 
 
 @contextmanager
 def recording(path: Path, options: Options, *, force: bool) -> Iterator["Session"]:
     from tracediff.capture.lifecycle import open_session
 
-    global _active
-    if _active is not None and _active.is_open:
+    global active
+    if active is not None and active.is_open:
         raise TracediffError(
             f"cannot record to {path}: this process is already recording. Use either "
             "`tracediff record` or one `with tracediff.record(...)` at a time."
         )
     with open_session(path, options, force=force) as session:
-        _active = session
+        active = session
         try:
             yield session
         finally:
-            _active = None
+            active = None

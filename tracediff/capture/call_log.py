@@ -8,7 +8,7 @@ from typing import Any
 from tracediff.capture.leaves import Leaf, Weight
 from tracediff.capture.tape import Snapshot, Tape
 from tracediff.text import dotted, listed
-from tracediff.trace.model import Call, Entry, Role, Settings
+from tracediff.trace.model import CHANGED, RAN_ON, Call, Entry, Role, Settings
 from tracediff.trace.stages import Stage
 
 
@@ -43,6 +43,7 @@ class CallLog:
         self._tape = tape
         self._stacks: dict[int, list[_OpenCall]] = defaultdict(list)
         self._drew = False
+        self._has_modules = False
         self._awaiting_gradient: dict[tuple[Site, str], list[Entry]] = {}
         self._watched: dict[tuple[str, str, str | None], Entry] = {}
         self._received: set[int] = set()
@@ -61,6 +62,9 @@ class CallLog:
             tape.begin_step_if_updated()
             tape.step.has_calls = True
             self._drew = drew = False
+            self._has_modules |= site.kind != "kernel"
+            # Later steps are cut short because a model is large. A kernel's cases all count.
+            tape.step.in_full |= not (self._has_modules or tape.options.chooses_steps)
         if tape.backward_passes or not tape.step.in_full or (stack and not stack[-1].call):
             stack.append(_OpenCall(site, None))
             return
@@ -69,6 +73,8 @@ class CallLog:
         path = _path_under(parent, site)
         self.paths_seen[path] = None
         self.add_weights(weights)
+        if place := site.settings.get(RAN_ON):
+            tape.note(f"kernels ran on {place}")
         call = tape.writer.add_call(
             parent=parent and parent.id,
             step=tape.step.number,
@@ -95,7 +101,7 @@ class CallLog:
         outputs: Sequence[Leaf],
         arguments: Sequence[Leaf],
     ) -> None:
-        """`arguments` are a root's, as it left them. `watched` are slots that await gradients."""
+        """`arguments` are as the call left them. `watched` are slots that await gradients."""
         if (opened := self._close(site)) is None:
             return
         if opened.call is None:
@@ -215,13 +221,12 @@ class CallLog:
     def _add_changed_arguments(
         self, opened: _OpenCall, call: Call, outputs: Sequence[Leaf], arguments: Sequence[Leaf]
     ) -> None:
-        returned = {id(leaf.value) for leaf in outputs}
-        for leaf in arguments:
+        # A kernel's buffer must be known for one even if it is returned too: it may have held junk.
+        returned = set() if call.is_kernel else {id(leaf.value) for leaf in outputs}
+        for leaf in arguments if call.parent is None or opened.input_checksums else ():
             snapshot = None if id(leaf.value) in returned else self._tape.snapshot(leaf.value)
             if snapshot and snapshot.checksum != opened.input_checksums.get(leaf.slot):
-                self._add_output(
-                    opened, call, Leaf(f"changed.{leaf.slot}", leaf.value, leaf.cached)
-                )
+                self._add_output(opened, call, Leaf(CHANGED + leaf.slot, leaf.value, leaf.cached))
 
     def _add(
         self, name: str, stage: Stage, snapshot: Snapshot, call: Call, role: Role, leaf: Leaf

@@ -2,21 +2,22 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tracediff.capture import copies, direct_calls
 from tracediff.capture.call_log import CallLog, Site
-from tracediff.capture.describe import calling_line, simple_settings
+from tracediff.capture.describe import calling_line, labels, simple_settings
 from tracediff.capture.feeder import Invocation, Replacements
 from tracediff.capture.leaves import Leaf, Weight, find_leaves, replace_leaves
 from tracediff.capture.models import Models, ModuleTree, weights_in
 from tracediff.capture.recorder import Modules
 from tracediff.text import dotted
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Call, Role
+from tracediff.trace.model import CASE, Call, Role, Settings
 
 if TYPE_CHECKING:
     from tracediff.capture.session import Session
@@ -48,6 +49,7 @@ class _Thread(threading.local):
         self.frames: list[_Frame] = []
         self.random_state: object = None
         self.last_root = Place("", "", ())
+        self.case: Settings = {}
 
 
 class Calls:
@@ -74,6 +76,15 @@ class Calls:
         call, frames = self.log.innermost(threading.get_ident()), self._thread.frames
         return call if call and self.log.depth(threading.get_ident()) == len(frames) else None
 
+    @contextmanager
+    def labelled(self, given: Mapping[str, Any]) -> Iterator[None]:
+        outer = self._thread.case
+        self._thread.case = {**outer, **{CASE + key: item for key, item in labels(given).items()}}
+        try:
+            yield
+        finally:
+            self._thread.case = outer
+
     def open_inputs(self) -> list[Any]:
         """The tensors that the running modules were given."""
         return [leaf.value for frame in self._thread.frames for leaf in frame.inputs]
@@ -94,11 +105,10 @@ class Calls:
         feeder = self._session.feeder
         if feeder and feeder.is_running_a_copy:
             return forward(*args, **kwargs)
-        if place is None and not self._thread.frames:
+        if place is None and not (self._thread.frames or kind.are_kernels):
             place = self._place_of_outermost(kind, module)
-        call = Invocation(
-            kind, module, forward, args, kwargs, place or self._inner_place(kind, module)
-        )
+        place = place or self._next_place(kind, module)
+        call = Invocation(kind, module, forward, args, kwargs, place)
         if feeder:
             return feeder.run(call)
         self.enter(kind, module, call.arguments, call.place)
@@ -119,36 +129,42 @@ class Calls:
         drew: bool = False,
     ) -> Replacements:
         frames = self._thread.frames
-        place = place or (self._inner_place(kind, module) if frames else self._place(kind, module))
+        place = place or self._next_place(kind, module)
         for listener in self.weight_listeners:
             listener(place.weights)
+        # Every layer is handed the same cache object, so only the root looks inside objects.
+        inputs = self._leaves(kind, arguments, objects=not frames)
+        parameters = [weight for weight in place.weights if weight.role is Role.PARAMETER]
         site = Site(
             root=place.root,
             path=place.path,
             caller=frames[-1].place.path if frames else "",
-            type=type(module).__name__,
-            kind="anonymous" if place.tree and place.tree.is_helper(module) else "module",
+            type=kind.type_name(module),
+            kind=_kind_of_call(kind, module, place),
             settings=simple_settings(kind.attributes(module))
-            | simple_settings(arguments, prefix="argument."),
+            | simple_settings(arguments, prefix="argument.")
+            | dict({} if frames else self._thread.case),
             source=calling_line(),
-            precision=self._coarsest(kind.precision(), place.weights),
+            precision=self._coarsest(kind.precision(), inputs if kind.are_kernels else parameters),
             is_loss=kind.is_loss(module),
             thread=threading.get_ident(),
         )
-        # Every layer is handed the same cache object, so only the root looks inside objects.
-        inputs = self._leaves(kind, arguments, objects=not frames)
-        if not frames:
+        if not (frames or kind.are_kernels):
             self._thread.last_root = Place(place.root, place.path, ())
         frames.append(_Frame(kind, module, place, site, arguments, inputs))
         begin = partial(self._begin, site, self.drew() or drew, kind.immutable)
         return self._session.exchange(begin, place.weights, inputs)
 
-    def exit(self, result: Any, *, drew: bool = False) -> Any:
-        """End the innermost call. The program must go on with the result that this returns."""
+    def exit(
+        self, result: Any, *, drew: bool = False, left: Mapping[str, Any] | None = None
+    ) -> Any:
+        """End the innermost call. The program must go on with the result that this returns.
+
+        `left` are the arguments as the call left them, if `enter` was given only copies.
+        """
         frame = self._thread.frames.pop()
         outputs = self._leaves(frame.kind, result, objects=True)
-        may_change = not (self._thread.frames or frame.kind.immutable)
-        arguments = self._leaves(frame.kind, frame.arguments, objects=True) if may_change else []
+        arguments = self._changeable(frame.kind, left or frame.arguments)
         watched = self._watch_gradients(frame.site, outputs)
         slots = frozenset(leaf.slot for leaf in outputs if id(leaf.value) in watched)
         end = partial(self.log.end, frame.site, self.drew() or drew, slots)
@@ -174,6 +190,28 @@ class Calls:
             # Copying a large model to the host once a step is enough.
             weights = [w for w in weights if (w.root, w.name) not in step.weights]
         self.log.begin(site, drew, weights, inputs)
+
+    def _changeable(self, kind: Modules, arguments: Mapping[str, Any]) -> list[Leaf]:
+        """The arguments to look at again after a call."""
+        if kind.immutable or (self._thread.frames and not kind.are_kernels):
+            return []
+        leaves = self._leaves(kind, arguments, objects=True)
+        owners = map(self._session.framework_of, (leaf.value for leaf in leaves))
+        return [
+            x
+            for x, owner in zip(leaves, owners, strict=True)
+            if not (owner and owner.immutable and kind.are_kernels)
+        ]
+
+    def _next_place(self, kind: Modules, module: Any) -> Place:
+        frames = self._thread.frames
+        if kind.are_kernels:
+            name = kind.type_name(module)
+            caller = frames[-1].place if frames else Place(name, "", ())
+            return Place(caller.root, dotted(caller.path, name), (), caller.tree)
+        if all(frame.kind.are_kernels for frame in frames):
+            return self._place(kind, module)
+        return self._inner_place(kind, module)
 
     def _place(self, kind: Modules, module: Any, model: Any = None) -> Place:
         model = module if model is None else model
@@ -242,8 +280,14 @@ class Calls:
 
         return self._session.exchange(log, [Leaf(slot, gradient)]).get(id(gradient), gradient)
 
-    def _coarsest(self, setting: str, weights: Iterable[Weight]) -> str:
-        parameters = (weight.value for weight in weights if weight.role is Role.PARAMETER)
-        names = {setting, *map(self._session.dtype_of, parameters)}
-        floats = sorted(name for name in names if dtype_named(name).eps)
+    def _coarsest(self, setting: str, operands: Iterable[Leaf | Weight]) -> str:
+        """Narrower floats than these are widened before anything is computed from them."""
+        names = {setting, *(self._session.dtype_of(operand.value) for operand in operands)}
+        floats = sorted(n for n in names if 0 < dtype_named(n).eps <= dtype_named("bfloat16").eps)
         return max(floats, key=lambda name: dtype_named(name).eps, default="")
+
+
+def _kind_of_call(kind: Modules, module: Any, place: Place) -> str:
+    if kind.are_kernels:
+        return "kernel"
+    return "anonymous" if place.tree and place.tree.is_helper(module) else "module"

@@ -23,6 +23,12 @@ def simple_settings(attributes: Mapping[str, Any], prefix: str = "") -> dict[str
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def labels(given: Mapping[str, Any]) -> dict[str, Setting]:
+    """Every value counts, so one that is not simple is spelt out."""
+    spelt = {name: getattr(value, "__name__", str(value)) for name, value in given.items()}
+    return spelt | simple_settings(given)
+
+
 def _simple(value: Any) -> Setting:
     if isinstance(value, bool):
         return value
@@ -39,23 +45,30 @@ def _simple(value: Any) -> Setting:
 
 
 def named_arguments(
-    method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    is_method: bool = True,
 ) -> dict[str, Any]:
     """The arguments under the names and in the order of the signature, however they were passed."""
-    positional, keywords = _parameter_names(method)
+    find = _remembered_names if inspect.isfunction(function) else _parameter_names
+    positional, keywords = find(function, is_method)
     names = [*positional, *map(str, range(len(positional), len(args)))]
     given = dict(zip(names, args, strict=False)) | dict(kwargs)
     return {name: given[name] for name in (*names, *keywords, *given) if name in given}
 
 
-@lru_cache(maxsize=4096)
-def _parameter_names(method: Callable[..., Any]) -> tuple[list[str], list[str]]:
+def _parameter_names(function: Callable[..., Any], is_method: bool) -> tuple[list[str], list[str]]:
     try:
-        parameters = list(inspect.signature(method).parameters.values())[1:]
+        parameters = list(inspect.signature(function).parameters.values())[is_method:]
     except (TypeError, ValueError, AttributeError):
         return [], []
     positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return positional, [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+
+
+_remembered_names = lru_cache(maxsize=4096)(_parameter_names)
 
 
 def frames() -> Iterator[FrameType]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tracediff.capture.describe import named_arguments
 from tracediff.capture.leaves import Leaf, Weight
 from tracediff.capture.recorder import Modules
 from tracediff.trace.model import Entry
@@ -30,7 +29,7 @@ class Invocation:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return named_arguments(self.kind.forward(self.module), self.args, self.kwargs)
+        return self.kind.arguments(self.module, self.args, self.kwargs)
 
 
 class Feeder(ABC):

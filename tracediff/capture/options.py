@@ -67,6 +67,10 @@ class Options:
     def keeps_depth(self, depth: int) -> bool:
         return self.depth is None or depth <= self.depth
 
+    @property
+    def chooses_steps(self) -> bool:
+        return self.full_steps is not _FIRST_STEPS
+
     def keeps_step(self, step: int) -> bool:
         return any(step in steps for steps in self.full_steps)
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
 
+from tracediff.capture.describe import named_arguments
 from tracediff.capture.leaves import replace_leaves
+from tracediff.capture.quantized import Quantized
 from tracediff.errors import TracediffError
 from tracediff.trace.dtypes import Array, HostTensor
 from tracediff.trace.model import Role
@@ -40,6 +42,9 @@ class UnreadableError(Exception):
 class Tensors(ABC):
     """How to handle one framework's tensors."""
 
+    immutable = False
+    """Whether no call can change a tensor that it is given."""
+
     @abstractmethod
     def is_tensor(self, value: object) -> bool: ...
 
@@ -50,6 +55,10 @@ class Tensors(ABC):
     @abstractmethod
     def to_host(self, tensor: Any) -> HostTensor:
         """The tensor's bits, which may share its memory. Raises UnreadableError."""
+
+    def as_quantized(self, tensor: Any) -> Quantized | None:
+        """The codes and scales of a tensor that the framework keeps quantised."""
+        return None
 
     @abstractmethod
     def environment(self) -> Mapping[str, Any]:
@@ -73,6 +82,10 @@ class Tensors(ABC):
         """An equal tensor that may be changed in place."""
         return tensor
 
+    def write_into(self, tensor: Any, values: Any) -> None:
+        """Give a tensor, in place, the values of another."""
+        tensor[...] = values
+
     def replace_in(self, tree: Any, replacements: Mapping[int, Any]) -> Any:
         """A container like `tree`, with each tensor whose id is a key replaced."""
         return replace_leaves(tree, replacements)
@@ -94,6 +107,7 @@ class Modules(ABC):
 
     immutable = False
     """Whether the same model can be a new object at each call."""
+    are_kernels = False
 
     @abstractmethod
     def is_module(self, value: object) -> bool: ...
@@ -132,6 +146,14 @@ class Modules(ABC):
     def forward(self, module: Any) -> Callable[..., Any]:
         """The function whose signature names a call's arguments."""
         return type(module).__call__
+
+    def arguments(
+        self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return named_arguments(self.forward(module), args, kwargs)
+
+    def type_name(self, module: Any) -> str:
+        return type(module).__name__
 
     def unwrapped(self, module: Any) -> Any:
         """The model inside any wrappers that only compile or distribute it."""

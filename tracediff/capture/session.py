@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,14 @@ import numpy as np
 from tracediff.capture.calls import Calls
 from tracediff.capture.feeder import Replacements
 from tracediff.capture.functional import FunctionalGradients
+from tracediff.capture.host_tensors import NumpyTensors, one_value_an_element
+from tracediff.capture.kernel_calls import KernelCalls
 from tracediff.capture.leaves import Leaf, Weight, find_leaves
 from tracediff.capture.options import Options
+from tracediff.capture.packer import pack
 from tracediff.capture.patches import Patches
-from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.capture.quantized import Quantized, emptied, refilled, tensors_in
+from tracediff.capture.recorder import Tensors
 from tracediff.capture.tape import Tape, warn
 from tracediff.capture.training import Training
 from tracediff.errors import TracediffError
@@ -35,10 +39,12 @@ class Session:
         self.frameworks: list[Tensors] = []
         self.tape = Tape(writer, options, self._to_host)
         self.calls = Calls(self)
+        self.kernels = KernelCalls(self)
         self.training = Training(self)
         self.functional = FunctionalGradients(self)
         self.feeder = options.feeder(self) if options.feeder else None
         self.write_error: OSError | None = None
+        self._numpy = NumpyTensors()
         self._ignores_logs = False
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -55,17 +61,22 @@ class Session:
         """Tell the trace's reader what was not captured, or how recording changed the run."""
         self._write(partial(self.tape.note, text))
 
+    def add_environment(self, facts: Mapping[str, Any]) -> None:
+        self._write(partial(self.tape.writer.add_environment, facts))
+
     def deliver(self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]) -> None:
         """Run `action(*groups)` once their values exist: now, or when traced code is run."""
         if not self.is_open:
             return
-        values = [item.value for group in groups for item in group]
+        values = [x for group in groups for item in group for x in tensors_in(item.value)]
         # Compiled code keeps the action, and must not keep the placeholders that it was traced on.
-        blanks = [[replace(item, value=None) for item in group] for group in groups]
+        blanks = [[replace(item, value=emptied(item.value)) for item in g] for g in groups]
 
         def with_values(computed: Sequence[Any]) -> None:
             given = iter(computed)
-            filled = [[replace(item, value=next(given)) for item in group] for group in blanks]
+            filled = [
+                [replace(item, value=refilled(item.value, given)) for item in g] for g in blanks
+            ]
             self._write(partial(action, *filled))
 
         if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
@@ -118,27 +129,32 @@ class Session:
                 "Give a tensor, a number, or a list or dict of them."
             )
         add = partial(self._add_named, name, Stage.parse(stage), threading.get_ident())
-        self.deliver(add, leaves)
+        try:
+            self.deliver(add, leaves)
+        except TracediffError as error:
+            raise TracediffError(f"cannot log {name!r}: {error}") from None
 
     def framework_of(self, value: object) -> Tensors | None:
-        return next((tensors for tensors in self.frameworks if tensors.is_tensor(value)), None)
+        return next((t for t in (*self.frameworks, self._numpy) if t.is_tensor(value)), None)
 
     def is_tensor(self, value: object) -> bool:
-        if isinstance(value, np.ndarray | np.generic):
-            return value.dtype.kind not in "OSUT"
-        return self.framework_of(value) is not None
+        return isinstance(value, Quantized) or self.framework_of(value) is not None
 
     def dtype_of(self, tensor: Any) -> str:
-        tensors = self.framework_of(tensor)
-        return tensors.dtype(tensor) if tensors else np.asarray(tensor).dtype.name
+        """For a quantised tensor, the type that it is decoded to, where that can be told."""
+        if isinstance(tensor, Quantized):
+            return "" if tensor.biases is None else self.dtype_of(tensor.biases)
+        return (self.framework_of(tensor) or self._numpy).dtype(tensor)
 
     def _to_host(self, value: Any) -> HostTensor:
-        if tensors := self.framework_of(value):
-            return tensors.to_host(value)
-        try:
-            return HostTensor.of(np.asarray(value))
-        except TypeError as error:
-            raise UnreadableError(error) from None
+        tensors = self.framework_of(value)
+        quantized = tensors.as_quantized(value) if tensors else value
+        if isinstance(quantized, Quantized):
+            return pack(quantized, self._bits_of)
+        return one_value_an_element(self._bits_of(value))
+
+    def _bits_of(self, value: Any) -> HostTensor:
+        return (self.framework_of(value) or self._numpy).to_host(value)
 
     def _add_named(self, name: str, stage: Stage, thread: int, leaves: Sequence[Leaf]) -> None:
         if self._ignores_logs:

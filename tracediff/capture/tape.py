@@ -4,7 +4,7 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracediff.capture.options import Options
@@ -32,7 +32,7 @@ class Snapshot:
 
     def kept(self) -> "Snapshot":
         """A copy that stays valid."""
-        return Snapshot(HostTensor(self.tensor.bits.copy(), self.tensor.dtype), self.checksum)
+        return Snapshot(replace(self.tensor, bits=self.tensor.bits.copy()), self.checksum)
 
 
 @dataclass
@@ -127,7 +127,7 @@ class Tape:
             return None
         raw = arrays.raw_bytes(tensor.bits)
         bits = raw.view(tensor.bits.dtype).reshape(tensor.bits.shape)
-        return Snapshot(HostTensor(bits, tensor.dtype), arrays.checksum(raw))
+        return Snapshot(replace(tensor, bits=bits), arrays.checksum(raw))
 
     def add(self, name: str, stage: Stage, snapshot: Snapshot | None, **about: Any) -> Entry:
         """Store a tensor in the current step. With no snapshot, store that it is absent."""

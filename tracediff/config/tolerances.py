@@ -11,8 +11,8 @@ from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
 ALL_STAGES = "all"
-_FLAGS = ("exact", "argmax", "equal_nan", "ignore")
-_LIMITS = ("atol", "rtol", "rel_l2", "max_abs", "mismatch_fraction")
+_FLAGS = ("exact", "argmax", "equal_nan", "ignore", "finite", "nonzero")
+_LIMITS = ("atol", "rtol", "rel_l2", "max_abs", "mismatch_fraction", "kl", "top1")
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,14 @@ class Tolerance:
     rel_l2: float | None = None
     max_abs: float | None = None
     mismatch_fraction: float | None = None
+    kl: float | None = None
+    top1: float | None = None
     exact: bool = False
     argmax: bool = False
     equal_nan: bool = False
     ignore: bool = False
+    finite: bool = False
+    nonzero: bool = False
 
     @property
     def is_elementwise(self) -> bool:
@@ -53,8 +57,9 @@ class ToleranceRule:
             key: (tables.flag if key in _FLAGS else tables.number)(value, f"{key} in {what}")
             for key, value in tables.table(values, what, KEYS).items()
         }
-        if checked.get("mismatch_fraction", 0) > 1:
-            raise TracediffError(f"mismatch_fraction in {what} is a share: give 0.01 for 1%.")
+        for share in ("mismatch_fraction", "top1"):
+            if checked.get(share, 0) > 1:
+                raise TracediffError(f"{share} in {what} is a share: give 0.01 for 1%.")
         if checked.get("exact") and checked.keys() & set(_LIMITS):
             raise TracediffError(f"{what} is both exact and approximate. Keep one of the two.")
         return cls(_stage_or_all(stage), None if pattern in ("", "*") else pattern, checked)

@@ -12,6 +12,7 @@ from tracediff.explain.axes import Axis, axes_of
 from tracediff.judge.model import Fault, Judgement, Ruling
 from tracediff.judge.noise import ERROR
 from tracediff.judge.precision import FLOAT32_EPS, stored_eps
+from tracediff.measure.floats import finite_floats
 from tracediff.measure.view import Slice
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
@@ -82,9 +83,7 @@ def values_of(pair: Pair) -> tuple[Array, Array]:
         cut = Slice(axis, 0, max(shape[axis] * _MOST_ELEMENTS // size, 1))
         views = views[0].then(cut), views[1].then(cut)
         keep = None if keep is None else cut.apply(np.broadcast_to(keep, shape))
-    ours, theirs = (
-        np.nan_to_num(view.read().real.astype(np.float64), posinf=0, neginf=0) for view in views
-    )
+    ours, theirs = (finite_floats(view.read()) for view in views)
     return (ours, theirs) if keep is None else (ours * keep, theirs * keep)
 
 

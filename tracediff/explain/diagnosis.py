@@ -9,6 +9,7 @@ from tracediff.explain import (
     activations,
     arithmetic,
     attention,
+    dequantizers,
     given,
     normalisations,
     optimizers,
@@ -20,7 +21,10 @@ from tracediff.explain import (
 )
 from tracediff.explain.case import Case, Cause
 from tracediff.explain.location import locate
+from tracediff.explain.quantized_case import Block, QuantizedCase
+from tracediff.explain.quantizers import cause_in_quantizer
 from tracediff.judge.model import Fault, Judgement, Status
+from tracediff.judge.sanity import SANITY_RULES
 
 Detector = Callable[[Case], Cause | None]
 
@@ -33,6 +37,7 @@ _WITHOUT_VALUES: Sequence[Detector] = (
 # The narrower explanations come first.
 _FROM_VALUES: Sequence[Detector] = (
     given.different_inputs,
+    dequantizers.misread_bytes,
     optimizers.lost_update,
     optimizers.optimizer_settings,
     optimizers.fitted_update,
@@ -72,12 +77,18 @@ _FROM_VALUES: Sequence[Detector] = (
 class Diagnosis:
     where: str | None
     cause: Cause | None
+    block: Block | None = None
 
 
 def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
     ruling, case = fault.ruling, Case(fault, judgement)
     if ruling.status is Status.INCONCLUSIVE:
         return Diagnosis(None, Cause("random", "a random draw, such as dropout", ruling.reason))
+    if ruling.check.quantity in SANITY_RULES:
+        return Diagnosis(None, Cause(ruling.check.quantity, "a sanity rule", str(ruling.check)))
+    if quantized := QuantizedCase.of(case):
+        with np.errstate(all="ignore"):
+            return Diagnosis(None, cause_in_quantizer(quantized), quantized.first_block())
     has_values = ruling.pair.is_measurable and ruling.pair.reference.size > 0
     with np.errstate(all="ignore"):
         detectors = [*_WITHOUT_VALUES, *(_FROM_VALUES if has_values else ())]

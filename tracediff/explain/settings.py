@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from tracediff.align.names import without_numbers
 from tracediff.explain.case import Case, Cause
-from tracediff.trace.model import Call, Setting, Trace
+from tracediff.trace.model import LAUNCH, Call, Setting, Trace
 
 _FEWEST_PEERS = 2
 
@@ -87,7 +87,11 @@ def _oddities(trace: Trace, call: Call) -> Iterator[tuple[str, Setting, str]]:
 
 def _differences(ours: Mapping[str, Setting], theirs: Mapping[str, Setting]) -> Iterator[str]:
     for key in ours:
-        if key in theirs and not is_same_setting(ours[key], theirs[key]):
+        if (
+            key in theirs
+            and not key.startswith(LAUNCH)
+            and not is_same_setting(ours[key], theirs[key])
+        ):
             yield f"{key} is {theirs[key]}, not {ours[key]}"
 
 

@@ -8,6 +8,8 @@ from tracediff.align.side import belongs_to_weight
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
 from tracediff.judge.model import Fault, Ruling
+from tracediff.measure.engine import measure
+from tracediff.measure.view import View
 from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
@@ -36,6 +38,7 @@ class Blame:
         if not all(makers) or (ours.stage is Stage.LOSS and not makers[0][0].path):
             return Fault(ruling, ours.name, theirs.name)
         reference, candidate = _named(makers[0], makers[1])
+        candidate = _kernel_behind(self._traces[1], origin.pair.candidate.entry) or candidate
         running = next(self._traces[1].lineage(origin.pair.candidate.entry.call))
         return Fault(
             ruling,
@@ -74,6 +77,19 @@ def _makers(trace: Trace, entry: Entry, latest_agreeing: Entry | None) -> list[C
         return calls
     around = set(trace.lineage(latest_agreeing.call))
     return [call for call in calls if call in around] or calls
+
+
+def _kernel_behind(trace: Trace, entry: Entry) -> Call | None:
+    """The kernel whose result a module only hands back, perhaps in another type."""
+    if entry.role is not Role.OUTPUT or entry.call is None:
+        return None
+    inside = [call for call in trace.calls.values() if call.parent == entry.call]
+    if len(inside) != 1 or not inside[0].is_kernel:
+        return None
+    for result in trace.tensors_of(inside[0], Role.OUTPUT):
+        if result.shape == entry.shape and not measure(View(result), View(entry)).outside:
+            return inside[0]
+    return None
 
 
 def _named(ours: Sequence[Call], theirs: Sequence[Call]) -> tuple[Call, Call]:

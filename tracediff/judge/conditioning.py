@@ -14,6 +14,7 @@ from tracediff.align.model import Pair
 from tracediff.judge.flow import Sources
 from tracediff.judge.model import Ruling
 from tracediff.judge.precision import FLOAT32_EPS
+from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
@@ -23,7 +24,6 @@ _RARE = 1e-3
 _USUAL_GAIN = 2
 """What the ordinary allowance already covers."""
 _MOST_GAIN = 1000
-_LARGEST = 1 << 24
 _NEAREST = 4
 _SPARSE = 0.35
 
@@ -102,7 +102,7 @@ def _difference(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> f
     large = [
         r for r in alike if r.measurement.reference_size > _USUAL_GAIN * measured.reference_size
     ]
-    for a, b in combinations(large, 2) if pair.reference.size <= _LARGEST else ():
+    for a, b in combinations(large, 2) if pair.reference.size <= LARGEST_READ else ():
         x, y = _values(a), _values(b)
         remainder = min(_size(x - y), _size(x + y))
         if remainder and math.isclose(remainder, measured.reference_size, rel_tol=0.5):
@@ -112,7 +112,7 @@ def _difference(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> f
 
 def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> float:
     """What a ReLU lets through of a mostly negative input is small, but has the input's error."""
-    if not alike or pair.reference.size > _LARGEST:
+    if not alike or pair.reference.size > LARGEST_READ:
         return 1.0
     values = np.abs(pair.reference.read().real.astype(np.float64))
     live = float(np.mean(values > 0.1 * measured.reference_size))
@@ -122,7 +122,7 @@ def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -
 
 def _centring(operand: Ruling) -> float:
     """A norm or a softmax takes away what its input has in common, but not that part's error."""
-    if operand.pair.reference.size > _LARGEST or len(operand.pair.reference.shape) < 2:
+    if operand.pair.reference.size > LARGEST_READ or len(operand.pair.reference.shape) < 2:
         return 1.0
     values = _values(operand)
     axes = set(range(values.ndim))
@@ -137,9 +137,7 @@ def _centring(operand: Ruling) -> float:
 
 
 def _values(ruling: Ruling) -> Array:
-    values = ruling.pair.reference.read().real.astype(np.float64)
-    finite: Array = np.nan_to_num(values, posinf=0, neginf=0)
-    return finite
+    return finite_floats(ruling.pair.reference.read())
 
 
 def _size(values: Array) -> float:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from tracediff.align.kernels import case_text
 from tracediff.align.model import Alignment, Pair, Unpaired
 from tracediff.align.side import grouped
 from tracediff.config.settings import Config
 from tracediff.judge.model import Gap, Verdict
 from tracediff.text import listed
-from tracediff.trace.model import Entry, Role, Trace
+from tracediff.trace.model import CHANGED, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 _MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
@@ -25,6 +26,7 @@ def gaps(
         return stopped  # That explains whatever is missing.
     lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
     found = [*_missing_stages(alignment, pairs, lost), *_shortfalls(alignment)]
+    found = found or list(_idle_kernels(alignment, lost))
     if not any(_is_output(pair) or not needs_output for pair in _with_elements(pairs)):
         what = "no output" if _with_elements(pairs) else "nothing"
         way_out = "Check the names with `tracediff show`, or pair them in the config"
@@ -89,6 +91,26 @@ def _shortfalls(alignment: Alignment) -> Iterator[Gap]:
     for shortfall in alignment.shortfalls:
         results = alignment.reference.tensors_of(shortfall.call, Role.OUTPUT)
         yield Gap(f"the candidate lacks {shortfall.lacking}", entry=next(iter(results), None))
+
+
+def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
+    """A lone kernel must give some result, and fill each buffer that the reference's fills."""
+    reference, missing = alignment.reference, set(lost)
+    for ours, theirs, _ in alignment.calls:
+        if not (ours.is_kernel and ours.parent is None):
+            continue
+        results = reference.tensors_of(ours, Role.OUTPUT)
+        compared = {result.checksum for result in results if result not in missing}
+        given = {CHANGED + e.slot: e for e in alignment.candidate.tensors_of(theirs, Role.INPUT)}
+        unwritten = [
+            result
+            for result in results
+            if result.checksum not in compared and (not compared or result.slot in given)
+        ]
+        if unwritten:
+            names = listed(result.name for result in unwritten)
+            where = f" for {case_text(ours)}" if ours.case else ""
+            yield Gap(f"the candidate's {theirs.path} gives no {names}{where}", entry=unwritten[0])
 
 
 def _partings(alignment: Alignment) -> Iterator[Gap]:

@@ -5,13 +5,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 
+from tracediff.align.kernels import case_text
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
 from tracediff.judge.history import History
-from tracediff.judge.model import Ruling
+from tracediff.judge.model import Ruling, Status
 from tracediff.judge.near_ties import ROUTED
 from tracediff.judge.noise import Noise
 from tracediff.judge.plain import is_discrete
+from tracediff.judge.quantized.twins import is_quantized
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
@@ -52,7 +54,8 @@ class Flow:
         self._traces = history.alignment.reference, history.alignment.candidate
         self._compared = {entry for pair in history.measured for entry in pair.entries}
         self._compared_calls = {pair.reference.entry.call for pair in history.measured}
-        self._outside = Scope(None)
+        # What the script's own code has had in hand, for each case.
+        self._outside: dict[str, Scope] = defaultdict(lambda: Scope(None))
         self._scopes: dict[int, Scope] = {}
         self._weights: dict[tuple[int, ModuleKey | None], list[Ruling]] = defaultdict(list)
         # A module may keep tensors from its earlier calls, as attention does in a cache.
@@ -68,7 +71,7 @@ class Flow:
         if scope.call is not None:
             noise |= self._remembered[module_key(scope.call)]
             if entry.role is Role.OUTPUT and self._has_hidden_inputs(pair):
-                outer = self._enclosing(scope.call.parent)
+                outer = self._around(scope.call)
                 noise, difference = noise | outer.noise, difference or outer.difference
         difference = difference or next((w for w in weights if not w.status.agrees), None)
         return Sources(scope, weights, noise, difference, self._is_remote(pair, scope))
@@ -77,7 +80,7 @@ class Flow:
         """An input is the work of the caller's code, and an output of the call's own."""
         entry = pair.reference.entry
         if entry.role is Role.INPUT and entry.call is not None:
-            return self._enclosing(self._traces[0].calls[entry.call].parent)
+            return self._around(self._traces[0].calls[entry.call])
         return self._enclosing(entry.call)
 
     def nearby(self, scope: Scope) -> list[Ruling]:
@@ -101,8 +104,9 @@ class Flow:
         own = self._enclosing(entry.call)
         own.add(inner, noises[0])
         if own.call is not None and entry.role is not Role.NAMED:
-            self._enclosing(own.call.parent).add(outer, noises[1])
-            self._remembered[module_key(own.call)] |= noises[0]
+            self._around(own.call).add(outer, noises[1])
+            if not own.call.is_kernel:
+                self._remembered[module_key(own.call)] |= noises[0]
             self._reached = max(self._reached, self._position(made.pair))
 
     def _noise_left_by(self, ruling: Ruling) -> Noise:
@@ -115,7 +119,10 @@ class Flow:
         for ancestor in self._traces[0].lineage(call):
             if ancestor.id in self._compared_calls:
                 return self._scopes.setdefault(ancestor.id, Scope(ancestor))
-        return self._outside
+        return self._outside[""]
+
+    def _around(self, call: Call) -> Scope:
+        return self._outside[case_text(call)] if call.case else self._enclosing(call.parent)
 
     def _find_weights(self, call: Call | None) -> tuple[list[Ruling], Noise]:
         """Those of a call's module, and of the modules inside it that were not compared."""
@@ -127,6 +134,13 @@ class Flow:
             calls += [child for child in children if child.id not in self._compared_calls]
         modules = dict.fromkeys(map(module_key, calls))
         weights = [r for key in modules for r in self._weights.get((call.step, key), ())]
+        if call.parent is None:  # A model may use its embedding as its head, and call no module.
+            others = (
+                rs
+                for (step, key), rs in self._weights.items()
+                if step == call.step and key not in modules
+            )
+            weights += [r for rulings in others for r in rulings if is_quantized(r.pair)][:1]
         return weights, _pooled(weights)
 
     def _has_hidden_inputs(self, pair: Pair) -> bool:
@@ -135,6 +149,7 @@ class Flow:
             for trace, entry in zip(self._traces, pair.entries, strict=True)
             if entry.call is not None
             for given in trace.tensors_of(trace.calls[entry.call], Role.INPUT)
+            if entry.stage is not Stage.LOGITS or not trace.is_overwritten(given)
         ]
         hidden = (given for given in inputs if given not in self._compared)
         return not inputs or any(not dtype_named(given.dtype).is_exact for given in hidden)
@@ -164,7 +179,7 @@ def _is_excused_outright(ruling: Ruling) -> bool:
 
 def _pooled(weights: list[Ruling]) -> Noise:
     """Taken together, so that a bias near zero does not count as a large error."""
-    measured = [ruling.measurement for ruling in weights if ruling.status == "pass"]
+    measured = [ruling.measurement for ruling in weights if ruling.status is Status.PASS]
     error = math.hypot(*(m.error_size * math.sqrt(m.elements) for m in measured))
     size = math.hypot(*(m.size * math.sqrt(m.elements) for m in measured))
     # Training moves a matrix along its inputs, so there its drift adds up over a whole row.

@@ -5,11 +5,19 @@ from tracediff.judge import conditioning, near_ties
 from tracediff.judge.draws import Draws
 from tracediff.judge.flow import Flow, Sources
 from tracediff.judge.history import History
-from tracediff.judge.model import Assessment, Check
+from tracediff.judge.model import Assessment, Check, Status
 from tracediff.judge.module_settings import eps_check
-from tracediff.judge.noise import Noise, after_many_calls, after_one_call, checks_within
+from tracediff.judge.noise import (
+    Noise,
+    after_many_calls,
+    after_one_call,
+    after_one_kernel,
+    after_quantized_call,
+    checks_within,
+)
 from tracediff.judge.plain import is_discrete
 from tracediff.judge.precision import FLOAT32_EPS, stored_eps
+from tracediff.judge.quantized.twins import is_quantized
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -26,6 +34,7 @@ class ForwardRule:
         self._history = history
         self._flow = flow
         self._draws = Draws(history)
+        self._is_quantized = any(map(is_quantized, history.measured))
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         sources = self._flow.sources_of(pair)
@@ -47,7 +56,7 @@ class ForwardRule:
             return Noise.even(max(stored_eps(pair), _PREPROCESSING))
         eps = self._history.precisions.of(pair)
         given = sources.noise | Noise.even(_bias_error(sources, measured))
-        allowed = after_one_call(given, eps)
+        allowed = (after_quantized_call if self._is_quantized else after_one_call)(given, eps)
         # Estimating the gain reads tensors again, so it is left until it can matter.
         strain = max(check.strain for check in checks_within(allowed, pair, measured))
         if strain > _NEAR_THE_LIMIT and not sources.difference:
@@ -56,7 +65,8 @@ class ForwardRule:
             if eps == FLOAT32_EPS:
                 allowed |= Noise(4, 8, 4) * conditioning.summation_error(pair, sources)
         if sources.is_remote:
-            allowed |= after_many_calls(eps)
+            is_kernel = sources.scope.call is not None and sources.scope.call.is_kernel
+            allowed |= after_one_kernel(eps) if is_kernel else after_many_calls(eps)
         baseline = self._history.baseline
         # After an update or a tipped choice, the baseline has gone its own way.
         if not (entry.step or self._history.has_excuses) and (most := baseline.at_most(pair, eps)):
@@ -76,6 +86,8 @@ class ForwardRule:
 
 def _bias_error(sources: Sources, measured: Measurement) -> float:
     """A bias's error goes into the output as it is, however small the output."""
-    biases = (w for w in sources.weights if w.status == "pass" and w.entry.name.endswith("bias"))
+    biases = (
+        w for w in sources.weights if w.status is Status.PASS and w.entry.name.endswith("bias")
+    )
     error = max((bias.measurement.error_size for bias in biases), default=0.0)
     return min(error / measured.size, 1.0) if measured.size else 0.0

@@ -14,6 +14,7 @@ from tracediff.judge.losses import longest_row
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.noise import ERROR, after_many_calls, scale_check
 from tracediff.judge.precision import FLOAT32_EPS, stored_eps, underflow
+from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -23,7 +24,6 @@ ABSENT = "absent gradient"
 _MOST_IN_SCALE = 0.35
 """Rounding can turn a deep net's gradient any way at all, but leaves it about the same size."""
 _COARSE = 1e-4
-_LARGEST_FOR_KINKS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class GradientRule:
         return Assessment(checks, follows, NUMERICALLY_ZERO if is_zero else UNUSED * is_unused)
 
     def noise(self, pair: Pair) -> float:
-        eps = max(stored_eps(pair), self._history.precisions.of(pair))
+        eps = self._history.precisions.of(pair)
         return max(self._step_noise(pair.reference.entry.step).forward, eps / 2)
 
     def allowance(self, pair: Pair) -> float:
@@ -145,7 +145,7 @@ class GradientRule:
 
 def _crossed_share(ruling: Ruling) -> float:
     pair = ruling.pair
-    if not (ruling.measurement.error_size and pair.reference.size <= _LARGEST_FOR_KINKS):
+    if not (ruling.measurement.error_size and pair.reference.size <= LARGEST_READ):
         return 0.0
     ours, theirs = pair.reference.read() != 0, pair.candidate.read() != 0
     is_rectified = 0 < np.count_nonzero(ours) < 0.9 * ours.size

@@ -115,12 +115,13 @@ class Fault:
 
 @dataclass(frozen=True)
 class Gap:
-    """Something that should have been compared, and could not be."""
+    """Something that should have been compared and could not be, or that is wrong on its own."""
 
     problem: str
     verdict: Verdict = Verdict.FAIL
     entry: Entry | None = None
     """The first tensor that this leaves without a partner."""
+    kind: str = "missing"
 
 
 @dataclass(frozen=True, eq=False)

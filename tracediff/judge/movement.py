@@ -10,6 +10,7 @@ from tracediff.align.model import Pair
 from tracediff.judge.precision import stored_eps, underflow
 from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import BLOCK
+from tracediff.measure.floats import finite_floats
 from tracediff.trace.dtypes import Array
 
 _GROWTH = 4
@@ -62,4 +63,4 @@ def _blocks(pairs: Sequence[Pair]) -> Iterator[list[Array]]:
     size = pairs[0].reference.size
     for start in range(0, size, BLOCK):
         blocks = (flat_range(array, start, min(start + BLOCK, size)) for array in arrays)
-        yield [np.nan_to_num(block.real.astype(np.float64), posinf=0, neginf=0) for block in blocks]
+        yield list(map(finite_floats, blocks))

@@ -11,6 +11,7 @@ from tracediff.judge.model import Assessment, Check
 from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, checks_within
 from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps, underflow
 from tracediff.measure.engine import measure
+from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -18,7 +19,6 @@ from tracediff.trace.stages import Stage
 _BACKWARD = (Stage.GRADIENTS, Stage.OPTIMIZER)
 _SAMPLE = 256
 _HUGE = 100
-_LARGEST = 1 << 24
 _GIVEN = (Stage.INPUTS, Stage.PARAMETERS)
 
 
@@ -69,7 +69,7 @@ def _holds_float32(pair: Pair) -> bool:
 def _beside_outliers(pair: Pair, allowed: Noise) -> list[Check]:
     """A few huge channels would hide the others, and no later tensor is there to show them."""
     shape = pair.reference.shape
-    if not pair.is_measurable or len(shape) < 2 or not 0 < pair.reference.size <= _LARGEST:
+    if not pair.is_measurable or len(shape) < 2 or not 0 < pair.reference.size <= LARGEST_READ:
         return []
     sizes = np.abs(pair.reference.read().real.astype(np.float64)).max(tuple(range(len(shape) - 1)))
     ordinary = sizes <= _HUGE * np.median(sizes)

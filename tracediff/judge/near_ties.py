@@ -12,14 +12,14 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.align.names import without_numbers
 from tracediff.align.side import Side
-from tracediff.judge.model import Ruling
+from tracediff.judge.model import Ruling, Status
 from tracediff.judge.precision import stored_eps
+from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Role
 
 ROUTED = "its tokens were routed by a near tie"
-_LARGEST = 1 << 24
 _MOST_CHOICES = 8
 _MOST_TIPPED = 0.34
 _NEAREST_SOURCES = 16
@@ -30,7 +30,9 @@ def excuse(pair: Pair, allowed: float, sources: Sequence[Ruling], reference: Sid
     noisy = [
         source
         for source in sources
-        if source.status == "pass" and source.measurement.error_size and _is_readable(source.pair)
+        if source.status is Status.PASS
+        and source.measurement.error_size
+        and _is_readable(source.pair)
     ]
     for source in reversed(noisy[-_NEAREST_SOURCES:]):
         lineage = list(reference.trace.lineage(pair.reference.entry.call))
@@ -129,7 +131,11 @@ def _tie(source: Ruling, differing: Array) -> str:
 
 
 def _is_readable(pair: Pair) -> bool:
-    return pair.is_measurable and bool(pair.reference.shape) and 0 < pair.reference.size <= _LARGEST
+    return (
+        pair.is_measurable
+        and bool(pair.reference.shape)
+        and 0 < pair.reference.size <= LARGEST_READ
+    )
 
 
 def _rows_of(pair: Pair) -> tuple[int, int]:
@@ -138,8 +144,4 @@ def _rows_of(pair: Pair) -> tuple[int, int]:
 
 def _values(pair: Pair) -> tuple[Array, Array]:
     keep = True if pair.keep is None else pair.keep
-    ours, theirs = (
-        np.nan_to_num(np.where(keep, view.read().real.astype(np.float64), 0.0), posinf=0, neginf=0)
-        for view in (pair.reference, pair.candidate)
-    )
-    return ours, theirs
+    return keep * finite_floats(pair.reference.read()), keep * finite_floats(pair.candidate.read())

@@ -10,6 +10,7 @@ from tracediff.measure.measurement import Measurement
 
 ERROR = "error"
 _FEWEST_FOR_SCALE = 64
+_LEAST_QUANTIZED = 1e-3
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,24 @@ def after_one_call(given: Noise, eps: float) -> Noise:
     return (given | least_noise(eps)) * (Noise(5, 8, 5) if is_low(eps) else Noise(16, 24, 16))
 
 
+def after_quantized_call(given: Noise, eps: float) -> Noise:
+    """Quantisation's error is large and even, and was seen to grow at most threefold in a call."""
+    if given.typical < _LEAST_QUANTIZED:
+        return after_one_call(given, eps)
+    return (given | Noise.even(given.typical)) * Noise(4, 6, 3) | after_one_call(Noise(), eps)
+
+
 def after_many_calls(eps: float) -> Noise:
     """The most that a whole model may build up, where nothing shows how it got there."""
     if is_low(eps):
         return Noise(10, 40, 4) * eps
     # float64 ports often keep a float32 constant or table.
     return Noise(5e-5, 2e-4, 5e-5) * max(eps / FLOAT32_EPS, 1e-3)
+
+
+def after_one_kernel(eps: float) -> Noise:
+    """A kernel may fuse several operations, each of which rounds, but is no whole model."""
+    return Noise(4, 12, 3) * eps if is_low(eps) else after_many_calls(eps)
 
 
 def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Check]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tracediff.align.model import Pair
 from tracediff.config.tolerances import Tolerance
 from tracediff.judge.model import Check
+from tracediff.measure.distributions import kl_divergence
 from tracediff.measure.engine import same_argmax
 from tracediff.measure.measurement import Closeness, Measurement
 from tracediff.text import counted
@@ -46,7 +47,7 @@ def blatant_fault(pair: Pair, measured: Measurement, tolerance: Tolerance) -> Ch
 
 def discrete_check(pair: Pair, measured: Measurement, tolerance: Tolerance) -> Check:
     share = 0.0 if is_counter(pair) else tolerance.mismatch_fraction or 0.0
-    return Check("unequal elements", measured.outside, _count(share, measured))
+    return Check("unequal elements", measured.outside, share_of(measured.elements, share))
 
 
 def explicit_checks(pair: Pair, measured: Measurement, tolerance: Tolerance) -> Iterator[Check]:
@@ -57,7 +58,7 @@ def explicit_checks(pair: Pair, measured: Measurement, tolerance: Tolerance) -> 
         is_same_type = pair.reference.entry.dtype == pair.candidate.entry.dtype
         yield Check("unequal elements", measured.unequal_bits if is_same_type else 0, 0)
     if tolerance.is_elementwise:
-        allowed = _count(tolerance.mismatch_fraction or 0.0, measured)
+        allowed = share_of(measured.elements, tolerance.mismatch_fraction or 0.0)
         yield Check("elements outside atol and rtol:", measured.outside, allowed)
     if tolerance.rel_l2 is not None:
         observed = math.inf if measured.rel_l2 is None else measured.rel_l2
@@ -65,13 +66,17 @@ def explicit_checks(pair: Pair, measured: Measurement, tolerance: Tolerance) -> 
         yield Check("rel_l2", observed, tolerance.rel_l2, wording if observed == math.inf else "")
     if tolerance.max_abs is not None:
         yield Check("max_abs", measured.max_abs, tolerance.max_abs)
-    if tolerance.argmax:
+    if tolerance.kl is not None:
+        divergence = kl_divergence(pair.reference, pair.candidate, pair.keep)
+        yield Check("KL divergence", divergence, tolerance.kl)
+    if tolerance.argmax or tolerance.top1 is not None:
         same, rows = same_argmax(pair.reference, pair.candidate, pair.keep)
-        yield Check("rows with another argmax:", rows - same, 0)
+        share = 0.0 if tolerance.argmax else 1 - (tolerance.top1 or 0.0)
+        yield Check("rows with another argmax:", rows - same, share_of(rows, share))
 
 
-def _count(share: float, measured: Measurement) -> int:
-    return math.floor(share * measured.elements * (1 + 1e-12))
+def share_of(count: int, share: float) -> int:
+    return math.floor(share * count * (1 + 1e-12))
 
 
 def _types_clash(pair: Pair) -> bool:

@@ -1,8 +1,11 @@
 """The precision that a pair was computed in, which can be coarser than its own type says."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from tracediff.align.model import Alignment, Pair
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Entry, Trace
+from tracediff.trace.model import Call, Entry, Role, Trace
 
 FLOAT32_EPS = dtype_named("float32").eps
 _HALF_EPS = dtype_named("float16").eps
@@ -29,10 +32,17 @@ class Precisions:
     def __init__(self, alignment: Alignment) -> None:
         self._traces = alignment.reference, alignment.candidate
         self._declared = max(map(declared_eps, self._traces))
+        self._of_calls = [
+            {} if is_upcast(trace) else _eps_of_calls(trace) for trace in self._traces
+        ]
 
     def of(self, pair: Pair) -> float:
-        sides = zip(self._traces, pair.entries, strict=True)
-        calls = [_call_eps(trace, entry) for trace, entry in sides if not is_upcast(trace)]
+        sides = zip(self._traces, self._of_calls, pair.entries, strict=True)
+        calls = (
+            known.get(call.id, 0.0)
+            for trace, known, entry in sides
+            for call in _makers(trace, entry)
+        )
         return max(stored_eps(pair), self._declared, *calls)
 
 
@@ -55,7 +65,15 @@ def declared_eps(trace: Trace) -> float:
     return max((_MATMUL_EPS.get(str(setting), 0.0) for setting in settings), default=0.0)
 
 
-def _call_eps(trace: Trace, entry: Entry) -> float:
+def _makers(trace: Trace, entry: Entry) -> Iterator[Call]:
     """An input was made by the caller's code, so the caller's precision counts too."""
-    calls = list(trace.lineage(entry.call))[: 2 if entry.role == "input" else 1]
-    return max((dtype_named(call.precision).eps for call in calls), default=0.0)
+    return islice(trace.lineage(entry.call), 2 if entry.role is Role.INPUT else 1)
+
+
+def _eps_of_calls(trace: Trace) -> dict[int, float]:
+    """A module may cast for a kernel and cast back, so a kernel's precision is its caller's too."""
+    eps = {call.id: dtype_named(call.precision).eps for call in trace.calls.values()}
+    for call in reversed(list(trace.calls.values())):
+        if call.is_kernel and call.parent is not None:
+            eps[call.parent] = max(eps[call.parent], eps[call.id])
+    return eps

@@ -1,6 +1,7 @@
 """Rules on each pair in the order of cause, with the model of rounding that fits its stage."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from tracediff.align.model import Pair
 from tracediff.align.side import belongs_to_weight
@@ -14,7 +15,10 @@ from tracediff.judge.losses import LossRule
 from tracediff.judge.model import Assessment, Check, Ruling, Status
 from tracediff.judge.named import NamedRule
 from tracediff.judge.optimizer_state import StateRule
+from tracediff.judge.quantized.rule import QuantizedRule
+from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
 from tracediff.judge.replays import as_continued
+from tracediff.judge.sanity import broken_rule
 from tracediff.judge.stress import StressRule
 from tracediff.judge.weights import UPDATE_ERROR, WeightRule
 from tracediff.measure.measurement import Measurement
@@ -33,6 +37,7 @@ class Bench:
         weights = WeightRule(history, gradients, state)
         self._named: Rule = NamedRule(history, flow, forward, losses).assess
         self._stress: Rule = StressRule(history).assess
+        self._quantized = QuantizedRule(history, flow)
         self._rules: Mapping[Stage, Rule] = {
             Stage.INPUTS: forward.assess,
             Stage.PARAMETERS: weights.assess,
@@ -46,10 +51,17 @@ class Bench:
 
     def rule_on(self, pair: Pair, tolerance: Tolerance) -> Ruling:
         measured = self._history.measured[pair]
+        if part_name(pair):
+            return self._rule_on_part(pair, measured, tolerance)
         expected = self._rule_for(pair)(pair, measured)
+        if is_quantized(pair):
+            expected = self._quantized.widened(expected, pair, measured, tolerance)
+            if Twins.of(pair):  # The parts have answered to these.
+                tolerance = replace(tolerance, exact=False, mismatch_fraction=None)
         checks = list(expected.checks)
         excuse, doubt = expected.excuse, expected.doubt
-        if blatant := plain.blatant_fault(pair, measured, tolerance):
+        insane = broken_rule(pair.candidate.entry, tolerance)
+        if blatant := insane or plain.blatant_fault(pair, measured, tolerance):
             checks, excuse, doubt = [blatant], "", ""
         elif plain.is_discrete(pair):
             checks = [plain.discrete_check(pair, measured, tolerance)]
@@ -66,6 +78,14 @@ class Bench:
         continued = as_continued(ruling, self._history.alignment.candidate)
         self._flow.add(ruling, continued)
         self._history.add(ruling, continued)
+        return ruling
+
+    def _rule_on_part(self, pair: Pair, measured: Measurement, tolerance: Tolerance) -> Ruling:
+        """What comes later is computed from the decoded values, so only those travel on."""
+        expected = self._quantized.assess_part(pair, measured, tolerance)
+        status, reason = _status(expected.checks, expected.follows, expected.excuse, "")
+        ruling = Ruling(pair, measured, status, expected.checks, reason)
+        self._history.rulings.append(ruling)
         return ruling
 
     def _rule_for(self, pair: Pair) -> Rule:

@@ -15,7 +15,9 @@ from tracediff.judge.history import History
 from tracediff.judge.measuring import measure_in_order
 from tracediff.judge.model import Fault, Judgement, Status
 from tracediff.judge.order import in_order_of_cause
+from tracediff.judge.quantized.rule import with_parts
 from tracediff.judge.rulings import Bench
+from tracediff.judge.sanity import insane
 from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
@@ -39,7 +41,7 @@ def judge(
     alone = [item for item in alignment.unpaired if is_selected(item.entry)]
     unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
 
-    evidence = measure_in_order({pair: tolerances[pair] for pair in pairs})
+    evidence = measure_in_order(with_parts({pair: tolerances[pair] for pair in pairs}))
     history = History(
         alignment, reference, {pair: m for pair, (m, _) in evidence.items()}, baseline
     )
@@ -52,12 +54,14 @@ def judge(
             fault = blame.fault(ruling)
             faults.setdefault((ruling.entry.stage, fault.reference), fault)
 
+    lone = [item.entry for item in unpaired if item.side == "candidate"]
+    unsound = insane(lone, alignment.candidate.entries, config)
     return Judgement(
         alignment=alignment,
         rulings=history.rulings,
         unpaired=unpaired,
         faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
-        gaps=gaps(alignment, pairs, unpaired, config, needs_output=not stages),
+        gaps=[*gaps(alignment, pairs, unpaired, config, needs_output=not stages), *unsound],
         warnings=[*alignment.warnings, *_unused_tolerances(alignment, config)],
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
     )

@@ -1,6 +1,6 @@
 """Puts the reference's values into the running candidate, as its plan says."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -114,7 +114,36 @@ class PlannedFeeder(Feeder):
 
     def _with_arguments(self, call: Invocation, replacements: Replacements) -> Invocation:
         args, kwargs = self._session.replaced((call.args, call.kwargs), replacements)
-        return replace(call, args=args, kwargs=kwargs)
+        forward = call.forward
+        if call.kind.are_kernels and replacements:
+            leaves = self._leaves(call.arguments, call)
+            swaps = [
+                (x.value, replacements[id(x.value)]) for x in leaves if id(x.value) in replacements
+            ]
+            forward = partial(self._writing_back, swaps, forward)
+        return replace(call, forward=forward, args=args, kwargs=kwargs)
+
+    def _writing_back(
+        self,
+        swaps: Sequence[tuple[Any, Any]],
+        kernel: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """What a kernel writes into a replaced argument must still reach its caller."""
+        owned = [(t, *swap) for swap in swaps if (t := self._session.framework_of(swap[0]))]
+        mutable = [(tensors, own, given) for tensors, own, given in owned if not tensors.immutable]
+        before = [self._checksum(given) for _, _, given in mutable]
+        result = kernel(*args, **kwargs)
+        for (tensors, own, given), checksum in zip(mutable, before, strict=True):
+            if self._checksum(given) != checksum and own.shape == given.shape:
+                tensors.write_into(own, given)
+        return result
+
+    def _checksum(self, value: Any) -> str | None:
+        snapshot = self._session.tape.snapshot(value)
+        return snapshot.checksum if snapshot else None
 
     def _given(self, weights: Iterable[Weight], step: int) -> Replacements:
         keys = ((w.value, Key(step, Stage.PARAMETERS, w.role, w.root, w.name)) for w in weights)
@@ -131,6 +160,8 @@ class PlannedFeeder(Feeder):
         tensors = self._session.framework_of(value)
         if not (tensors and self._mode.upcast):
             return value
+        if tensors.as_quantized(value):
+            return value
         is_half = dtype_named(tensors.dtype(value)).eps > dtype_named(_FULL).eps
         return tensors.convert(value, _FULL) if is_half else value
 
@@ -146,7 +177,7 @@ class PlannedFeeder(Feeder):
 
     def _stress(self, call: Invocation, main: Any, feed: Feed) -> Sequence[Leaf]:
         tensors = self._session.framework_of(main)
-        if tensors is None or dtype_named(tensors.dtype(main)).is_exact:
+        if tensors is None or call.kind.are_kernels or dtype_named(tensors.dtype(main)).is_exact:
             return []
         self.is_running_a_copy = True
         try:

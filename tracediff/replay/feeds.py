@@ -32,6 +32,11 @@ class Feed:
         return cls(values.reshape(entry.shape), None if where.all() else where.reshape(entry.shape))
 
 
+def can_be_fed(pair: Pair) -> bool:
+    """Values cannot be put back into codes and scales."""
+    return pair.is_measurable and pair.reference.size > 0 and not pair.candidate.entry.packing
+
+
 def plain_values(values: Array) -> Array:
     """In a type that every framework takes from NumPy, and that loses nothing."""
     is_narrow_float = values.dtype.name.startswith(("float", "bfloat")) and values.itemsize < 4

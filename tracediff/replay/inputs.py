@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tracediff.align.generation import TokenStream
 from tracediff.align.model import Alignment
 from tracediff.align.side import Side, grouped, module_key
-from tracediff.replay.feeds import Feed, plain_values
+from tracediff.replay.feeds import Feed, can_be_fed, plain_values
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.stages import Stage
@@ -30,7 +30,7 @@ def key_of(entry: Entry) -> Key:
 
 def model_inputs(alignment: Alignment) -> dict[Key, Feed]:
     pairs = [pair for pair in alignment.pairs if pair.candidate.entry.stage is Stage.INPUTS]
-    fitting = grouped((p for p in pairs if p.is_measurable), lambda p: key_of(p.candidate.entry))
+    fitting = grouped(filter(can_be_fed, pairs), lambda p: key_of(p.candidate.entry))
     feeds = {key: Feed.of(parts) for key, parts in fitting.items()}
     for pair in pairs:
         if not pair.is_measurable:

@@ -8,7 +8,7 @@ from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.sampling import SAME_WEIGHT, Sampler
 from tracediff.align.side import belongs_to_weight, grouped
 from tracediff.errors import TracediffError
-from tracediff.replay.feeds import Feed
+from tracediff.replay.feeds import Feed, can_be_fed
 from tracediff.replay.inputs import Key, key_of, model_inputs
 from tracediff.replay.mode import Mode
 from tracediff.text import counted, listed
@@ -32,7 +32,7 @@ class Plan:
             if entry.role is Role.OUTPUT and not entry.path
             for root in (entry.root, None)
         }
-        pairs = (pair for pair in alignment.pairs if pair.is_measurable and pair.reference.size)
+        pairs = filter(can_be_fed, alignment.pairs)
         self._pairs = grouped(pairs, lambda pair: key_of(pair.candidate.entry))
         self._losses = Counter(e.step for e in alignment.candidate if e.role is Role.LOSS)
         self._unlike = {

@@ -43,6 +43,7 @@ _KNOWN = {
         *(DType(name, "integer", "uint8") for name in ("int2", "uint2", "int4", "uint4")),
         _float("float64", "float64", 52, -1074),
         _float("float32", "float32", 23, -149),
+        _float("tfloat32", "float32", 10, -136),
         _float("float16", "float16", 10, -24),
         _float("complex128", "complex128", 52, -1074),
         _float("complex64", "complex64", 23, -149),
@@ -82,7 +83,9 @@ class HostTensor:
     @classmethod
     def of(cls, array: Array) -> "HostTensor":
         """Wrap a NumPy array. Raises TypeError for one that does not hold numbers."""
-        dtype = dtype_named(array.dtype.name)
+        # NumPy appends the size to the name of a type that a library has made from raw bytes.
+        is_made = array.dtype.kind == "V" and array.dtype.type.__name__ != "void"
+        dtype = dtype_named(array.dtype.type.__name__ if is_made else array.dtype.name)
         if dtype.stored_as is None and (
             array.dtype.kind in "OSUT" or array.dtype.itemsize not in OPAQUE_ITEM_SIZES
         ):

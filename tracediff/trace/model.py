@@ -15,6 +15,12 @@ from tracediff.trace.stages import Stage
 
 Setting = bool | int | float | str | None | list[Any]
 Settings = Mapping[str, Setting]
+CASE, LAUNCH = "case.", "launch."
+"""The prefixes of the settings that label a call's case, and that say how a kernel was run."""
+RAN_ON = f"{LAUNCH}on"
+"""The setting that tells a simulator from a device."""
+CHANGED = "changed."
+"""The prefix of the slot of an argument that its call changed."""
 
 
 class Role(StrEnum):
@@ -115,6 +121,15 @@ class Call:
         """Whether the module is no attribute of its model, so that its path is made up."""
         return self.kind == "anonymous"
 
+    @property
+    def is_kernel(self) -> bool:
+        return self.kind == "kernel"
+
+    @property
+    def case(self) -> Settings:
+        """The labels that `tracediff.case` gave to a root."""
+        return {k.removeprefix(CASE): v for k, v in self.settings.items() if k.startswith(CASE)}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OptimizerRun:
@@ -158,6 +173,14 @@ class Trace:
         return next(
             (run for run in runs if not run.parameters or parameter in run.parameters), None
         )
+
+    def is_overwritten(self, entry: Entry) -> bool:
+        """Whether an entry is a kernel's argument as it was before the kernel changed it."""
+        if entry.role is not Role.INPUT or entry.call is None:
+            return False
+        call = self.calls[entry.call]
+        results = self.tensors_of(call, Role.OUTPUT) if call.is_kernel else ()
+        return any(result.slot == CHANGED + entry.slot for result in results)
 
     def lineage(self, call: int | None) -> Iterator[Call]:
         """A call, then its parent, and so on up to its root."""

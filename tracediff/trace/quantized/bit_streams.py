@@ -14,7 +14,7 @@ def unpacked(stream: Array, bits: int, start: int, stop: int) -> Array:
     width, count = _group(bits)
     first, last = start // count, -(-stop // count)
     groups = _in_rows(stream[first * width : last * width], width)
-    words = np.zeros(len(groups), f"u{1 if width == 1 else 8}")
+    words = np.zeros(len(groups), _word(width))
     for byte in range(width):
         words |= groups[:, byte].astype(words.dtype) << (8 * byte)
     codes = np.empty((len(groups), count), np.uint8)
@@ -28,8 +28,17 @@ def packed(codes: Array, bits: int) -> Array:
     flat = np.ascontiguousarray(codes).reshape(-1).view(np.uint8)
     if bits == 8:
         return flat
-    planes = np.unpackbits(flat[:, None], axis=1, count=bits, bitorder="little")
-    return np.packbits(planes, bitorder="little")
+    width, count = _group(bits)
+    groups = _in_rows(flat, count)
+    words = np.zeros(len(groups), _word(width))
+    for place in range(count):
+        words |= (groups[:, place] & ((1 << bits) - 1)).astype(words.dtype) << (bits * place)
+    stream = words.view(np.uint8).reshape(len(groups), -1)[:, :width]
+    return stream.reshape(-1)[: -(-flat.size * bits // 8)]
+
+
+def _word(width: int) -> str:
+    return "uint8" if width == 1 else "uint64"
 
 
 def _group(bits: int) -> tuple[int, int]:

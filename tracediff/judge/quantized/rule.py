@@ -1,0 +1,147 @@
+"""Rules on the parts of two quantised tensors, and then on their values."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from itertools import takewhile
+
+import numpy as np
+
+from tracediff.align.model import Pair
+from tracediff.config.tolerances import Tolerance
+from tracediff.judge.flow import Flow
+from tracediff.judge.history import History
+from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.noise import Noise, checks_within
+from tracediff.judge.plain import share_of
+from tracediff.judge.precision import FLOAT32_EPS
+from tracediff.judge.quantized.thresholds import Thresholds
+from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
+from tracediff.measure.engine import measure
+from tracediff.measure.measurement import Measurement
+from tracediff.measure.quantization_error import implied_error
+from tracediff.trace.model import Role
+from tracediff.trace.quantized.decoding import Packed
+from tracediff.trace.quantized.parts import PartName
+from tracediff.trace.stages import Stage
+
+HARMLESS = "the bytes differ, as in the sign of a zero, and the values do not"
+TIPPED = "rounding tipped values over a threshold of the quantiser"
+BY_VALUE = "the tolerance is for the decoded values"
+BY_CODES = "its codes are within mismatch_fraction"
+_MARGIN = Noise(1.6, 2.5, 0.5)
+"""Rounding towards zero doubles the error."""
+_DECODING = Noise.even(4 * FLOAT32_EPS)
+_NEAREST_SOURCES = 8
+_UNSEEN_NOISE = 8 * FLOAT32_EPS
+_NOUNS = {name: name.replace("_", " ") for name in PartName}
+
+
+def with_parts(pairs: Mapping[Pair, Tolerance]) -> dict[Pair, Tolerance]:
+    """Each pair of one quantised format is preceded by the pairs of its parts."""
+    expanded: dict[Pair, Tolerance] = {}
+    for pair, given in pairs.items():
+        twins = Twins.of(pair)
+        expanded |= dict.fromkeys([*(twins.parts() if twins else ()), pair], given)
+    return expanded
+
+
+def source_of(pair: Pair, earlier: Iterable[Ruling]) -> Ruling | None:
+    """The float tensor that a pair is the quantised form of. `earlier` is latest first."""
+    alike = [
+        ruling
+        for ruling in earlier
+        if ruling.status.agrees
+        and ruling.pair.is_measurable
+        and ruling.pair.reference.shape == pair.reference.shape
+        and not (ruling.pair.reference.dtype.is_exact or is_quantized(ruling.pair))
+    ]
+    limit = (allowed_by_format(pair) * 2).typical
+    fits = (
+        ruling
+        for ruling in alike[:_NEAREST_SOURCES]
+        if measure(ruling.pair.reference, pair.reference).typical_row <= limit
+    )
+    return next(fits, None)
+
+
+def allowed_by_format(pair: Pair) -> Noise:
+    errors = [implied_error(e.data) for e in pair.entries if isinstance(e.data, Packed)]
+    typical, worst = (
+        float(np.linalg.norm([getattr(e, key) for e in errors])) for key in ("typical", "worst")
+    )
+    return Noise(typical, worst, typical) * _MARGIN
+
+
+class QuantizedRule:
+    def __init__(self, history: History, flow: Flow) -> None:
+        self._history = history
+        self._flow = flow
+        # Pairs come in the order of `with_parts`, so a part's whole is the next pair that is none.
+        self._wholes: dict[Pair, Pair] = {}
+        for pair in reversed(list(history.measured)):
+            if not part_name(pair):
+                whole = pair
+            else:
+                self._wholes[pair] = whole
+        self._thresholds = lru_cache(1)(self._find_thresholds)
+
+    def assess_part(self, pair: Pair, measured: Measurement, tolerance: Tolerance) -> Assessment:
+        name, whole = part_name(pair), self._wholes[pair]
+        assert name is not None
+        count, quantity = max(measured.outside, measured.unequal_bits), f"unequal {_NOUNS[name]}:"
+        if not count:
+            return Assessment([Check(quantity, 0, 0)])
+        follows = self._difference_before(whole)
+        if tolerance.exact:
+            return Assessment([Check(quantity, count, 0)], follows)
+        thresholds = self._thresholds(whole)
+        if not (differing := int(np.count_nonzero(thresholds.twins.differing(name)))):
+            return Assessment([Check(quantity, count, 0)], excuse=HARMLESS)
+        share = tolerance.mismatch_fraction
+        checks = [Check(quantity, differing, share_of(measured.elements, share or 0.0))]
+        if share is None and tolerance.is_explicit:
+            return Assessment(checks, excuse=BY_VALUE)
+        is_decided = follows is not None or (share is not None and name is PartName.CODES)
+        is_tipped = not (is_decided or checks[0].holds) and thresholds.explain(name)
+        return Assessment(checks, follows, TIPPED if is_tipped else "")
+
+    def widened(
+        self, expected: Assessment, pair: Pair, measured: Measurement, tolerance: Tolerance
+    ) -> Assessment:
+        """What is expected of decoded values, given what would be expected of floats."""
+        if not (pair.is_measurable and measured.error_size):
+            return expected
+        if failed := self._failed_part(pair):
+            return replace(
+                expected, checks=checks_within(_DECODING, pair, measured), follows=failed, excuse=""
+            )
+        by_format = checks_within(allowed_by_format(pair), pair, measured)
+        as_floats = {check.quantity: check.allowed for check in expected.checks}
+        checks = [replace(c, allowed=c.allowed + as_floats.get(c.quantity, 0.0)) for c in by_format]
+        is_allowed = tolerance.mismatch_fraction is not None and Twins.of(pair)
+        return replace(expected, checks=checks, excuse=BY_CODES if is_allowed else "")
+
+    def _difference_before(self, whole: Pair) -> Ruling | None:
+        if failed := self._failed_part(whole):
+            return failed
+        if whole.reference.entry.stage in (Stage.PARAMETERS, Stage.UPDATES):
+            earlier = self._history.of_weight(whole, Stage.PARAMETERS, Stage.UPDATES)
+            return next((ruling for ruling in earlier if not ruling.status.agrees), None)
+        is_named = whole.reference.entry.role is Role.NAMED
+        return None if is_named else self._flow.sources_of(whole).difference
+
+    def _failed_part(self, whole: Pair) -> Ruling | None:
+        latest = takewhile(
+            lambda r: self._wholes.get(r.pair) is whole, reversed(self._history.rulings)
+        )
+        return next((ruling for ruling in latest if not ruling.status.agrees), None)
+
+    def _find_thresholds(self, whole: Pair) -> Thresholds:
+        twins, sources = Twins.of(whole), self._flow.sources_of(whole)
+        assert twins is not None
+        source = source_of(whole, reversed(sources.scope.rulings))
+        noise = (
+            source.measurement.typical_row if source else max(sources.noise.typical, _UNSEEN_NOISE)
+        )
+        return Thresholds(twins, source, noise)

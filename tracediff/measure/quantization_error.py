@@ -1,0 +1,56 @@
+"""The error that quantising leaves in a tensor, going by its format and its decoded values.
+
+The stored scales play no part, so wrong ones cannot widen the allowance.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracediff.measure.floats import LARGEST_READ
+from tracediff.trace.dtypes import Array, dtype_named
+from tracediff.trace.quantized.decoding import Packed
+from tracediff.trace.quantized.packing import Shape
+
+_OF_A_STEP = 0.25
+"""The relative error of rounding to a float type, in units of its eps."""
+_SMALL_ROW = 0.25
+
+
+@dataclass(frozen=True)
+class ImpliedError:
+    """Relative errors, of the typical row and of the worst."""
+
+    typical: float
+    worst: float
+
+
+def implied_error(packed: Packed) -> ImpliedError:
+    form, block, values = packed.packing.format, packed.packing.block, packed.bits()
+    if form.is_float:
+        error = _OF_A_STEP * dtype_named(form.element).eps
+        return ImpliedError(error, error)
+    highest, lowest = (by_block(pick, values, block) for pick in (np.fmax, np.fmin))
+    if form.offset == "zero_points":  # Its range holds zero, and may be symmetric about it.
+        highest = np.fmax(highest, -lowest)
+        lowest = -highest
+    steps = (highest - lowest).astype(np.float64) / (2**form.bits - 1)
+    errors = np.sqrt(np.mean(steps**2, axis=-1) / 12)
+    for axis, (size, step) in enumerate(zip(values.shape[:-1], block, strict=False)):
+        errors = errors.take(np.arange(size) // step, axis)
+    rows, stride = values.reshape(-1, values.shape[-1]), -(-values.size // LARGEST_READ)
+    sizes = np.sqrt(np.mean(np.square(rows[::stride], dtype=np.float64), axis=1))
+    if not (used := sizes > 0).any():
+        return ImpliedError(0.0, 0.0)
+    floor = _SMALL_ROW * np.median(sizes[used])
+    relative = errors.reshape(-1)[::stride] / np.maximum(sizes, floor)
+    return ImpliedError(math.sqrt(np.mean(relative**2)), float(relative.max()))
+
+
+def by_block(reduction: np.ufunc, array: Array, block: Shape) -> Array:
+    """One value for each block."""
+    for axis in reversed(range(array.ndim)):
+        if block[axis] > 1:
+            array = reduction.reduceat(array, np.arange(0, array.shape[axis], block[axis]), axis)
+    return array
