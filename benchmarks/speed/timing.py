@@ -1,5 +1,6 @@
 """Times functions, and whole Python processes with their peak memory."""
 
+import os
 import subprocess
 import sys
 import time
@@ -39,7 +40,9 @@ def best_cpu_seconds(works: Sequence[Callable[[], object]], repeats: int) -> lis
 
 def run_python(*arguments: object) -> Run:
     command = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # As in any install, compiled modules are kept from one run to the next.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"python {arguments} failed:\n{done.stdout}{done.stderr}")
     printed, _, usage = done.stdout.rstrip().rpartition("\n")
