@@ -60,6 +60,7 @@ def main(way: str, folder: Path) -> None:
     model.config.use_cache = False
     torch.manual_seed(0)
     tokens = torch.randint(model.config.vocab_size, (1, _TOKENS))
+    _forget_peak_memory()
     times = []
     for _ in range(_REPEATS):
         start = time.perf_counter()
@@ -68,6 +69,12 @@ def main(way: str, folder: Path) -> None:
         times.append(time.perf_counter() - start)
         shutil.rmtree(folder / way, ignore_errors=True)
     print(min(times))
+
+
+def _forget_peak_memory() -> None:
+    """Loading the weights takes more than running them, and would hide what recording adds."""
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 if __name__ == "__main__":

@@ -132,6 +132,13 @@ def test_damage_that_a_worker_finds_is_reported_as_damage(scheduler, traces, tmp
         verify_all(tracediff.open(copy))
 
 
+def test_workers_read_an_archive_themselves(scheduler, traces, tmp_path):
+    sides = shutil.make_archive(tmp_path / "a", "zip", traces[0]), traces[1]
+    local = tracediff.compare(*sides).to_dict()
+    with patch.object(cluster, "run_batch", None), on_cluster(scheduler):
+        assert tracediff.compare(*sides).to_dict() == local
+
+
 class OnlyHere:
     def __init__(self):
         self.home = os.getpid()
@@ -164,6 +171,17 @@ def test_a_cluster_with_no_workers_is_not_waited_on_for_ever(traces, tmp_path):
         pytest.raises(TracediffError, match="has no workers"),
     ):
         tracediff.compare(*traces)
+
+
+def test_a_scheduler_that_dies_is_an_error(traces, tmp_path):
+    with (
+        patch.object(cluster, "_SECONDS_TO_CONNECT", 3),
+        ExitStack() as scheduler,
+        on_cluster(scheduler.enter_context(node(tmp_path))),
+    ):
+        scheduler.close()
+        with pytest.raises(TracediffError, match="Check that it is running"):
+            tracediff.compare(*traces)
 
 
 @pytest.mark.parametrize("form", ["tcp://127.0.0.1:{}", "", "nonsense://127.0.0.1:{}"])

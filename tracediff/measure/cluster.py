@@ -3,6 +3,7 @@
 import io
 import pickle
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,7 +58,8 @@ class _Cluster:
 
     def results(self, batches: list[Batch]) -> Iterator[list[Any]]:
         parcels = [_packed(batch) for batch in batches]
-        with self._failures():
+        with self._failures(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")  # It lists every tensor.
             # Dask sends the tasks of a worker that dies to another, and cancels those let go.
             futures = self._client.map(_run_parcel, [*filter(None, parcels)], pure=False)
         futures.reverse()
