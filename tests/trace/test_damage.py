@@ -12,6 +12,8 @@ import tracediff
 from tests.trace.building import BEGIN, END, add, flip_bit, write_journal, write_trace
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.trace.journal import JournalWriter, journal_path, read_journal
+from tracediff.trace.model import OptimizerRun, Role
+from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
 ENTRY = {"id": 0, "name": "x", "stage": "logits", "step": 0, "role": "named"}
@@ -102,6 +104,38 @@ def test_a_failed_recording_says_why(tmp_path):
     writer.close("the program raised KeyError")
     trace = tracediff.open(tmp_path)
     assert (trace.complete, trace.ending, len(trace)) == (False, "the program raised KeyError", 1)
+
+
+@pytest.mark.parametrize(
+    ("optimized", "failure", "provisional"),
+    [(False, "killed", ["gradient", "update"]), (True, "killed", ["update"]), (False, None, [])],
+)
+def test_the_last_step_of_a_crash_is_provisional(tmp_path, optimized, failure, provisional):
+    writer = TraceWriter(tmp_path)
+    for step in range(2):
+        add(writer, "gradient", np.ones(1), step=step, stage=Stage.GRADIENTS, role=Role.GRADIENT)
+        add(writer, "update", np.ones(1), step=step, stage=Stage.UPDATES, role=Role.PARAMETER)
+    if optimized:
+        writer.add_optimizer_run(OptimizerRun(step=1, type="SGD", settings={}))
+    writer.close(failure)
+    found = sorted((entry.name, entry.step) for entry in tracediff.open(tmp_path).provisional)
+    assert found == [(name, 1) for name in provisional]
+
+
+def test_an_interrupt_after_a_line_does_not_break_the_chain():
+    class Interrupted(io.BytesIO):
+        def write(self, data):
+            written = super().write(data)
+            if b"note" in data:
+                raise KeyboardInterrupt
+            return written
+
+    journal = JournalWriter(file := Interrupted())
+    journal.append(*BEGIN)
+    with pytest.raises(KeyboardInterrupt):
+        journal.append("note", {"text": ""})
+    journal.append(*END)
+    assert list(read_journal(io.BytesIO(file.getvalue()))) == [BEGIN, END]
 
 
 def test_a_full_disk_leaves_no_half_line():

@@ -189,6 +189,24 @@ class Trace:
             call = self.calls[call].parent
 
     @cached_property
+    def provisional(self) -> frozenset[Entry]:
+        """What a recording that stopped early might still have replaced, so no fault shows in it.
+
+        Gradients accumulate until an optimizer runs, and a step keeps only its last update.
+        """
+        if self.complete:
+            return frozenset()
+        last = {entry.rank: entry.step for entry in self.entries}
+        optimized = {(run.rank, run.step) for run in self.optimizer_runs}
+        return frozenset(
+            entry
+            for entry in self.entries
+            if entry.step == last[entry.rank] and entry.role is not Role.NAMED
+            if entry.stage is Stage.UPDATES
+            or (entry.role is Role.GRADIENT and (entry.rank, entry.step) not in optimized)
+        )
+
+    @cached_property
     def by_id(self) -> Mapping[int, Entry]:
         return {entry.id: entry for entry in self.entries}
 
