@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks chromium
 
 demo: $(INSTALLED)
 	$(BIN)/tracediff record --force -o traces/torch --model $(MODEL) --backend torch
@@ -13,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/tracediff record --force -o traces/mlx-bug examples/wrong_rope_base.py
 	$(BIN)/tracediff compare traces/torch traces/mlx-bug; test $$? -eq 1
 
-test: $(INSTALLED)
+test: $(INSTALLED) chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
@@ -22,10 +23,18 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(INSTALLED)
+benchmarks: $(INSTALLED) chromium
 	$(BIN)/python -m benchmarks.alignment
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.page
+
+# For the tests of the HTML report. Without one on the PATH: Debian's package, or else Playwright's.
+chromium: $(INSTALLED)
+	@command -v chromium || command -v chromium-browser || command -v google-chrome || \
+	if command -v apt-get; then \
+		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium; \
+	else $(BIN)/playwright install chromium; fi
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -25,6 +25,9 @@ _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": COULD_NOT_TELL}
 @click.option("--baseline", metavar="TRACE", help="The reference at another precision.")
 @click.option("--json", type=Path, metavar="FILE", help="Write JSON.")
 @click.option("--markdown", type=Path, metavar="FILE", help="Write a pull-request comment.")
+@click.option("--junit", type=Path, metavar="FILE", help="Write JUnit XML.")
+@click.option("--html", type=Path, metavar="FILE", help="Write a page that works offline.")
+@click.option("--tensor", metavar="NAME", help="Show one pair of tensors in full.")
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
 def compare(
     reference: str,
@@ -34,6 +37,7 @@ def compare(
     stages: tuple[str, ...],
     strict: bool | None,
     baseline: str | None,
+    tensor: str | None,
     verbose: bool,
     **formats: Path | None,
 ) -> None:
@@ -44,18 +48,25 @@ def compare(
     """
     from tracediff.pipeline import result_of
     from tracediff.report import files, layout, terminal
+    from tracediff.report.tensor_view import tensor_summaries
 
     paths = {name: path for name, path in formats.items() if path}
     files.check_destinations(paths, filter(None, (reference, *candidates, baseline)))
     result = result_of(reference, candidates, config, tol, stages, strict, baseline)
     status = _EXIT_STATUS[result.verdict]
-    # Standard output comes last, because its reader may stop early, as `head` does.
-    for name, path in sorted(paths.items(), key=lambda item: item[1] == files.STDOUT):
+    # Standard output's reader may stop early, as `head` does, and the page takes longest.
+    for name in sorted(paths, key=lambda name: (paths[name] == files.STDOUT, name == "html")):
         try:
-            write_file(path, files.rendered(name, result))
+            write_file(paths[name], files.rendered(name, result, tensor))
         except TracediffError as error:
             print_error(error)
             status = COULD_NOT_TELL
+    if tensor is not None:
+        lines = terminal.in_full(tensor_summaries(result, tensor))
+    else:
+        lines = (
+            terminal.everything(result) if verbose else terminal.screenful(result, layout.screen())
+        )
     if files.STDOUT not in paths.values():
-        layout.show(terminal.everything(result) if verbose else terminal.screenful(result))
+        layout.show(lines)
     sys.exit(status)

@@ -14,7 +14,7 @@ SCHEMA = 1
 
 
 def as_json(result: Result) -> dict[str, Any]:
-    return dict(_strict(_several(result) if result.peers else _comparison(result.worst)))
+    return dict(strict(_several(result) if result.peers else _comparison(result.worst)))
 
 
 def _several(result: Result) -> dict[str, Any]:
@@ -108,12 +108,12 @@ def _tensor(ruling: Ruling) -> dict[str, Any]:
     }
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """Plain types only, and null for a figure that JSON cannot spell."""
     if isinstance(value, dict):
-        return {str(key): _strict(item) for key, item in value.items()}
+        return {str(key): strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_strict, value))
+        return list(map(strict, value))
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return str(value) if isinstance(value, str) else value

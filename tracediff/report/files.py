@@ -3,25 +3,32 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
 
 from tracediff.errors import TracediffError
 from tracediff.report.as_json import as_json
+from tracediff.report.junit import as_junit
 from tracediff.report.markdown import as_markdown
+from tracediff.report.page.document import as_html
 from tracediff.report.result import Result
 
 STDOUT = Path("-")
 
-_FORMATS: Mapping[str, Callable[[Result], str]] = {
-    "json": lambda result: json.dumps(as_json(result), indent=1, allow_nan=False) + "\n",
-    "markdown": as_markdown,
-}
-_TENSOR_FILES = (".npy", ".npz", ".safetensors", ".zip")
+_TENSOR_FILES = (".npy", ".npz", ".safetensors", ".safetensors.index.json", ".zip")
+_STORE_MARKS = ("zarr.json", ".zgroup", ".zarray")
 
 
-def rendered(format_name: str, result: Result) -> str:
-    return _FORMATS[format_name](result)
+def rendered(format_name: str, result: Result, tensor: str | None) -> str:
+    """`tensor` is the name at which a page opens."""
+    formats: Mapping[str, Callable[[], str]] = {
+        "json": lambda: json.dumps(as_json(result), indent=1, allow_nan=False) + "\n",
+        "markdown": lambda: as_markdown(result),
+        "junit": lambda: as_junit(result),
+        "html": lambda: as_html(result, tensor),
+    }
+    return formats[format_name]()
 
 
 def check_destinations(paths: Mapping[str, Path], traces: Iterable[str]) -> None:
@@ -31,23 +38,26 @@ def check_destinations(paths: Mapping[str, Path], traces: Iterable[str]) -> None
             raise TracediffError(
                 f"--{one} and --{other} would both write {path}. Give each its own."
             )
-    for trace in traces:
-        for name, path in paths.items():
-            if path != STDOUT and _would_change(path, Path(trace)):
-                raise TracediffError(
-                    f"--{name} {path} would write over the trace {trace}. Choose a path outside it."
-                )
+    traces = list(traces)
     for name, path in paths.items():
-        if path.suffix in _TENSOR_FILES and path.is_file():
+        if path != STDOUT and (victim := _victim(path, traces)):
             raise TracediffError(
-                f"--{name} {path} would replace a file of tensors. Put the report's name after "
-                f"--{name}."
+                f"--{name} {path} would write over the trace {victim}. Give the report a path of "
+                "its own, outside it."
             )
 
 
-def _would_change(path: Path, trace: Path) -> bool:
+def _victim(path: Path, traces: Iterable[str]) -> str | None:
+    """A report may lie in a folder of loose dumps, but not in a store, where every file counts."""
     real = Path(os.path.realpath(path))
-    return any(_is_same(place, trace) for place in (real, *real.parents))
+    with suppress(OSError):  # Writing will say what is wrong with such a path.
+        if real.name.endswith(_TENSOR_FILES) and real.is_file():
+            return str(path)
+        for trace in traces:
+            is_store = any(Path(trace, mark).is_file() for mark in _STORE_MARKS)
+            if any(_is_same(x, Path(trace)) for x in (real, *(real.parents if is_store else ()))):
+                return trace
+    return None
 
 
 def _is_same(one: Path, other: Path) -> bool:

@@ -10,6 +10,7 @@ from tracediff.explain.diagnosis import diagnose
 from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
 from tracediff.judge.noise import ERROR
 from tracediff.report.advice import next_command
+from tracediff.report.courses import Course, courses_of
 from tracediff.report.drift import Drift, drift_by_step
 from tracediff.report.notes import notes_on
 from tracediff.trace.stages import Stage
@@ -117,6 +118,10 @@ class Findings:
         """The passing pair that used the most of its allowance."""
         passed = (r for r in self.judgement.rulings if r.status is Status.PASS and r.check.strain)
         return max(passed, key=lambda ruling: ruling.check.strain, default=None)
+
+    @cached_property
+    def courses(self) -> Sequence[Course]:
+        return courses_of(self.judgement)
 
     @cached_property
     def drift(self) -> Sequence[Drift]:

@@ -1,5 +1,7 @@
 """Lines and tables for the terminal, in which users' text is only ever text."""
 
+import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console
@@ -8,6 +10,11 @@ from rich.text import Text
 from tracediff.text import printable
 
 INDENT = "  "
+SCREEN = 120, 40
+"""The columns and lines to fill where no terminal gives its own."""
+
+_IN_ASCII = str.maketrans("▁▂▃▄▅▆▇█░▒▓·│▲", "__--==##:+*.|^")
+_SHORTEST_SCREEN = 24
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -31,6 +38,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
         yield line
 
 
+def screen() -> tuple[int, int]:
+    """The columns and lines that a report may fill, leaving room for the command and the prompt."""
+    if not sys.stdout.isatty():
+        return SCREEN
+    columns, lines = shutil.get_terminal_size()
+    return columns, max(lines, _SHORTEST_SCREEN) - 2
+
+
 def show(lines: Iterable[Text]) -> None:
     """In colour on a terminal; plain when piped or under NO_COLOR."""
     console = Console(soft_wrap=True)
@@ -41,5 +56,6 @@ def show(lines: Iterable[Text]) -> None:
         try:
             line.plain.encode(encoding)
         except UnicodeError:
-            line = Text(line.plain.encode(encoding, "backslashreplace").decode(encoding))
+            spelt = line.plain.translate(_IN_ASCII).encode(encoding, "backslashreplace")
+            line = Text(spelt.decode(encoding))
         console.print(line)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from html import escape
 from itertools import groupby
 
 from tracediff.judge.model import Status, Verdict
@@ -66,7 +67,7 @@ def _summary(summary: Summary, most: int) -> Iterator[str]:
         elif piece.rank is Rank.LEAD:
             yield _piece(piece)
         else:
-            yield f"**{piece.title}**\n\n{_piece(piece.abridged(most))}"
+            yield f"**{_prose(piece.title)}**\n\n{_piece(piece)}"
 
 
 def _folded_piece(piece: Piece, most: int) -> str:
@@ -74,14 +75,14 @@ def _folded_piece(piece: Piece, most: int) -> str:
 
 
 def _folded(title: str, blocks: Sequence[str], *, is_open: bool = False) -> str:
-    start = f"<details{' open' if is_open else ''}><summary>{title}</summary>"
+    start = f"<details{' open' if is_open else ''}><summary>{escape(_visible(title))}</summary>"
     return "\n\n".join([start, *blocks, "</details>"])
 
 
 def _piece(piece: Piece) -> str:
     if isinstance(piece, Lines):
         lines = [
-            f"- **{line.label}** {(_code if line.is_code else _prose)(line.text)}"
+            f"- **{_prose(line.label)}** {(_code if line.is_code else _prose)(line.text)}"
             for line in piece.rows
         ]
     elif isinstance(piece, Listing):

@@ -10,7 +10,7 @@ from tracediff.report.summary import headline
 
 def overview_of(result: Result) -> Summary:
     pieces = _matrix(result), Lines("Pairs that differ", list(_disputes(result)))
-    return Summary(result.verdict, _headline(result), pieces)
+    return Summary(result.verdict, _headline(result), pieces, result.odd_path or "")
 
 
 def _headline(result: Result) -> str:

@@ -3,6 +3,7 @@
 All their text is plain: each format escapes it in its own way.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -47,6 +48,10 @@ class _Piece(Generic[_Row]):
     rank: Rank = Rank.BRIEF
     left_out: int = 0
 
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
     def abridged(self, most: int) -> Self:
         if self.rank in (Rank.LEAD, Rank.KEY) or len(self.rows) <= most + 1:
             return self  # To say that one row is left out would take a row.
@@ -62,6 +67,13 @@ class Lines(_Piece[Line]):
 
 class Listing(_Piece[str]):
     """Lines whose spacing matters."""
+
+
+class Plot(Listing):
+    """A picture made of characters, for the formats that cannot draw. It is whole or absent."""
+
+    def abridged(self, most: int) -> Self:
+        return self if most else replace(self, rows=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +102,15 @@ class Summary:
     verdict: Verdict
     headline: str
     pieces: Sequence[Piece]
+    subject: str = ""
+    """The name in the headline, which a format may set off."""
+
+    @property
+    def headline_parts(self) -> tuple[str, str, str]:
+        """The subject, and what stands before and after it."""
+        found = re.search(rf"(?<= ){re.escape(self.subject)}(?=  \(|;)", self.headline)
+        start, stop = found.span() if found and self.subject else (len(self.headline),) * 2
+        return self.headline[:start], self.headline[start:stop], self.headline[stop:]
 
     def ranked(self, *ranks: Rank) -> list[Piece]:
         return [piece for piece in self.pieces if piece.rank in ranks and piece.rows]

@@ -50,5 +50,11 @@ class Report:
     def __str__(self) -> str:
         return "\n".join(line.plain for line in terminal.screenful(self._result))
 
+    def _repr_html_(self) -> str:
+        """In a notebook, the report displays as its page."""
+        from tracediff.report.page.document import as_frame
+
+        return as_frame(self._result)
+
     def __repr__(self) -> str:
         return f"<Report: {str(self).partition(chr(10))[0]}>"

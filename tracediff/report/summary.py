@@ -4,24 +4,28 @@ from collections.abc import Iterator
 
 from tracediff.align.model import Alignment
 from tracediff.judge.model import Fault, Ruling, Verdict
-from tracediff.report import tables
+from tracediff.report import tables, text_plots
 from tracediff.report.findings import Divergence, Findings
-from tracediff.report.pieces import Line, Lines, Rank, Summary
+from tracediff.report.pieces import Line, Lines, Plot, Rank, Summary
 from tracediff.text import counted, listed
 from tracediff.trace.model import Role
+
+_FEWEST_PLOTTED = 8
 
 
 def summary_of(findings: Findings) -> Summary:
     pieces = (
         Lines("Finding", list(_lead(findings)), Rank.LEAD),
         Lines("Other faults", list(_other_faults(findings))),
+        Plot("Error by depth", list(_plot(findings))),
         tables.stages(findings),
         tables.drift(findings),
         Lines("Notes", [Line("note", note) for note in findings.notes]),
         tables.environments(findings),
         tables.not_compared(findings),
     )
-    return Summary(findings.verdict, headline(findings), pieces)
+    subject = findings.divergences[0][1].reference if findings.divergences else ""
+    return Summary(findings.verdict, headline(findings), pieces, subject)
 
 
 def headline(findings: Findings) -> str:
@@ -63,13 +67,22 @@ def _lead(findings: Findings) -> Iterator[Line]:
     for gap in judgement.gaps[0 if findings.divergences else 1 :]:
         yield Line("also", gap.problem)
     if command := findings.next_command:
-        yield Line("next", command, is_code=True)
+        yield Line("next", command, is_code=command.startswith("tracediff "))
 
 
 def _other_faults(findings: Findings) -> Iterator[Line]:
     for fault, other in findings.divergences[1:]:
         where = f"{other.reference} ({other.stage}, step {other.step})"
         yield Line("also", f"{where}: {other.cause or fault.ruling.check}")
+
+
+def _plot(findings: Findings) -> Iterator[str]:
+    """Of the pass in which the first fault lies, or else of the longest."""
+    first = next((fault.ruling for fault in findings.judgement.faults), None)
+    courses = [c for c in findings.courses if first is None or c.place_of(first) is not None]
+    course = max(courses, key=lambda course: len(course.points), default=None)
+    if course and len(course.points) >= _FEWEST_PLOTTED and any(p.error for p in course.points):
+        yield from text_plots.course_plot(course, first)
 
 
 def _margins(findings: Findings) -> Iterator[Line]:

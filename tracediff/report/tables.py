@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tracediff.align.model import Unpaired
 from tracediff.align.side import grouped
 from tracediff.judge.model import Ruling, Status, Verdict
 from tracediff.report.findings import Findings
@@ -88,10 +89,10 @@ def pairs(title: str, rulings: Iterable[Ruling]) -> Table:
     return Table(title, rows, Rank.DETAIL, header=header, left=5)
 
 
-def unpaired(findings: Findings) -> Table:
+def unpaired(items: Iterable[Unpaired]) -> Table:
     rows = [
         [item.side, str(item.entry.step), item.entry.stage, item.entry.label, item.reason]
-        for item in findings.judgement.unpaired
+        for item in items
     ]
     header = ["only in", "step", "stage", "tensor", "why"]
     return Table("On one side only", rows, Rank.DETAIL, header=header, left=5)

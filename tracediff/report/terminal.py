@@ -1,7 +1,7 @@
 """The report as lines for a terminal: one screen, unless everything is asked for."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rich.text import Text
@@ -9,25 +9,26 @@ from rich.text import Text
 from tracediff.judge.model import Verdict
 from tracediff.report import tables
 from tracediff.report.findings import Findings
-from tracediff.report.layout import INDENT, labelled, plain, table
+from tracediff.report.layout import INDENT, SCREEN, labelled, plain, table
 from tracediff.report.overview import overview_of
 from tracediff.report.pieces import Lines, Listing, Piece, Rank, Summary
 from tracediff.report.result import Result
 from tracediff.report.summary import summary_of
-
-SCREEN = 100, 40
-"""The columns and lines to fill where no terminal gives its own."""
 
 _COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCONCLUSIVE: "yellow", None: ""}
 _ROW_LIMITS = (8, 6, 4, 2, 1, 0)
 
 
 def screenful(result: Result, screen: tuple[int, int] = SCREEN) -> list[Text]:
-    """Lists are cut shorter until the report fits. What is essential is never cut."""
     summaries = [summary_of(result.worst)]
     if result.peers:
         shown = [] if result.verdict is Verdict.PASS else [_named(result.worst)]
         summaries = [overview_of(result), *shown]
+    return fitted(summaries, screen)
+
+
+def fitted(summaries: Sequence[Summary], screen: tuple[int, int] = SCREEN) -> list[Text]:
+    """Lists are cut shorter until the report fits. What is essential is never cut."""
     columns, height = screen
     for most in _ROW_LIMITS:
         lines = _spaced(block for summary in summaries for block in _blocks(summary, most))
@@ -40,7 +41,8 @@ def everything(result: Result) -> list[Text]:
     blocks = list(_blocks(overview_of(result))) if result.peers else []
     for findings in result.comparisons:
         blocks += _blocks(_named(findings) if result.peers else summary_of(findings))
-        listings = tables.pairs("Tensors", findings.judgement.rulings), tables.unpaired(findings)
+        judgement = findings.judgement
+        listings = tables.pairs("Tensors", judgement.rulings), tables.unpaired(judgement.unpaired)
         blocks += [piece_lines(listing) for listing in listings if listing.rows]
     return _spaced(blocks)
 
@@ -78,4 +80,4 @@ def _blocks(summary: Summary, most: int | None = None) -> Iterator[Iterable[Text
 
 
 def _spaced(blocks: Iterable[Iterable[Text]]) -> list[Text]:
-    return [line for block in blocks for line in (Text(), *block)][1:]
+    return [line for block in filter(None, map(list, blocks)) for line in (Text(), *block)][1:]

@@ -1,0 +1,46 @@
+from xml.etree import ElementTree
+
+from tests.report.dumps import SPELT, VALUES, compare, dump
+from tests.trace.building import add
+from tracediff.trace.writer import TraceWriter
+
+
+def junit(*args):
+    return ElementTree.fromstring(compare(*args, "--junit", "-").stdout_bytes)
+
+
+def outcomes(suite):
+    return {case.get("name"): [child.tag for child in case] for case in suite.iter("testcase")}
+
+
+def test_there_is_a_case_for_each_stage_and_each_fault(models):
+    correct, faulty = root = junit(*models)
+    assert not any(outcomes(correct).values())
+    assert outcomes(faulty) == {
+        "stage inputs": [],
+        "stage parameters": [],
+        "stage activations": ["failure"],
+        "stage logits": ["failure"],
+        "fault in blocks.1.down (activations, step 0)": ["failure"],
+    }
+    assert "positions 0 to 3 agree" in faulty.findall("testcase/failure")[-1].text
+    assert (root.get("tests"), root.get("failures"), root.get("errors")) == ("9", "3", "0")
+
+
+def test_an_incomplete_trace_is_an_error_though_every_stage_passes(tmp_path):
+    writer = TraceWriter(tmp_path / "b")
+    add(writer, "y", VALUES)
+    writer.close(complete=False, reason="it crashed")
+    root = junit(dump(tmp_path, "a", y=VALUES), tmp_path / "b")
+    assert (root.get("failures"), root.get("errors")) == ("0", "1")
+
+
+def test_a_stage_with_no_pair_is_skipped(tmp_path):
+    root = junit(dump(tmp_path, "a", y=VALUES), dump(tmp_path, "b", y=VALUES, loss=1.0))
+    assert outcomes(root) == {"stage activations": [], "stage loss": ["skipped"]}
+
+
+def test_users_text_is_only_ever_text(hostile):
+    root = junit(*hostile)
+    assert root[0].get("name") == hostile[1]
+    assert f"fault in {SPELT} (activations, step 0)" in outcomes(root)

@@ -1,0 +1,66 @@
+"""The report as JUnit XML: a suite for each candidate, and a case for each stage and fault."""
+
+from collections.abc import Iterable, Iterator
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from tracediff.judge.model import Status, Verdict
+from tracediff.report import terminal
+from tracediff.report.findings import Findings, StageSummary
+from tracediff.report.overview import overview_of
+from tracediff.report.pieces import Line, Lines
+from tracediff.report.result import Result
+from tracediff.report.summary import fault_lines, summary_of
+from tracediff.text import printable
+
+_OUTCOMES = {Verdict.FAIL: "failure", Verdict.INCONCLUSIVE: "error"}
+_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def as_junit(result: Result) -> str:
+    root = Element("testsuites", name="tracediff")
+    for findings in result.comparisons:
+        name = printable(findings.judgement.alignment.candidate.path)
+        suite = SubElement(root, "testsuite", name=name)
+        for case in _cases(findings):
+            case.set("classname", name)
+            suite.append(case)
+        summaries = [*([overview_of(result)] if result.peers else []), summary_of(findings)]
+        lines = terminal.fitted(summaries)
+        SubElement(suite, "system-out").text = "\n".join(line.plain for line in lines)
+    for parent in (root, *root):
+        parent.set("tests", str(len(parent.findall(".//testcase"))))
+        for attribute, tag in _COUNTS.items():
+            parent.set(attribute, str(len(parent.findall(f".//{tag}"))))
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _cases(findings: Findings) -> Iterator[Element]:
+    for stage, summary in findings.stages.items():
+        case = _case(f"stage {stage}", summary.verdict, _tally(summary))
+        if summary.verdict is Verdict.PASS and not summary.paired:
+            SubElement(case, "skipped", message="nothing in this stage was paired")
+        yield case
+    for fault, divergence in findings.divergences:
+        yield _case(
+            f"fault in {divergence.reference} ({divergence.stage}, step {divergence.step})",
+            Verdict.FAIL if fault.ruling.status is Status.FAIL else Verdict.INCONCLUSIVE,
+            divergence.cause or str(fault.ruling.check),
+            fault_lines(fault, divergence, findings.judgement.alignment),
+        )
+    for gap in findings.judgement.gaps:
+        yield _case(f"coverage: {gap.problem}", gap.verdict, gap.problem)
+
+
+def _case(name: str, verdict: Verdict, message: str, lines: Iterable[Line] = ()) -> Element:
+    case = Element("testcase", name=printable(name))
+    if verdict in _OUTCOMES:
+        outcome = SubElement(case, _OUTCOMES[verdict], message=printable(message))
+        text = terminal.piece_lines(Lines(name, list(lines)))
+        outcome.text = "\n".join(line.plain for line in text) or printable(message)
+    return case
+
+
+def _tally(summary: StageSummary) -> str:
+    counts = [f"{summary.statuses[s]:,} {s}" for s in Status if s in summary.statuses]
+    return ", ".join([*counts, f"{summary.reference_only:,} in the reference only"])

@@ -1,0 +1,73 @@
+"""Puts the page together from the files in `assets`."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+from markupsafe import Markup
+
+from tracediff.report.overview import overview_of
+from tracediff.report.page.payload import payload_of
+from tracediff.report.page.pictures import Budget
+from tracediff.report.pieces import Rank
+from tracediff.report.result import Result
+from tracediff.report.summary import summary_of
+from tracediff.text import printable
+from tracediff.version import VERSION
+
+_STYLES = ("theme", "summary", "figures", "explorer")
+_SCRIPTS = (
+    "dom",
+    "data",
+    "plot",
+    "course",
+    "drift",
+    "heat",
+    "values",
+    "detail",
+    "tree",
+    "comparison",
+    "main",
+)
+
+
+def as_html(result: Result, tensor: str | None = None) -> str:
+    """The page opens at `tensor`, if given, and has its picture whatever else is left out."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("tracediff.report.page", "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+    )
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    budget = Budget().shared_by(len(result.comparisons))
+    return environment.get_template("page.html.jinja").render(
+        result=result,
+        overview=overview_of(result) if result.peers else None,
+        comparisons=[
+            (findings, summary_of(findings), payload_of(findings, budget, tensor))
+            for findings in result.comparisons
+        ],
+        Rank=Rank,
+        style=Markup("\n".join(_asset(f"{name}.css") for name in _STYLES)),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        version=VERSION,
+    )
+
+
+def as_frame(result: Result) -> str:
+    """The page inside a notebook's, whose styles and scripts must not meet its own."""
+    frame = Markup(
+        '<iframe title="tracediff report" sandbox="allow-scripts" srcdoc="{}" '
+        'style="width: 100%; height: 56rem; border: 0"></iframe>'
+    )
+    return str(frame.format(as_html(result)))
+
+
+def _asset(name: str) -> str:
+    return (files("tracediff.report.page") / "assets" / name).read_text(encoding="utf-8")
