@@ -56,13 +56,13 @@ def test_an_axis_that_the_picture_lacks_gets_a_strip(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "is_of_values"),
-    [(lambda x: x.clip(-1, 1), True), (lambda x: x + RANDOM.normal(size=x.shape), False)],
+    ("change", "dependence"),
+    [(lambda x: x.clip(-1, 1), 1), (lambda x: x + RANDOM.normal(size=x.shape), 0)],
 )
-def test_an_error_that_follows_the_value_is_told_from_noise(tmp_path, change, is_of_values):
+def test_an_error_that_follows_the_value_is_told_from_noise(tmp_path, change, dependence):
     reference = RANDOM.normal(size=(64, 64))
     found = inspect(*ruling_on(tmp_path, reference, change(reference)), RESOLUTION)
-    assert found.distributions.dependence == pytest.approx(is_of_values, abs=0.05)
+    assert found.distributions.dependence == pytest.approx(dependence, abs=0.05)
 
 
 def test_masked_elements_count_for_nothing(tmp_path):

@@ -30,7 +30,7 @@ def test_there_is_a_case_for_each_stage_and_each_fault(models):
 def test_an_incomplete_trace_is_an_error_though_every_stage_passes(tmp_path):
     writer = TraceWriter(tmp_path / "b")
     add(writer, "y", VALUES)
-    writer.close(complete=False, reason="it crashed")
+    writer.close(failure="it crashed")
     root = junit(dump(tmp_path, "a", y=VALUES), tmp_path / "b")
     assert (root.get("failures"), root.get("errors")) == ("0", "1")
 

@@ -11,7 +11,11 @@ from tracediff.report.page import document
 from tracediff.report.page.pictures import Budget
 
 FAULT = "blocks.1.down:output"
-PIXELS = "c => [...c.getContext('2d').getImageData(0, 0, 1, c.height).data]"
+PIXELS = """canvas => {
+  const copy = new OffscreenCanvas(1, canvas.height).getContext("2d");
+  copy.drawImage(canvas, 0, 0);
+  return [...copy.getImageData(0, 0, 1, canvas.height).data];
+}"""
 
 
 @pytest.fixture(scope="module")

@@ -78,7 +78,7 @@ def test_every_awkward_tensor_can_be_shown(awkward):
     assert all(f"tensor    {name}  (" in output for name, output in shown.items())
     assert "│!!!!" in shown["nan"]
     assert shown["integers"].split()[-3:] == [str(2**62), str(2**62 + 1), "1"]
-    assert "│·!" in shown["infinite"]
+    assert "│ !" in shown["infinite"]
 
 
 def test_a_one_sided_tensor_says_why(tmp_path):

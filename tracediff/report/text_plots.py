@@ -11,7 +11,7 @@ from tracediff.report.courses import Course, Point
 from tracediff.report.distributions import Distributions
 from tracediff.report.heat import LEVELS, Grid, HeatMap, Resolution, Ruler
 
-RESOLUTION = Resolution(panels=1, rows=16, columns=64)
+RESOLUTION = Resolution(panels=1, rows=24, columns=64)
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _SHADES = "·░▒▓█"
