@@ -27,6 +27,7 @@ benchmarks: $(INSTALLED) chromium
 	$(BIN)/python -m benchmarks.alignment
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.page
 
 # For the tests of the HTML report. Without one on the PATH: Debian's package, or else Playwright's.
@@ -36,7 +37,7 @@ chromium: $(INSTALLED)
 		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium; \
 	else $(BIN)/playwright install chromium; fi
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard tracediff/measure/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,mlx,jax,hf,remote,dask,dev]'
 	touch $@

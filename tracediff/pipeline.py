@@ -12,8 +12,8 @@ from tracediff.errors import TracediffError
 from tracediff.judge.baseline import Baseline
 from tracediff.judge.model import Judgement
 from tracediff.judge.verdict import judge
+from tracediff.measure.verification import verify
 from tracediff.peers import judge_peers
-from tracediff.progress import progress
 from tracediff.report.findings import Findings
 from tracediff.report.report import Report
 from tracediff.report.result import Result
@@ -109,18 +109,9 @@ def _opened(sources: Sequence[Source]) -> list[Trace]:
     """Each trace is opened and checked once, however often it is named."""
     keys = [source if isinstance(source, Trace) else os.fspath(source) for source in sources]
     traces = {x: x if isinstance(x, Trace) else open_trace(x) for x in dict.fromkeys(keys)}
-    _verify(traces.values())
+    # Every tensor, paired or not: a damaged trace must never pass.
+    verify(entry for trace in traces.values() for entry in trace)
     return [traces[key] for key in keys]
-
-
-def _verify(traces: Iterable[Trace]) -> None:
-    """Every tensor, paired or not: a damaged trace must never pass."""
-    stored = {(t.path, e.checksum or e.id): e for t in traces for e in t if e.data is not None}
-    with progress("Checking", sum(entry.size for entry in stored.values())) as advance:
-        for entry in stored.values():
-            assert entry.data is not None
-            entry.data.verify()
-            advance(entry.size)
 
 
 def _several(values: Iterable[str]) -> Iterable[str]:

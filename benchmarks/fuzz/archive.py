@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from benchmarks.fuzz.sample import sample_archive
-from tracediff.trace import opening, verification
+from tracediff.measure.verification import audit
+from tracediff.trace import opening
 
 
 class Target:
@@ -15,9 +16,8 @@ class Target:
     def read(self, data: bytes) -> None:
         self._path.write_bytes(data)
         trace = opening.open(self._path)
-        verification.verify([trace], keep=False)
+        audit(trace)
         assert not trace.complete or _contents(self._path) == self._true
-        verification.verify_metadata(trace)
 
 
 def _contents(path: Path) -> list[tuple[str, bytes]]:

@@ -18,9 +18,9 @@ from tests.measure.building import ROOT
 from tests.trace.building import flip_bit, write_trace
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.measure import cluster, engine
-from tracediff.measure.checking import verify_all
 from tracediff.measure.cluster import on_cluster
 from tracediff.measure.engine import measure
+from tracediff.measure.verification import verify
 from tracediff.measure.view import View
 
 
@@ -105,7 +105,7 @@ def test_several_workers_read_one_large_pair_and_this_process_nothing(scheduler,
     large = watched(traces[0], tmp_path).entries[-1]
     with patch.object(engine, "BLOCK", 8), on_cluster(scheduler):
         assert measure(View(large), View(large)).elements == large.size
-        verify_all([large])
+        verify([large])
     readers = {int(file.name) for file in tmp_path.iterdir()}
     assert len(readers) > 1
     assert os.getpid() not in readers
@@ -129,7 +129,7 @@ def test_damage_that_a_worker_finds_is_reported_as_damage(scheduler, traces, tmp
     copy = shutil.copytree(traces[0], tmp_path / "copy")
     flip_bit(next(copy.glob("*-x7/c.*")), 100)
     with on_cluster(scheduler), pytest.raises(DamagedTraceError, match=r"'x7' .* fails its check"):
-        verify_all(tracediff.open(copy))
+        verify(tracediff.open(copy))
 
 
 def test_workers_read_an_archive_themselves(scheduler, traces, tmp_path):
@@ -151,7 +151,7 @@ class OnlyHere:
 def test_a_trace_that_the_workers_cannot_see_is_not_called_damaged(scheduler, traces):
     entry = replace(tracediff.open(traces[0]).entries[0], data=OnlyHere())
     with on_cluster(scheduler), pytest.raises(TracediffError, match="at the same paths"):
-        verify_all([entry])
+        verify([entry])
 
 
 def test_workers_of_another_version_are_refused(scheduler, traces):

@@ -17,9 +17,9 @@ from tests.trace.building import BEGIN, END, add, flip_bit, write_journal, write
 from tests.trace.test_damage import CALL, ENTRY
 from tracediff.cli import main
 from tracediff.errors import DamagedTraceError, TracediffError
+from tracediff.measure.verification import verify
 from tracediff.trace import limits, opening
 from tracediff.trace.journal import journal_path, read_journal
-from tracediff.trace.verification import verify
 from tracediff.trace.writer import TraceWriter
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
@@ -110,7 +110,7 @@ def test_an_equal_checksum_does_not_stand_in_for_missing_bytes(tmp_path):
         copy = shutil.copytree(tmp_path / "t", tmp_path / str(rank))
         next(copy.glob(f"{rank}-*/c.0")).unlink()
         with pytest.raises(DamagedTraceError, match=f"'of rank {rank}'.* is missing"):
-            verify([tracediff.open(tmp_path / "t"), tracediff.open(copy)])
+            verify([*tracediff.open(tmp_path / "t"), *tracediff.open(copy)])
 
 
 def test_a_second_entry_cannot_claim_more_of_a_chunk_than_there_is(tmp_path):

@@ -15,6 +15,7 @@ from tracediff.cli.replay import replay
 from tracediff.cli.show import show
 from tracediff.cli.verify import verify
 from tracediff.errors import TracediffError
+from tracediff.measure.native import engine_in_use
 from tracediff.version import VERSION
 
 _INTERRUPTED = 130
@@ -38,7 +39,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(VERSION, prog_name="tracediff")
+@click.version_option(VERSION, message=f"tracediff %(version)s ({engine_in_use()})")
 def main() -> None:
     """Record two ports of a model, and tell a bug from rounding.
 

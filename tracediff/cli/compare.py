@@ -1,6 +1,7 @@
 """`tracediff compare`."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
@@ -28,6 +29,7 @@ _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": COULD_NOT_TELL}
 @click.option("--junit", type=Path, metavar="FILE", help="Write JUnit XML.")
 @click.option("--html", type=Path, metavar="FILE", help="Write a page that works offline.")
 @click.option("--tensor", metavar="NAME", help="Show one pair of tensors in full.")
+@click.option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster.")
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
 def compare(
     reference: str,
@@ -38,6 +40,7 @@ def compare(
     strict: bool | None,
     baseline: str | None,
     tensor: str | None,
+    scheduler: str | None,
     verbose: bool,
     **formats: Path | None,
 ) -> None:
@@ -46,13 +49,15 @@ def compare(
     Several candidates are also compared with each other, to find the odd one out.
     A FILE may be - for stdout.
     """
+    from tracediff.measure.cluster import on_cluster
     from tracediff.pipeline import result_of
     from tracediff.report import files, layout, terminal
     from tracediff.report.tensor_view import tensor_summaries
 
     paths = {name: path for name, path in formats.items() if path}
     files.check_destinations(paths, filter(None, (reference, *candidates, baseline)))
-    result = result_of(reference, candidates, config, tol, stages, strict, baseline)
+    with nullcontext() if scheduler is None else on_cluster(scheduler):
+        result = result_of(reference, candidates, config, tol, stages, strict, baseline)
     status = _EXIT_STATUS[result.verdict]
     # Standard output's reader may stop early, as `head` does, and the page takes longest.
     for name in sorted(paths, key=lambda name: (paths[name] == files.STDOUT, name == "html")):

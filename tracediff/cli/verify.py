@@ -10,10 +10,11 @@ from tracediff.text import counted, printable
 @click.argument("trace")
 def verify(trace: str) -> None:
     """Check every checksum of TRACE. Exit status 2 if it is damaged or incomplete."""
-    from tracediff.trace import opening, verification
+    from tracediff.measure.verification import audit
+    from tracediff.trace import opening
 
     opened = opening.open(trace)
-    verification.verify([opened], keep=False)
+    audit(opened)
     tensors = counted(len(opened), "tensor")
     if not opened.complete:
         raise TracediffError(
@@ -21,7 +22,6 @@ def verify(trace: str) -> None:
             "Copy or record it again."
         )
     if any(entry.checksum for entry in opened):
-        verification.verify_metadata(opened)
         click.echo(printable(f"OK  {opened.path}: {tensors}, complete, every checksum matches"))
     else:
         click.echo(printable(f"OK  {opened.path}: {tensors}, with no checksums of tracediff's"))

@@ -12,6 +12,7 @@ from tracediff.golden.anonymity import anonymous as without_identity
 from tracediff.golden.delivery import delivered
 from tracediff.golden.selection import Selection
 from tracediff.golden.zip_writer import ZipWriter
+from tracediff.measure.verification import verify
 from tracediff.progress import progress
 from tracediff.trace import opening
 from tracediff.trace.chunks import Chunk, chunk_of
@@ -23,7 +24,6 @@ from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import SlowStore
 from tracediff.trace.stores.urls import shown
 from tracediff.trace.stores.zipped import Zipped
-from tracediff.trace.verification import verify
 from tracediff.trace.writer import TraceWriter
 
 _EVERYTHING = Selection()
@@ -58,7 +58,7 @@ def write_archive(
                     ours = _with_added(list(_about_kept(records, rank, stored)), added)
                     writer.add_journal(rank, map(without_identity, ours) if anonymous else ours)
             # The source may be deleted next, so prove first that the copy reads.
-            verify([read_trace(Zipped(str(draft), shown(destination)))], keep=False)
+            verify(read_trace(Zipped(str(draft), shown(destination))), keep=False)
             return Archived(trace, len(kept), draft.stat().st_size)
 
 
@@ -115,7 +115,7 @@ def _as_store(source: str) -> Iterator[Folder | SlowStore]:
         yield store
         return
     dump = opening.open(source)
-    verify([dump])
+    verify(dump)
     with TemporaryDirectory(prefix="tracediff-") as folder:
         writer = TraceWriter(Path(folder))
         try:

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import pytest
 
-import tracediff
+from tracediff import pipeline
+from tracediff.capture.api import record
 from tracediff.errors import TracediffError
 from tracediff.golden import naming
 from tracediff.golden.archive import write_archive
@@ -55,9 +56,9 @@ class Golden:
         golden = self._own(name, updates) if reference is None else os.fspath(reference)
         self._usage.note_use(Path(golden).absolute())
         candidate = self._scratch.mktemp("tracediff") / "candidate"
-        with tracediff.record(candidate, **recording):
+        with record(candidate, **recording):
             yield
-        compare = partial(tracediff.compare, config=config, tol=tol, strict=strict)
+        compare = partial(pipeline.compare, config=config, tol=tol, strict=strict)
         try:
             # What does not pass against itself, such as a NaN, must not replace a good golden.
             report = compare(candidate if updates else golden, candidate)

@@ -30,10 +30,11 @@ def judge(
     def is_selected(entry: Entry) -> bool:
         return not stages or entry.stage in stages
 
+    provisional = alignment.reference.provisional | alignment.candidate.provisional
     selected = [
         pair
         for pair in with_effective_updates(alignment.pairs)
-        if is_selected(pair.reference.entry)
+        if is_selected(pair.reference.entry) and provisional.isdisjoint(pair.entries)
     ]
     tolerances = {pair: tolerance_for(config.tolerances, *pair.entries) for pair in selected}
     reference = Side(alignment.reference)

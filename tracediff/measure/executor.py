@@ -66,9 +66,14 @@ def executing_on(executor: Executor) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def run_all(description: str, tasks: Iterable[Task[Result]]) -> Iterator[Result]:
-    """The results in order, under a progress bar. The first task to fail raises its error."""
-    executor = _chosen.get() or Threads()
+def run_all(
+    description: str, tasks: Iterable[Task[Result]], *, remote: bool = False
+) -> Iterator[Result]:
+    """The results in order, under a progress bar. The first task to fail raises its error.
+
+    `remote` tasks mostly wait for the network, so more of them run at once than there are cores.
+    """
+    executor = _chosen.get() or Threads(_MOST_THREADS if remote else None)
     batches, costs = _batched(list(tasks), executor)
     with progress(description, sum(costs)) as advance:
         for cost, results in zip(costs, executor.results(batches), strict=True):
