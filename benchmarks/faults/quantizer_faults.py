@@ -25,10 +25,10 @@ _FAULTS = (
     Fault("truncated", _TRUNCATED, "logits", "quantize", ["rounding"]),
     Fault("scales-never-swizzled", _NEVER_SWIZZLED, "logits", "quantize", ["swizzle"]),
     Fault("scales-left-swizzled", _LEFT_SWIZZLED, "logits", "dequantize", ["swizzle"]),
-    Fault("nibbles-packed-swapped", _PACKS_HIGH_FIRST, "logits", "quantize", ["nibble_order"]),
-    Fault("nibbles-read-swapped", _READS_HIGH_FIRST, "logits", "dequantize", ["nibble_order"]),
+    Fault("nibbles-packed-swapped", _PACKS_HIGH_FIRST, "logits", "quantize", ["nibble order"]),
+    Fault("nibbles-read-swapped", _READS_HIGH_FIRST, "logits", "dequantize", ["nibble order"]),
 )
-_SCALE_FAULT = Fault("scale-to-nearest", _NEAREST_SCALE, "logits", "quantize", ["scale_rounding"])
+_SCALE_FAULT = Fault("scale-to-nearest", _NEAREST_SCALE, "logits", "quantize", ["scale rounding"])
 
 
 def cases() -> Iterator[Case]:

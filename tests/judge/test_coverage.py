@@ -92,3 +92,18 @@ def test_equal_checksums_do_not_stand_in_for_lost_bytes(tmp_path):
     next(candidate.glob("*-x/c.0")).unlink()
     with pytest.raises(tracediff.TracediffError, match="is missing"):
         tracediff.compare(reference, candidate)
+
+
+def test_a_crash_between_micro_batches_is_no_fault_in_the_gradients(tmp_path):
+    def train(path, crashes):
+        model = net(depth=1)
+        with tracediff.record(path):
+            for seed in range(2):
+                model(tokens(seed=seed)).square().mean().backward()
+                if crashes:
+                    raise MemoryError
+
+    train(tmp_path / "a", crashes=False)
+    with pytest.raises(MemoryError):
+        train(tmp_path / "b", crashes=True)
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == "inconclusive"

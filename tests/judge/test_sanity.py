@@ -65,3 +65,10 @@ def test_kl_and_top1_are_torchs(tmp_path):
     assert tracediff.compare(*traces, tol=f"logits:kl={kl * 1.001},top1={top1}").passed
     assert not tracediff.compare(*traces, tol=f"logits:kl={kl * 0.999}").passed
     assert not tracediff.compare(*traces, tol=f"logits:top1={top1 + 0.01}").passed
+
+
+def test_a_broken_rule_is_not_taken_for_a_missing_tensor(tmp_path):
+    traces = with_gradients(tmp_path / "a"), with_gradients(tmp_path / "b", w=0 * ONES)
+    report = tracediff.compare(*traces, tol="gradients:nonzero")
+    assert (report.first_divergence.kind, report.first_divergence.candidate) == ("nonzero", "w")
+    assert "tracediff show" in str(report)

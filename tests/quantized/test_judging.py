@@ -11,6 +11,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import tracediff
 from benchmarks.ports.quantizers import InNumpy
 from tests import toys
+from tests.report.schema import validate
 from tracediff import Quantized
 
 X = np.random.default_rng(0).standard_normal((128, 64)).astype(ml_dtypes.bfloat16).astype("f4")
@@ -73,7 +74,7 @@ def test_torchaos_default_scale_rule_is_not_mlxs(tmp_path):
     report = as_kernels(
         tmp_path, in_mlx, lambda x: MXTensor.to_mx(torch.tensor(x), torch.float4_e2m1fn_x2)
     )
-    assert report.first_divergence.kind == "scale_rounding"
+    assert report.first_divergence.kind == "scale rounding"
     assert report.first_divergence.evidence.endswith("scales are one step lower")
     assert toys.statuses(report)["q:output:codes"] == "inherited"
 
@@ -120,9 +121,9 @@ def test_one_code_that_is_not_near_a_threshold_fails(tmp_path):
     [
         (lambda: in_mlx(X), None),
         (lambda: in_mlx(X, "affine", 2), None),
-        (lambda: in_mlx(X, high_nibble_first=True), "nibble_order"),
+        (lambda: in_mlx(X, high_nibble_first=True), "nibble order"),
         (lambda: in_mlx(X, swizzled=True, mode="nvfp4"), "swizzle"),
-        (lambda: in_mlx(X, global_scale=2), "scale"),
+        (lambda: in_mlx(X, global_scale=2), "factor"),
     ],
 )
 def test_against_floats_the_format_decides(tmp_path, quantized, kind):
@@ -187,3 +188,31 @@ def test_an_mlx_model_against_its_float_self(tmp_path, quantization):
     assert tracediff.compare(reference, mlx_trace(tmp_path / "b", **quantization)).passed
     report = tracediff.compare(reference, mlx_trace(tmp_path / "c", scramble, **quantization))
     assert report.first_divergence.reference == "layers.1.weight"
+
+
+def test_the_report_shows_the_first_block_that_differs(tmp_path):
+    report = as_kernels(tmp_path, InNumpy("mxfp4").quantize, ties_away)
+    block = validate(report.to_dict())["first_divergence"]["block"]
+    row, column = block["start"]
+    assert block["input"] == X[row, column : column + 16].tolist()
+    decoded = tracediff.open(tmp_path / "b").entries[-1].read()[row, column : column + 16]
+    assert [code * block["scales"][1] for code in block["codes"][1]] == decoded.tolist()
+    assert block["codes"][0] != block["codes"][1]
+    assert f"block [{row}, :]" in str(report)
+    assert f"tracediff show {tmp_path / 'b'} q:output\n" in str(report)
+
+
+def test_a_quantised_model_gets_kl_and_top1_and_a_warning_when_noise_is_wide(tmp_path):
+    reference, reports = mlx_trace(tmp_path / "float"), {}
+    for bits in (8, 3):
+        candidate = mlx_trace(tmp_path / str(bits), bits=bits)
+        reports[bits] = tracediff.compare(reference, candidate)
+        a, b = (
+            torch.tensor(tracediff.open(t).entries[-1].read()[0]) for t in (reference, candidate)
+        )
+        (found,) = validate(reports[bits].to_dict())["predictions"]
+        kl = torch.kl_div(b.double().log_softmax(-1), a.double().softmax(-1)).sum() / 24
+        assert found["kl"] == pytest.approx(kl.item())
+        assert found["top1"] == (a.argmax(-1) == b.argmax(-1)).sum().item() / 24
+    assert ["could hide a fault" in str(report) for report in reports.values()] == [False, True]
+    assert tracediff.compare(candidate, candidate).to_dict()["predictions"] == []

@@ -1,19 +1,13 @@
 import json
-from importlib.resources import files
 
 import pytest
 from jsonschema import Draft202012Validator, ValidationError
 
 import tracediff
 from tests.report.dumps import HOSTILE, compare
+from tests.report.schema import CLOSED, TEXT, validate
 from tracediff.judge.model import Status, Verdict
 from tracediff.trace.stages import Stage
-
-TEXT = (files("tracediff.report") / "report.schema.json").read_text()
-# The published schema leaves room for new keys. Here, a key that it does not describe is an error.
-CLOSED = json.loads(
-    TEXT, object_hook=lambda x: x | {"additionalProperties": False} if "properties" in x else x
-)
 
 
 def test_the_schema_is_valid_and_knows_every_name():
@@ -27,7 +21,7 @@ def test_the_schema_is_valid_and_knows_every_name():
 @pytest.mark.parametrize("traces", ["models", "training", "hostile", "awkward"])
 def test_reports_follow_the_schema(request, traces):
     output = compare(*request.getfixturevalue(traces), "--json", "-").stdout
-    Draft202012Validator(CLOSED).validate(json.loads(output, parse_constant=pytest.fail))
+    validate(json.loads(output, parse_constant=pytest.fail))
 
 
 def test_the_schema_rejects_a_report_that_lacks_a_figure(models):

@@ -8,7 +8,7 @@ from typing import Any
 from tracediff.capture.leaves import Leaf, Weight
 from tracediff.capture.tape import Snapshot, Tape
 from tracediff.text import dotted, listed
-from tracediff.trace.model import CHANGED, RAN_ON, Call, Entry, Role, Settings
+from tracediff.trace.model import CHANGED, Call, Entry, Role, Settings
 from tracediff.trace.stages import Stage
 
 
@@ -73,8 +73,6 @@ class CallLog:
         path = _path_under(parent, site)
         self.paths_seen[path] = None
         self.add_weights(weights)
-        if place := site.settings.get(RAN_ON):
-            tape.note(f"kernels ran on {place}")
         call = tape.writer.add_call(
             parent=parent and parent.id,
             step=tape.step.number,

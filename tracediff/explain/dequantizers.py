@@ -44,7 +44,7 @@ def _misreadings(packed: Packed) -> Iterator[tuple[Cause, Array]]:
     values, packing = packed.bits(), packed.packing
     for swapped in swapped_neighbours(values) if packing.format.bits == 4 else ():
         yield (
-            Cause("nibble_order", NIBBLE_ORDER, "the results agree with each pair swapped"),
+            Cause("nibble order", NIBBLE_ORDER, "the results agree with each pair swapped"),
             swapped,
         )
     scales = packed.scales().astype(np.float32)

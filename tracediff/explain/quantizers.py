@@ -78,7 +78,7 @@ def _scale_rounding(case: QuantizedCase) -> Cause | None:
     text = (
         "an offset in the scales' exponent" if is_everywhere else "the rounding of the block scales"
     )
-    return Cause("scale_rounding", text, evidence)
+    return Cause("scale rounding", text, evidence)
 
 
 def _scale_factor(case: QuantizedCase) -> Cause | None:
@@ -97,7 +97,7 @@ def _nibble_order(case: QuantizedCase) -> Cause | None:
     ours, theirs = case.twins.codes
     for swapped in swapped_neighbours(ours) if case.twins.packing.format.bits == 4 else ():
         if np.mean((swapped == theirs)[case.differing]) > NEARLY_ALL:
-            return Cause("nibble_order", NIBBLE_ORDER, "the codes agree with each pair swapped")
+            return Cause("nibble order", NIBBLE_ORDER, "the codes agree with each pair swapped")
     return None
 
 

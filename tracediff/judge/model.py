@@ -122,6 +122,7 @@ class Gap:
     entry: Entry | None = None
     """The first tensor that this leaves without a partner."""
     kind: str = "missing"
+    """Or the sanity rule that the candidate's `entry` breaks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,16 +138,16 @@ class Judgement:
 
     @property
     def verdict(self) -> Verdict:
-        return _worst(self.rulings, self.gaps)
+        return verdict_on(self.rulings, self.gaps)
 
     def verdict_of(self, stage: Stage) -> Verdict:
-        return _worst(
+        return verdict_on(
             [ruling for ruling in self.rulings if ruling.entry.stage is stage],
             [gap for gap in self.gaps if gap.entry and gap.entry.stage is stage],
         )
 
 
-def _worst(rulings: Sequence[Ruling], gaps: Sequence[Gap]) -> Verdict:
+def verdict_on(rulings: Sequence[Ruling], gaps: Sequence[Gap] = ()) -> Verdict:
     statuses, verdicts = {r.status for r in rulings}, {gap.verdict for gap in gaps}
     if statuses & {Status.FAIL, Status.INHERITED} or Verdict.FAIL in verdicts:
         return Verdict.FAIL

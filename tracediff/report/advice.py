@@ -5,6 +5,8 @@ import shlex
 from tracediff.judge.draws import ONE_SIDED
 from tracediff.judge.model import Judgement, Status, Verdict
 from tracediff.judge.precision import is_low
+from tracediff.judge.quantized.twins import part_name
+from tracediff.report.predictions import is_drowned_by_quantization
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
@@ -12,11 +14,7 @@ from tracediff.trace.stages import Stage
 def next_command(judgement: Judgement) -> str | None:
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     if not judgement.faults:
-        if any(gap.verdict is Verdict.FAIL for gap in judgement.gaps):
-            return shlex.join(
-                ["tracediff", "align", reference.path, candidate.path, "-o", "map.toml"]
-            )
-        return None
+        return _without_fault(judgement)
     ruling = judgement.faults[0].ruling
     if ruling.reason.endswith(ONE_SIDED):
         return "put both models in the same mode, and record them again"
@@ -31,7 +29,18 @@ def next_command(judgement: Judgement) -> str | None:
     trace, entry = candidate, ruling.pair.candidate.entry
     if entry.stage is Stage.GRADIENTS and entry.absent:
         trace, entry = reference, ruling.entry
-    return shlex.join(["tracediff", "show", trace.path, entry.name])
+    name = entry.name.rpartition(":")[0] if part_name(ruling.pair) else entry.name
+    return _command("show", trace.path, name)
+
+
+def _without_fault(judgement: Judgement) -> str | None:
+    reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
+    gap = next((gap for gap in judgement.gaps if gap.verdict is Verdict.FAIL), None)
+    if gap is None:
+        return _isolation(judgement) if is_drowned_by_quantization(judgement) else None
+    if gap.entry and gap.kind != "missing":
+        return _command("show", candidate.path, gap.entry.name)
+    return _command("align", reference.path, candidate.path, "-o", "map.toml")
 
 
 def _replay(judgement: Judgement) -> str | None:
@@ -39,13 +48,20 @@ def _replay(judgement: Judgement) -> str | None:
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     fault = judgement.faults[0]
     if "replay" in candidate.environment:
-        words = ["extract", reference.path, fault.reference, "-o", "reproducer"]
-        return shlex.join(["tracediff", *words]) if fault.calls else None
+        words = "extract", reference.path, fault.reference, "-o", "reproducer"
+        return _command(*words) if fault.calls else None
+    is_half = is_low(fault.ruling.pair.candidate.dtype.eps)
+    return _isolation(judgement, *(["--upcast"] if is_half else []))
+
+
+def _isolation(judgement: Judgement, *options: str) -> str | None:
+    reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     program = candidate.environment.get("program")
     if not isinstance(program, list):
         return None
-    upcast = ["--upcast"] if is_low(fault.ruling.pair.candidate.dtype.eps) else []
     output = "-o", f"{candidate.path}-replay"
-    return shlex.join(
-        ["tracediff", "replay", reference.path, "--isolate", *upcast, *output, *map(str, program)]
-    )
+    return _command("replay", reference.path, "--isolate", *options, *output, *map(str, program))
+
+
+def _command(*words: str) -> str:
+    return shlex.join(["tracediff", *words])

@@ -57,6 +57,13 @@ def _comparison(findings: Findings) -> dict[str, Any]:
             }
             for stage, summary in findings.stages.items()
         },
+        "cases": [
+            {"root": case.root, "name": case.name, "labels": case.labels, "verdict": case.verdict}
+            for case in findings.cases
+        ],
+        "failures_share": findings.failures_share,
+        "predictions": list(map(asdict, findings.predictions)),
+        "kernels_ran_on": findings.kernels_ran_on,
         "drift": [asdict(row) for row in findings.drift],
         "tensors": list(map(_tensor, judgement.rulings)),
         "unpaired": [

@@ -6,16 +6,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
 
-from tracediff.explain.diagnosis import diagnose
+from tracediff.explain.diagnosis import Diagnosis, diagnose
+from tracediff.explain.quantized_case import Block
 from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
 from tracediff.judge.noise import ERROR
 from tracediff.report.advice import next_command
+from tracediff.report.cases import Case, cases_of, in_common
 from tracediff.report.courses import Course, courses_of
 from tracediff.report.drift import Drift, drift_by_step
 from tracediff.report.notes import notes_on
+from tracediff.report.predictions import Predictions, predictions_of
 from tracediff.trace.stages import Stage
 
 _MOST_DIAGNOSED = 12
+_FORWARD = (Stage.ACTIVATIONS, Stage.LOGITS)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Divergence:
     evidence: str | None = None
     where: str | None = None
     source: str | None = None
+    block: Block | None = None
+    """For quantised tensors, the first block that differs."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,8 @@ class Findings:
         for gap in self.judgement.gaps:
             if (entry := gap.entry) is not None:
                 name = entry.path or entry.name
-                return Divergence(entry.stage, entry.step, name, None, gap.problem, "missing")
+                partner = None if gap.kind == "missing" else name
+                return Divergence(entry.stage, entry.step, name, partner, gap.problem, gap.kind)
         return None
 
     @cached_property
@@ -109,8 +116,12 @@ class Findings:
     @cached_property
     def sensitivity(self) -> Sensitivity | None:
         judged = [r for r in self.judgement.rulings if r.checks[0].quantity == ERROR]
-        forward = [r for r in judged if r.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)]
-        allowances = [ruling.checks[0].allowed for ruling in forward or judged]
+        is_forward = any(stage in self.stages for stage in _FORWARD)
+        allowances = [
+            ruling.checks[0].allowed
+            for ruling in judged
+            if ruling.entry.stage in _FORWARD or not is_forward
+        ]
         return Sensitivity(median(allowances), max(allowances)) if allowances else None
 
     @property
@@ -118,6 +129,25 @@ class Findings:
         """The passing pair that used the most of its allowance."""
         passed = (r for r in self.judgement.rulings if r.status is Status.PASS and r.check.strain)
         return max(passed, key=lambda ruling: ruling.check.strain, default=None)
+
+    @cached_property
+    def kernels_ran_on(self) -> Mapping[str, Sequence[str]]:
+        """For each side that knows it: a simulator, or which kind of device."""
+        alignment = self.judgement.alignment
+        sides = {"reference": alignment.reference, "candidate": alignment.candidate}
+        return {side: trace.kernels_ran_on for side, trace in sides.items() if trace.kernels_ran_on}
+
+    @cached_property
+    def cases(self) -> Sequence[Case]:
+        return cases_of(self.judgement)
+
+    @cached_property
+    def failures_share(self) -> str | None:
+        return in_common(self.cases)
+
+    @cached_property
+    def predictions(self) -> Sequence[Predictions]:
+        return predictions_of(self.judgement)
 
     @cached_property
     def courses(self) -> Sequence[Course]:
@@ -136,8 +166,8 @@ class Findings:
         return next_command(self.judgement)
 
     def _divergence(self, fault: Fault, in_full: bool) -> Divergence:
-        diagnosis = diagnose(fault, self.judgement) if in_full else None
-        cause = diagnosis.cause if diagnosis else None
+        diagnosis = diagnose(fault, self.judgement) if in_full else Diagnosis(None, None)
+        cause = diagnosis.cause
         return Divergence(
             stage=fault.ruling.entry.stage,
             step=fault.ruling.entry.step,
@@ -146,6 +176,7 @@ class Findings:
             cause=cause.text if cause else None,
             kind=cause.kind if cause else None,
             evidence=cause.evidence if cause else None,
-            where=diagnosis.where if diagnosis else None,
+            where=diagnosis.where,
+            block=diagnosis.block,
             source=fault.source or None,
         )

@@ -6,6 +6,7 @@ from tracediff.align.side import grouped
 from tracediff.judge.model import Judgement, Status
 from tracediff.judge.precision import declared_eps, is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
+from tracediff.report.predictions import is_drowned_by_quantization
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
 
@@ -13,6 +14,8 @@ from tracediff.trace.stages import Stage
 def notes_on(judgement: Judgement) -> Iterator[str]:
     alignment = judgement.alignment
     yield from judgement.warnings
+    if is_drowned_by_quantization(judgement):
+        yield "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
     excused = (ruling for ruling in judgement.rulings if ruling.status is Status.EXCUSED)
     for reason, rulings in grouped(excused, lambda ruling: ruling.reason).items():
         names = dict.fromkeys(ruling.entry.path or ruling.entry.name for ruling in rulings)
@@ -52,7 +55,14 @@ def _logic_or_precision(judgement: Judgement) -> Iterator[str]:
 
 
 def _lone_results(judgement: Judgement) -> Iterator[str]:
-    results = (item for item in judgement.unpaired if item.entry.stage is Stage.LOGITS)
+    compared = {(e.call, e.checksum) for ruling in judgement.rulings for e in ruling.pair.entries}
+    results = (
+        item
+        for item in judgement.unpaired
+        if item.entry.stage is Stage.LOGITS
+        # A kernel that fills a buffer and returns it gives one result under two names.
+        and not (item.entry.checksum and (item.entry.call, item.entry.checksum) in compared)
+    )
     for side, items in grouped(results, lambda item: item.side).items():
         names = listed(dict.fromkeys(item.entry.name for item in items))
         yield f"{side}: these results of the model were not compared: {names}"

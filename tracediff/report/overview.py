@@ -9,7 +9,11 @@ from tracediff.report.summary import headline
 
 
 def overview_of(result: Result) -> Summary:
-    pieces = _matrix(result), Lines("Pairs that differ", list(_disputes(result)))
+    pieces = (
+        _matrix(result),
+        Lines("Where kernels ran", list(_places(result)), Rank.LEAD),
+        Lines("Pairs that differ", list(_disputes(result))),
+    )
     return Summary(result.verdict, _headline(result), pieces, result.odd_path or "")
 
 
@@ -43,6 +47,12 @@ def _matrix(result: Result) -> Table:
     ]
     header = ["", "trace", *(str(number + 1) for number in numbers)]
     return Table("Every pair", rows, Rank.LEAD, header=header, left=len(header))
+
+
+def _places(result: Result) -> Iterator[Line]:
+    for number, trace in enumerate(result.traces, 1):
+        if trace.kernels_ran_on:
+            yield Line(f"{number} ran on", " and ".join(trace.kernels_ran_on))
 
 
 def _disputes(result: Result) -> Iterator[Line]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tracediff.judge.model import Verdict
 from tracediff.report.findings import Findings
+from tracediff.trace.model import Trace
 
 _WORST_FIRST = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 
@@ -30,9 +31,13 @@ class Result:
         return self.worst.verdict
 
     @cached_property
-    def paths(self) -> Sequence[str]:
+    def traces(self) -> Sequence[Trace]:
         alignments = [findings.judgement.alignment for findings in self.comparisons]
-        return [alignments[0].reference.path, *(each.candidate.path for each in alignments)]
+        return [alignments[0].reference, *(each.candidate for each in alignments)]
+
+    @cached_property
+    def paths(self) -> Sequence[str]:
+        return [trace.path for trace in self.traces]
 
     @cached_property
     def matrix(self) -> Mapping[tuple[int, int], Findings]:

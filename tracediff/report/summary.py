@@ -16,6 +16,8 @@ _FEWEST_PLOTTED = 8
 def summary_of(findings: Findings) -> Summary:
     pieces = (
         Lines("Finding", list(_lead(findings)), Rank.LEAD),
+        tables.block(findings),
+        tables.failing_cases(findings),
         Lines("Other faults", list(_other_faults(findings))),
         Plot("Error by depth", list(_plot(findings))),
         tables.stages(findings),
@@ -64,10 +66,25 @@ def _lead(findings: Findings) -> Iterator[Line]:
         yield from fault_lines(*findings.divergences[0], judgement.alignment)
     elif findings.verdict is Verdict.PASS:
         yield from _margins(findings)
+    yield from _cases(findings)
+    for found in findings.predictions:
+        figures = f"KL {found.kl:.2g}, top-1 {found.top1:.1%} of {counted(found.rows, 'row')}"
+        yield Line("predicts", f"{found.name}: {figures}")
+    for side, places in findings.kernels_ran_on.items():
+        yield Line("ran on", f"{' and '.join(places)} (the {side}'s kernels)")
     for gap in judgement.gaps[0 if findings.divergences else 1 :]:
         yield Line("also", gap.problem)
     if command := findings.next_command:
         yield Line("next", command, is_code=command.startswith("tracediff "))
+
+
+def _cases(findings: Findings) -> Iterator[Line]:
+    total = len(findings.cases)
+    if failing := sum(case.verdict is Verdict.FAIL for case in findings.cases):
+        shared = f", those where {findings.failures_share}" if findings.failures_share else ""
+        yield Line("cases", f"{failing:,} of {total:,} fail{shared}")
+    elif total and findings.verdict is Verdict.PASS:
+        yield Line("cases", f"all {total:,} pass")
 
 
 def _other_faults(findings: Findings) -> Iterator[Line]:

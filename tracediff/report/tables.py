@@ -58,6 +58,34 @@ def drift(findings: Findings) -> Table:
     return Table("Drift by step", rows if len(rows) > 1 else [], header=header, is_series=True)
 
 
+def failing_cases(findings: Findings) -> Table:
+    rows = [
+        [case.root, case.name, str(case.culprit.check)] for case in findings.cases if case.culprit
+    ]
+    return Table("Failing cases", rows, header=["in", "case", "first difference"], left=3)
+
+
+def block(findings: Findings) -> Table:
+    title, first = "The first block that differs", findings.first_divergence
+    if first is None or (shown := first.block) is None:
+        return Table(title, [], header=[])
+    rows: list[list[Cell | str]] = []
+    if shown.input:
+        rows.append(["input", "", *(f"{value:.4g}" for value in shown.input)])
+    ours, theirs = shown.codes
+    tones = [Verdict.FAIL if a != b else None for a, b in zip(ours, theirs, strict=True)]
+    for side, scale, codes in zip(
+        ("reference", "candidate"), shown.scales, shown.codes, strict=True
+    ):
+        cells = (Cell(f"{code:g}", tone) for code, tone in zip(codes, tones, strict=True))
+        rows.append([side, f"{scale:.6g}", *cells])
+    rows.append(["differs", _mark(shown.scales[0] != shown.scales[1]), *map(_mark, tones)])
+    start = shown.start[shown.axis]
+    index = ", ".join(":" if axis == shown.axis else str(i) for axis, i in enumerate(shown.start))
+    header = [f"block [{index}]", "scale", *map(str, range(start, start + len(ours)))]
+    return Table(title, rows, Rank.LEAD, header=header)
+
+
 def environments(findings: Findings) -> Table:
     alignment = findings.judgement.alignment
     ours, theirs = (dict(_facts(t.environment)) for t in (alignment.reference, alignment.candidate))
@@ -109,6 +137,10 @@ def _facts(environment: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
         elif value is not None:
             text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
             yield f"{prefix}{name}", text
+
+
+def _mark(differs: object) -> str:
+    return "^" if differs else ""
 
 
 def _figure(value: float | None, spec: str) -> str:

@@ -51,6 +51,7 @@ def trace_lines(trace: Trace, *, verbose: bool) -> Iterator[Text]:
     yield from _listing(trace.entries if verbose else trace.entries[:_LISTED_AT_ONCE])
     if len(trace) > _LISTED_AT_ONCE and not verbose:
         yield plain(f"{INDENT}and {len(trace) - _LISTED_AT_ONCE:,} more: add -v, or a name or glob")
+    yield from (labelled("ran on", place) for place in trace.kernels_ran_on)
     yield from (labelled("note", note) for note in trace.notes)
 
 

@@ -207,6 +207,11 @@ class Trace:
         )
 
     @cached_property
+    def kernels_ran_on(self) -> Sequence[str]:
+        places = (call.settings.get(RAN_ON) for call in self.calls.values())
+        return sorted({str(place) for place in places if place})
+
+    @cached_property
     def by_id(self) -> Mapping[int, Entry]:
         return {entry.id: entry for entry in self.entries}
 

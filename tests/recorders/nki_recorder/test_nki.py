@@ -73,7 +73,7 @@ def test_the_simulator(tmp_path, nki, kernels, monkeypatch, launch, cores):
     assert list(tensors) == ["add:input", "add:input.b", "add:output"]
     assert np.array_equal(tensors["add:output"], result)
     assert (settings["launch.cores"], settings["launch.precise_fp"]) == (cores, "1")
-    assert trace.notes == ["kernels ran on the NKI simulator"]
+    assert trace.kernels_ran_on == ["the NKI simulator"]
     assert trace.environment["nki"] == nki.__version__
 
 
@@ -96,8 +96,8 @@ def test_a_device_against_the_simulator_and_numpy(tmp_path, nki, kernels, device
     report = tracediff.compare(*(tmp_path / name for name in ("numpy", "simulator", "device")))
     assert report.passed
     text = str(tracediff.compare(tmp_path / "simulator", tmp_path / "device"))
-    assert "reference: kernels ran on the NKI simulator" in text
-    assert "candidate: kernels ran on a Neuron device" in text
+    assert "the NKI simulator (the reference's kernels)" in text
+    assert "a Neuron device (the candidate's kernels)" in text
 
 
 def test_a_custom_operator_inside_a_model(tmp_path, kernels, device):

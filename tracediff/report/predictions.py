@@ -1,0 +1,69 @@
+"""How much quantising a model has changed what it predicts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracediff.align.side import grouped
+from tracediff.judge.model import Judgement, Ruling
+from tracediff.judge.noise import ERROR
+from tracediff.judge.quantized.twins import Twins, is_quantized
+from tracediff.measure.distributions import kl_divergence
+from tracediff.measure.engine import same_argmax
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+_WIDE_ALLOWANCE = 0.25
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Over the last axis of one result of the model, in all of its calls."""
+
+    name: str
+    rows: int
+    kl: float
+    top1: float
+
+
+def differs_in_quantization(judgement: Judgement) -> bool:
+    weights = (p for p in judgement.alignment.pairs if p.reference.entry.stage is Stage.PARAMETERS)
+    return any(is_quantized(pair) and not Twins.of(pair) for pair in weights)
+
+
+def is_drowned_by_quantization(judgement: Judgement) -> bool:
+    """Whether some tensor was allowed so much for the weights' format that a fault could hide."""
+    if "replay" in judgement.alignment.candidate.environment:
+        return False
+    checks = (r.checks[0] for r in judgement.rulings if r.entry.stage is Stage.ACTIVATIONS)
+    is_wide = any(check.quantity == ERROR and check.allowed > _WIDE_ALLOWANCE for check in checks)
+    return is_wide and differs_in_quantization(judgement)
+
+
+def predictions_of(judgement: Judgement) -> list[Predictions]:
+    if not differs_in_quantization(judgement):
+        return []
+    results = list(filter(_may_be_logits, judgement.rulings))
+    named = [r for r in results if any("logits" in entry.slot for entry in r.pair.entries)]
+    by_name = grouped(named or results, lambda ruling: ruling.entry.name)
+    return [_predictions(name, rulings) for name, rulings in by_name.items()]
+
+
+def _may_be_logits(ruling: Ruling) -> bool:
+    view = ruling.pair.reference
+    return (
+        ruling.entry.stage is Stage.LOGITS
+        and ruling.entry.role is not Role.INPUT
+        and ruling.pair.is_measurable
+        and ruling.measurement.elements > 0
+        and not (view.dtype.is_exact or view.entry.absent)
+        and view.shape[-1:] > (1,)
+    )
+
+
+def _predictions(name: str, rulings: Sequence[Ruling]) -> Predictions:
+    agreeing, total, divergence = 0, 0, 0.0
+    for pair in (ruling.pair for ruling in rulings):
+        same, rows = same_argmax(pair.reference, pair.candidate, pair.keep)
+        agreeing, total = agreeing + same, total + rows
+        divergence += rows * kl_divergence(pair.reference, pair.candidate, pair.keep)
+    return Predictions(name, total, divergence / total, agreeing / total)
