@@ -34,4 +34,5 @@ def main(cases: list[str]) -> None:
                 print(f"| {label} | {plain:.2f} | {hidden:.2f} |", flush=True)
 
 
-main(sys.argv[1:])
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -40,4 +40,5 @@ def main(globs: tuple[str, ...], tuning: bool, keep: Path | None) -> None:
     print(*tables(outcomes), sep="\n")
 
 
-main()
+if __name__ == "__main__":
+    main()

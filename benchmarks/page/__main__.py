@@ -66,4 +66,5 @@ def _timed(browser: Browser, file: Path) -> tuple[float, float]:
     return opened - start, searched - opened
 
 
-main(sys.argv[1:])
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -13,6 +13,7 @@ import tracediff
 from benchmarks.ports.port import Port
 
 SHAPES = ((256, 128), (100, 64))
+OUTLIER_SHAPES = ((48, 320), (130, 96))
 _RANGE = np.float32(6 * 448)
 
 
@@ -47,13 +48,13 @@ class InNumpy:
         return tiles.transpose(0, 3, 2, 1, 4)
 
 
-def in_numpy(format: str, dtype: str) -> Port:
+def in_numpy(format: str, dtype: str, *, outliers: bool = False) -> Port:
     model = InNumpy(format)
     # Looked up late, since a fault is planted by changing the model's class.
-    return _port(model, lambda x: model.quantize(x), lambda q: model.dequantize(q), dtype)
+    return _port(model, lambda x: model.quantize(x), lambda q: model.dequantize(q), dtype, outliers)
 
 
-def in_torchao(format: str, dtype: str, *, two_level: bool = False) -> Port:
+def in_torchao(format: str, dtype: str, *, two_level: bool = False, outliers: bool = False) -> Port:
     from torchao.prototype.mx_formats.config import ScaleCalculationMode
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
@@ -65,7 +66,7 @@ def in_torchao(format: str, dtype: str, *, two_level: bool = False) -> Port:
         scale = tensor.abs().max() / _RANGE if two_level else None
         return NVFP4Tensor.to_nvfp4(tensor, per_tensor_scale=scale)
 
-    return _port(None, quantize, lambda q: q.dequantize(torch.float32), dtype)
+    return _port(None, quantize, lambda q: q.dequantize(torch.float32), dtype, outliers)
 
 
 def in_mlx(format: str, dtype: str, *, two_level: bool = False) -> Port:
@@ -81,13 +82,20 @@ def in_mlx(format: str, dtype: str, *, two_level: bool = False) -> Port:
 
 
 def _port(
-    model: Any, quantize: Callable[[Any], Any], dequantize: Callable[[Any], Any], dtype: str
+    model: Any,
+    quantize: Callable[[Any], Any],
+    dequantize: Callable[[Any], Any],
+    dtype: str,
+    outliers: bool = False,
 ) -> Port:
     """The inputs are float32, with as many bits as `dtype` has: the fewer, the more ties."""
 
     def run() -> None:
-        for shape, seed in product(SHAPES, range(2)):
-            x = np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+        for shape, seed in product(OUTLIER_SHAPES if outliers else SHAPES, range(2)):
+            random = np.random.default_rng(seed)
+            x = (random.standard_t(3, shape) if outliers else random.normal(size=shape)).astype(
+                dtype
+            )
             with tracediff.case(shape=shape, seed=seed):
                 packed = tracediff.kernel(quantize, name="quantize")(x.astype(np.float32))
                 tracediff.kernel(dequantize, name="dequantize")(packed)

@@ -65,4 +65,5 @@ def _subject(case: Case) -> str:
     return case.subject.name
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -36,4 +36,5 @@ def main() -> None:
                 print(figure, flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """However a recording ends early, what it wrote opens, and it never passes."""
 
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -17,6 +16,8 @@ from tests.trace.building import add
 from tracediff.trace.destination import claim
 
 TENSORS = 150
+# A job in the background ignores them.
+HEED_INTERRUPTS = "signal.signal(signal.SIGINT, signal.default_int_handler)"
 SCRIPT = f"""
 import os, sys, time
 import numpy as np, tracediff
@@ -36,11 +37,11 @@ def script(tmp_path_factory):
     return path
 
 
-def start(script, output, *options, words=(), **how):
-    command = [sys.executable, "-m", "tracediff", "record", "-o", output, *options, script, *words]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0, **how
-    )
+def start(script, output, *options, words=(), first="pass"):
+    """`first` runs in the new process. A preexec_fn would fork this one, which has JAX's threads."""
+    program = f"import resource, signal; {first}; from tracediff.cli import main; main()"
+    command = [sys.executable, "-c", program, "record", "-o", output, *options, script, *words]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def test_50_kills_at_random_moments(script, whole, tmp_path):
     for seed in range(50):
         chance = random.Random(seed)
         how = chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
-        process = start(script, tmp_path / str(seed), words=["wait"], preexec_fn=_heed_interrupts)
+        process = start(script, tmp_path / str(seed), words=["wait"], first=HEED_INTERRUPTS)
         seen = b"".join(process.stdout.read(1) for _ in range(chance.randint(1, TENSORS // 2)))
         time.sleep(chance.random() / 1000)
         process.send_signal(how)
@@ -72,10 +73,6 @@ def test_50_kills_at_random_moments(script, whole, tmp_path):
         assert_is_a_true_beginning(tmp_path / str(seed), whole, len(seen + rest))
         in_the_middle[len(seen + rest) < TENSORS] += 1
     assert in_the_middle[True]
-
-
-def _heed_interrupts():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A job in the background ignores them.
 
 
 def test_an_incomplete_trace_still_shows_a_fault(tmp_path):
@@ -91,10 +88,8 @@ def test_an_incomplete_trace_still_shows_a_fault(tmp_path):
 
 @pytest.mark.parametrize("largest_file", [3_000, 20_000, 50_000])
 def test_a_full_disk_ends_the_trace_and_not_the_program(script, whole, tmp_path, largest_file):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-
-    process = start(script, tmp_path / "t", preexec_fn=limit)
+    limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({largest_file}, {largest_file}))"
+    process = start(script, tmp_path / "t", first=limit)
     dots, errors = process.communicate()
     assert (process.returncode, len(dots)) == (2, TENSORS)
     assert b"is incomplete: File too large" in errors

@@ -149,7 +149,9 @@ class Flow:
             for trace, entry in zip(self._traces, pair.entries, strict=True)
             if entry.call is not None
             for given in trace.tensors_of(trace.calls[entry.call], Role.INPUT)
-            if entry.stage is not Stage.LOGITS or not trace.is_overwritten(given)
+            # What a buffer held is an input only if the two sides agree that it is one.
+            if given in self._compared
+            or not (entry.stage is Stage.LOGITS and trace.is_overwritten(given))
         ]
         hidden = (given for given in inputs if given not in self._compared)
         return not inputs or any(not dtype_named(given.dtype).is_exact for given in hidden)
