@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tracediff.judge.model import Judgement, Ruling
+from tracediff.judge.quantized.twins import is_quantized, part_name
 from tracediff.trace.stages import Stage
 
 _RESULTS = (Stage.LOGITS, Stage.LOSS, Stage.UPDATES)
@@ -65,8 +66,9 @@ RIVALS: Mapping[str, Callable[[Judgement], bool]] = {
 
 
 def _final(judgement: Judgement) -> Sequence[Ruling]:
-    """Of each kind of result, the last step that has it."""
-    results = [r for r in judgement.rulings if r.entry.stage in _RESULTS and r.pair.is_measurable]
+    """Of each kind of result, the last step that has it. Quantised ones are taken decoded."""
+    whole = (ruling for ruling in judgement.rulings if not part_name(ruling.pair))
+    results = [r for r in whole if r.entry.stage in _RESULTS and r.pair.is_measurable]
     last = {ruling.entry.stage: ruling.entry.step for ruling in results}
     return [ruling for ruling in results if ruling.entry.step == last[ruling.entry.stage]]
 
@@ -76,4 +78,5 @@ def _arrays(judgement: Judgement) -> Iterator[tuple[Any, Any, str]]:
         keep = True if pair.keep is None else pair.keep
         views = pair.reference, pair.candidate
         a, b = (np.where(keep, view.read().astype(np.float32), np.float32(0)) for view in views)
-        yield np.ascontiguousarray(a), np.ascontiguousarray(b), pair.candidate.entry.dtype
+        dtype = "float32" if is_quantized(pair) else pair.candidate.entry.dtype
+        yield np.ascontiguousarray(a), np.ascontiguousarray(b), dtype
