@@ -14,6 +14,7 @@ from benchmarks.faults import (
     image_faults,
     pretrained_faults,
     quantizer_faults,
+    sharding_faults,
     training_faults,
 )
 from benchmarks.faults.model import Case
@@ -61,6 +62,7 @@ def all_cases() -> list[Case]:
         encoder_faults,
         image_faults,
         quantizer_faults,
+        sharding_faults,
         training_faults,
     )
     return sorted((c for source in sources for c in source.cases()), key=lambda c: c.subject.name)

@@ -8,4 +8,6 @@ RECORDER = Recorder(
         "torch._dynamo": "tracediff_torch.compiled:install",
     },
     pretrained="tracediff_torch.pretrained:load",
+    ranks={"torch.distributed": "tracediff_torch.workers:own_rank"},
+    launchers={"torch.distributed.run": "tracediff_torch.workers:start"},
 )

@@ -1,5 +1,7 @@
 """Everything that is hooked once torch is imported."""
 
+import torch
+
 from tracediff.capture.session import Session
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.dropout import disable_dropout
@@ -7,6 +9,7 @@ from tracediff_torch.gradients import hook_gradients
 from tracediff_torch.kernels import hook_kernels
 from tracediff_torch.modules import TorchModules, hook_modules
 from tracediff_torch.optimizers import hook_optimizers
+from tracediff_torch.reductions import Reductions
 from tracediff_torch.tensors import TorchTensors
 
 
@@ -18,6 +21,8 @@ def install(session: Session) -> None:
     hook_modules(session, kind, compiled)
     hook_kernels(session, compiled)
     hook_gradients(session, tensors)
+    if session.tape.writer.ranks > 1 and torch.distributed.is_available():
+        Reductions(session, tensors).install()
     hook_optimizers(session)
     if session.options.no_dropout:
         disable_dropout(session)

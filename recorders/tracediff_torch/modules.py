@@ -61,6 +61,11 @@ class TorchModules(Modules):
         forward: Callable[..., Any] = (nn.Module if scripted else type(module)).forward
         return forward
 
+    def type_name(self, module: Any) -> str:
+        # fully_shard makes a subclass for each module, with a prefix to its name.
+        is_sharded = type(module).__bases__[0].__name__ == "FSDPModule"
+        return (type(module).__bases__[-1] if is_sharded else type(module)).__name__
+
     def unwrapped(self, module: Any) -> Any:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return self.unwrapped(module.module)

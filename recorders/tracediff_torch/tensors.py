@@ -12,6 +12,7 @@ from tracediff.capture.quantized import Quantized
 from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.trace.dtypes import Array, HostTensor, dtype_named
 from tracediff_torch.quantized import as_quantized, is_torchao
+from tracediff_torch.shards import local_part
 
 _LAZY_NOTE = (
     "the model ran on a lazy XLA device; recording runs the graph at every module, which can "
@@ -37,13 +38,15 @@ class TorchTensors(Tensors):
         if tensor.device not in self._devices and tensor.device.type == "xla":
             self._note(_LAZY_NOTE)
         self._devices.add(tensor.device)
+        tensor, placement = local_part(tensor)
         try:
             # Under torch.func, every operation would otherwise wrap its result again.
             with torch._C._DisableFuncTorch():
                 dense = _dense(tensor).cpu().resolve_conj().resolve_neg()
                 stored_as = dtype_named(self.dtype(dense)).stored_as
                 bits = dense.view(getattr(torch, stored_as or f"uint{8 * dense.element_size()}"))
-                return HostTensor(bits.numpy(), self.dtype(dense))
+                where = placement.as_record() if placement else None
+                return HostTensor(bits.numpy(), self.dtype(dense), placement=where)
         except (RuntimeError, TypeError, AttributeError) as error:
             first_line = str(error).partition("\n")[0]
             raise UnreadableError(f"a {type(tensor).__name__} has no bits: {first_line}") from None

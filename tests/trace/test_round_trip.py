@@ -154,7 +154,7 @@ def test_every_field_survives(tmp_path):
     call = writer.add_call(**call_fields)
     fields = {"stage": Stage.LOGITS, "step": 2, "role": Role.OUTPUT, "root": "Net", "path": "fc"}
     fields |= {"slot": "0", "occurrence": 1, "call": call.id, "origin": 0}
-    fields |= {"cached": True, "after_draw": True, "placement": {"a": 0}}
+    fields |= {"cached": True, "after_draw": True, "placement": {"shape": [9], "offset": [3]}}
     add(writer, "first", np.zeros(1))
     add(writer, "fc:output", np.ones(2), **fields)
     run = OptimizerRun(step=2, type="SGD", settings={"lr": 0.1}, parameters=["fc.weight"])
@@ -193,7 +193,7 @@ def test_ranks_keep_their_ids_apart_and_all_must_be_there(tmp_path):
         add(writer, "x", np.array(rank), call=call.id)
         writer.close()
         trace = tracediff.open(tmp_path)
-        assert trace.ending == ("" if rank else "it holds 1 of its 2 ranks")
+        assert trace.ending == ("" if rank else "it holds 1 of its 2 ranks, and lacks rank 1")
     assert len(trace.by_id) == 2
     assert [(e.rank, trace.calls[e.call].rank, e.read()) for e in trace] == [(0, 0, 0), (1, 1, 1)]
 

@@ -12,6 +12,7 @@ from tracediff.align.model import Alignment
 from tracediff.align.named import NamedPairer, pair_by_hand
 from tracediff.align.names import Prefixes
 from tracediff.align.placing import place
+from tracediff.align.ranks.assembly import assembled
 from tracediff.align.sampling import Sampler
 from tracediff.align.scopes import Scopes
 from tracediff.align.side import Side, belongs_to_weight
@@ -29,6 +30,7 @@ _RESULTS_AGREE = 1e-3
 
 
 def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
+    reference, candidate = assembled(reference, candidate, config)
     ours, theirs = Side(_restaged(reference, config)), Side(_restaged(candidate, config))
     sampler, rules = Sampler(), HandRules(config.pairs)
     prefixes = Prefixes.between(_paths(ours), _paths(theirs))

@@ -50,7 +50,7 @@ class Sampler:
             return 0.0
         a, b = self.sample(reference), self.sample(candidate)
         if (keep := spread_mask(padding, reference.shape)) is not None:
-            kept = np.broadcast_to(keep, reference.shape).flat[_positions(reference.size)]
+            kept = np.broadcast_to(keep, reference.shape).flat[sample_positions(reference.size)]
             a, b = a[kept], b[kept]
         gap = np.abs(a - b).sum()
         distance = float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0
@@ -75,7 +75,7 @@ class Sampler:
         return view.entry.absent or bool(np.all(self.sample(view) == self.sample(view)[:1]))
 
     def _sample(self, view: View) -> Array:
-        values = arrange(self.array(view.entry), view.layout).flat[_positions(view.size)]
+        values = arrange(self.array(view.entry), view.layout).flat[sample_positions(view.size)]
         return as_plain_floats(values)
 
 
@@ -100,7 +100,7 @@ def _array(entry: Entry) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _positions(size: int) -> Array:
+def sample_positions(size: int) -> Array:
     """Always the first and the last element, which no transposition moves."""
     if size <= _SAMPLE_SIZE:
         return np.arange(size)

@@ -4,12 +4,14 @@ import os
 import runpy
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
 from types import ModuleType, TracebackType
 
+from tracediff.capture.recorder import installed_recorders
 from tracediff.errors import TracediffError
 
 
@@ -18,6 +20,13 @@ def check_script(script: str) -> None:
         raise TracediffError(
             f"there is no script at {script}. Check the path; for a module, use -m MODULE."
         )
+
+
+def starter_of_workers(module: str) -> Callable[[Sequence[str], Sequence[str]], int] | None:
+    """What to call in place of a module that only starts the processes to be recorded."""
+    names = (recorder.launchers.get(module) for recorder in installed_recorders().values())
+    name = next(filter(None, names), None)
+    return resolve_name(name) if name and find_spec(module.partition(".")[0]) else None
 
 
 def run_script(script: str, args: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from tracediff.capture.environment import library_versions, machine_facts
 from tracediff.capture.imports import ImportWatcher
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import installed_recorders
+from tracediff.capture.seating import own_seat
 from tracediff.capture.session import Session
 from tracediff.capture.tape import warn
 from tracediff.errors import TracediffError
@@ -22,7 +23,7 @@ from tracediff.trace.destination import Destination, claim
 
 @contextmanager
 def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Session]:
-    destination = claim(path, force=force)
+    destination = claim(path, force=force, seat=own_seat())
     session = Session(destination.writer, options)
     failure = None
     try:
@@ -96,7 +97,11 @@ def _close(session: Session, destination: Destination, failure: str | None) -> N
         writer.close(failure)
         _mention_previous(destination)
     elif reason := _why_nothing_was_recorded(session):
-        destination.abandon()
+        if writer.ranks == 1 or failure:
+            destination.abandon()
+        elif destination.complete_empty():
+            warn(f"rank {writer.rank} recorded nothing: {reason}")
+            return
         if not failure:
             raise TracediffError(f"nothing was recorded: {reason}")
     else:

@@ -85,7 +85,7 @@ class Models:
         self._labels: Counter[str] = Counter()
 
     def label(self, kind: Modules, model: Any) -> str:
-        name = type(model).__name__
+        name = kind.type_name(model)
         for known in self._known:
             if known.model() is model:
                 return known.label

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -29,6 +29,17 @@ class Recorder:
     """
     pretrained: str | None = None
     """The `module:function` that serves `--model`. It takes a PretrainedRun."""
+    ranks: Mapping[str, str] = field(default_factory=dict)
+    """For a module, the `module:function` that gives this process's rank and the number of ranks.
+
+    It is asked if the module is imported and no launcher has set RANK, and may answer None.
+    """
+    launchers: Mapping[str, str] = field(default_factory=dict)
+    """For a module that starts workers, the `module:function` that runs it and records those.
+
+    It takes the launcher's arguments, and the arguments of `python -m tracediff` that go before
+    each worker's script. It returns the exit status.
+    """
 
 
 def installed_recorders() -> dict[str, Recorder]:

@@ -77,6 +77,7 @@ class Tape:
         """While one runs, a module call is the recomputation of an earlier one."""
         self.notes: list[str] = []
         self.step_listeners: list[Callable[[int], None]] = []
+        self.before_step_ends: list[Callable[[], None]] = []
         self.recent: list[Entry] | None = None
         """While this is a list, each new entry is added to it."""
         self._withdrawn = 0
@@ -95,6 +96,8 @@ class Tape:
             listener(number)
 
     def end_step(self) -> None:
+        for listener in self.before_step_ends:
+            listener()
         if self.step.awaits_weights and self.wants(Stage.UPDATES):
             self.note(
                 "the weights after an update were not captured, because the program applies the "

@@ -68,7 +68,8 @@ class Program:
         if not status and os.getpid() == process and not quiet:  # A forked child ends here too.
             tape = session.tape
             size = f"{counted(tape.entry_count, 'tensor')} ({byte_size(tape.writer.bytes_written)})"
-            click.echo(printable(f"tracediff: recorded {size} in {output}"), err=True)
+            who = f"rank {tape.writer.rank} " if tape.writer.ranks > 1 else ""
+            click.echo(printable(f"tracediff: {who}recorded {size} in {output}"), err=True)
         return status
 
     def _as_words(self) -> list[str]:

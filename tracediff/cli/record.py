@@ -1,11 +1,13 @@
 """`tracediff record`."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
+from tracediff.capture.launcher import starter_of_workers
 from tracediff.capture.options import Options
 from tracediff.cli.program import Program, program_options
 
@@ -25,4 +27,18 @@ def record(output: Path, words: tuple[str, ...], force: bool, **given: Any) -> N
     program = Program.take(words, given)
     options = Options.parse(**given)
     program.check()
+    if program.is_module and (start := starter_of_workers(words[0])):
+        sys.exit(start(words[1:], ["record", *_own_options(click.get_current_context())]))
     sys.exit(program.record(output, options, force=force))
+
+
+def _own_options(context: click.Context) -> Iterator[str]:
+    """The options that were given, as words for each worker."""
+    for option in context.command.params:
+        value = context.params[option.name or ""]
+        if not isinstance(option, click.Option) or option.name == "is_module" or value is None:
+            continue
+        if option.is_flag:
+            yield from option.opts[-1:] * value
+        else:
+            yield from (f"{option.opts[-1]}={x}" for x in (value if option.multiple else [value]))

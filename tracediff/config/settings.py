@@ -8,6 +8,7 @@ from typing import Any
 
 from tracediff.config import tables
 from tracediff.config.pair_rules import PairRule
+from tracediff.config.placement_rules import PlacementRule, placement_rules
 from tracediff.config.tolerances import ALL_STAGES, KEYS, ToleranceRule, tolerance_for
 from tracediff.errors import TracediffError
 from tracediff.text import dotted
@@ -16,7 +17,7 @@ from tracediff.trace.stages import Stage
 
 CONFIG_FILE = "tracediff.toml"
 PROJECT_FILE = "pyproject.toml"
-_KEYS = ("tolerances", "pair", "ignore", "stages", "mask", "strict")
+_KEYS = ("tolerances", "pair", "ignore", "stages", "mask", "placement", "strict")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Config:
     stages: Mapping[str, Stage] = field(default_factory=dict)
     """The stage of the hand-named tensors that match each pattern."""
     mask: MaskRule = MaskRule()
+    placements: tuple[PlacementRule, ...] = ()
     strict: bool | None = None
     source: Path | None = None
 
@@ -112,6 +114,7 @@ def _parse(document: Any, path: Path) -> Config:
             for pattern, stage in values.items()
         },
         mask=_mask_rule(given.get("mask", {})),
+        placements=tuple(placement_rules(given.get("placement", {}))),
         strict=tables.flag(given["strict"], "`strict`") if "strict" in given else None,
         source=path,
     )

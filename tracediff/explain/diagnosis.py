@@ -15,6 +15,7 @@ from tracediff.explain import (
     optimizers,
     positions,
     precision,
+    ranks,
     rearrangements,
     settings,
     training,
@@ -36,6 +37,9 @@ _WITHOUT_VALUES: Sequence[Detector] = (
 )
 # The narrower explanations come first.
 _FROM_VALUES: Sequence[Detector] = (
+    ranks.missing_reduction,
+    ranks.summed_for_averaged,
+    ranks.bias_on_every_rank,
     given.different_inputs,
     dequantizers.misread_bytes,
     optimizers.lost_update,
@@ -69,6 +73,7 @@ _FROM_VALUES: Sequence[Detector] = (
     arithmetic.factor_or_offset_along_axis,
     settings.differing_setting,
     precision.rounded_operands,
+    ranks.disagreeing_replicas,
     given.unrelated_weight,
 )
 
@@ -78,6 +83,7 @@ class Diagnosis:
     where: str | None
     cause: Cause | None
     block: Block | None = None
+    ranks: tuple[int, ...] = ()
 
 
 def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
@@ -96,4 +102,5 @@ def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
         if cause and cause.kind not in ("setting", "eps") and (odd := settings.odd_one_out(case)):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
         is_in_values = has_values and not (cause and cause.kind == "eps")
-        return Diagnosis(locate(case) if is_in_values else None, cause)
+        where = locate(case) if is_in_values else None
+        return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(case) if has_values else ())

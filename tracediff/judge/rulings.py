@@ -10,7 +10,7 @@ from tracediff.judge import plain
 from tracediff.judge.flow import Flow
 from tracediff.judge.forward import ForwardRule
 from tracediff.judge.gradients import GradientRule
-from tracediff.judge.history import History
+from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.losses import LossRule
 from tracediff.judge.model import Assessment, Check, Ruling, Status
 from tracediff.judge.named import NamedRule
@@ -18,6 +18,7 @@ from tracediff.judge.optimizer_state import StateRule
 from tracediff.judge.quantized.rule import QuantizedRule
 from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
 from tracediff.judge.replays import as_continued
+from tracediff.judge.replicas import replica_checks
 from tracediff.judge.sanity import broken_rule
 from tracediff.judge.stress import StressRule
 from tracediff.judge.weights import UPDATE_ERROR, WeightRule
@@ -71,7 +72,9 @@ class Bench:
             relative = tolerance.rel_l2 or (None if tolerance.atol else tolerance.rtol)
             if relative and expected.update_error:
                 checks.append(Check(UPDATE_ERROR, expected.update_error, relative))
-        if tolerance.is_explicit:
+        disputes = list(replica_checks(pair, tolerance))
+        checks += disputes
+        if tolerance.is_explicit or (disputes and excuse != NUMERICALLY_ZERO):
             excuse = ""
         status, reason = _status(checks, expected.follows, excuse, doubt)
         ruling = Ruling(pair, measured, status, checks, reason, tolerance)

@@ -16,6 +16,7 @@ from tracediff.judge.measuring import measure_in_order
 from tracediff.judge.model import Fault, Judgement, Status
 from tracediff.judge.order import in_order_of_cause
 from tracediff.judge.quantized.rule import with_parts
+from tracediff.judge.replicas import with_worst_replicas
 from tracediff.judge.rulings import Bench
 from tracediff.judge.sanity import insane
 from tracediff.trace.model import Entry
@@ -33,7 +34,7 @@ def judge(
     provisional = alignment.reference.provisional | alignment.candidate.provisional
     selected = [
         pair
-        for pair in with_effective_updates(alignment.pairs)
+        for pair in with_worst_replicas(with_effective_updates(alignment.pairs))
         if is_selected(pair.reference.entry) and provisional.isdisjoint(pair.entries)
     ]
     tolerances = {pair: tolerance_for(config.tolerances, *pair.entries) for pair in selected}

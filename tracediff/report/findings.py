@@ -38,6 +38,10 @@ class Divergence:
     source: str | None = None
     block: Block | None = None
     """For quantised tensors, the first block that differs."""
+    rank: int | None = None
+    """The first of `ranks`."""
+    ranks: Sequence[int] = ()
+    """The ranks at fault, if there are others that are not."""
 
 
 @dataclass(frozen=True)
@@ -178,5 +182,7 @@ class Findings:
             evidence=cause.evidence if cause else None,
             where=diagnosis.where,
             block=diagnosis.block,
+            rank=next(iter(diagnosis.ranks), None),
+            ranks=diagnosis.ranks,
             source=fault.source or None,
         )

@@ -33,7 +33,10 @@ def summary_of(findings: Findings) -> Summary:
 def headline(findings: Findings) -> str:
     if findings.divergences:
         first = findings.divergences[0][1]
-        return f"first divergence in {first.reference}  ({first.stage}, step {first.step})"
+        place = f"{first.stage}, step {first.step}"
+        if first.ranks:
+            place += f", rank{'s' * (len(first.ranks) > 1)} {listed(first.ranks)}"
+        return f"first divergence in {first.reference}  ({place})"
     if findings.judgement.gaps:
         return findings.judgement.gaps[0].problem
     pairs = counted(findings.coverage["paired"], "pair")

@@ -9,8 +9,10 @@ from itertools import count
 from pathlib import Path
 
 from tracediff.errors import TracediffError
-from tracediff.trace.journal import INDEX_FOLDER, is_journal, journals
+from tracediff.trace.arrays import ARRAY_FOLDER
+from tracediff.trace.journal import INDEX_FOLDER, is_journal, journal_path, journals
 from tracediff.trace.locks import alone_in, is_locked
+from tracediff.trace.seats import ALONE, Seat, all_have_finished, is_awaited, replaced_by
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import METADATA
 from tracediff.trace.writer import TraceWriter
@@ -23,23 +25,46 @@ class Destination:
     writer: TraceWriter
     previous: Path | None
     """Where the trace that is being replaced waits until the new one is complete."""
+    seat: Seat = ALONE
 
     def complete(self) -> None:
-        self.writer.close()
-        if self.previous:
+        with alone_in(self.writer.folder.parent):
+            self.writer.close()
+            is_last = self.seat.ranks == 1 or all_have_finished(self.seat, self.writer.folder)
+        if self.previous and is_last:
             # The recording has succeeded, even if the old trace cannot be deleted.
             shutil.rmtree(self.previous, ignore_errors=True)
 
+    def complete_empty(self) -> bool:
+        """End a part that holds no tensor. If no other part does, remove the trace: then False."""
+        folder = self.writer.folder
+        with alone_in(folder.parent):
+            self.writer.close()
+            has_arrays = any(ARRAY_FOLDER.fullmatch(path.name) for path in folder.iterdir())
+            if not has_arrays and all_have_finished(self.seat, folder):
+                self._remove()
+                return False
+        self.complete()
+        return True
+
     def abandon(self) -> None:
-        """Remove the new trace, and put back the one that it would have replaced."""
+        """Remove this part. The last rank to do so puts back the trace that was there."""
         with suppress(OSError):  # A full disk must not keep the old trace from its place.
             self.writer.close("abandoned")
+        with alone_in(self.writer.folder.parent):
+            own = journal_path(self.writer.folder, self.seat.rank)
+            if set(journals(self.writer.folder)) <= {own}:
+                self._remove()
+            else:
+                own.unlink()
+
+    def _remove(self) -> None:
         shutil.rmtree(self.writer.folder)
         if self.previous:
             self.previous.rename(self.writer.folder)
 
 
-def claim(path: Path, *, force: bool) -> Destination:
+def claim(path: Path, *, force: bool, seat: Seat = ALONE) -> Destination:
     if _URL_AS_PATH.match(str(path)) and not Path(path.parts[0]).exists():
         raise TracediffError(
             "a trace is written to a folder, not to a URL. "
@@ -50,9 +75,13 @@ def claim(path: Path, *, force: bool) -> Destination:
         folder = Path(os.path.realpath(path))
         if folder.is_symlink():
             raise TracediffError(f"{path} is a link that leads to itself. Choose another path.")
+        with suppress(FileExistsError):
+            folder.parent.mkdir(parents=True)
         # Or else, of two that replace one trace, the second could set the first's folder aside.
         with alone_in(folder.parent):
-            return _begin(folder, _set_aside(path, force) if _is_occupied(folder) else None)
+            if seat.ranks > 1 and is_awaited(seat, folder):
+                return _seated(folder, replaced_by(folder), seat)
+            return _begin(folder, _set_aside(path, force) if _is_occupied(folder) else None, seat)
     except FileExistsError:
         raise _busy(path) from None
     except OSError as error:
@@ -61,9 +90,15 @@ def claim(path: Path, *, force: bool) -> Destination:
         ) from None
 
 
-def _begin(folder: Path, previous: Path | None) -> Destination:
+def _seated(folder: Path, previous: Path | None, seat: Seat) -> Destination:
+    replaces = previous.name if previous and seat.ranks > 1 else ""
+    writer = TraceWriter(folder, rank=seat.rank, ranks=seat.ranks, run=seat.run, replaces=replaces)
+    return Destination(writer, previous, seat)
+
+
+def _begin(folder: Path, previous: Path | None, seat: Seat) -> Destination:
     try:
-        return Destination(TraceWriter(folder), previous)
+        return _seated(folder, previous, seat)
     except FileExistsError:
         raise  # What is there now belongs to another recording.
     except OSError:

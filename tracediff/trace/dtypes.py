@@ -79,6 +79,8 @@ class HostTensor:
     dtype: str
     packing: Mapping[str, Any] | None = None
     """For the bytes of a quantised tensor, how they decode."""
+    placement: Mapping[str, Any] | None = None
+    """For a shard, where it lies in the whole tensor."""
 
     @classmethod
     def of(cls, array: Array) -> "HostTensor":

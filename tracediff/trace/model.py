@@ -156,6 +156,9 @@ class Trace:
     environment: Mapping[str, Any] = field(default_factory=dict, repr=False)
     ending: str = ""
     """Why an incomplete trace stopped."""
+    ranks: int = 1
+    """How many processes the run had."""
+    missing_ranks: int = 0
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)

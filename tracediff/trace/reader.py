@@ -11,6 +11,7 @@ from tracediff.trace.arrays import CHUNK_KEY
 from tracediff.trace.chunks import Chunk
 from tracediff.trace.journal import FORMAT_VERSION, Record, journal_key, read_journal
 from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
+from tracediff.trace.placement import Placement
 from tracediff.trace.quantized.decoding import as_decoded
 from tracediff.trace.stages import Stage
 from tracediff.trace.stores.folder import Folder
@@ -28,7 +29,7 @@ _IDS = ("id", "call", "parent", "origin")
 _NONE = type(None)
 _SHARED = {"step": int, "root": str, "path": str, "occurrence": int, "id": int}
 _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
-    "begin": {"format": int, "rank": int, "ranks": int},
+    "begin": {"format": int, "rank": int, "ranks": int, "run": str},
     "call": _SHARED
     | dict.fromkeys(["type", "kind", "source", "precision"], str)
     | {"parent": (int, _NONE), "settings": dict},
@@ -64,9 +65,13 @@ def read_with_records(store: Folder | SlowStore) -> tuple[Trace, dict[int, list[
 
 def _joined(store: Store, parts: list["_Part"]) -> Trace:
     parts = sorted(parts, key=lambda part: part.rank)
-    endings = [part.ending for part in parts if part.ending]
-    if (present := len({part.rank for part in parts})) < (ranks := max(p.ranks for p in parts)):
-        endings.append(f"it holds {present} of its {ranks} ranks")
+    if len({(part.run, part.ranks) for part in parts if part.begun}) > 1:
+        raise DamagedTraceError(store.name, "its ranks' parts come from different runs")
+    ranks, present = max(p.ranks for p in parts), {part.rank for part in parts}
+    endings = [f"on rank {p.rank}, " * (ranks > 1) + p.ending for p in parts if p.ending]
+    if len(present) < ranks:
+        first = next(rank for rank in range(ranks) if rank not in present)
+        endings.insert(0, f"it holds {len(present)} of its {ranks} ranks, and lacks rank {first}")
     return Trace(
         path=store.name,
         complete=not endings,
@@ -76,6 +81,8 @@ def _joined(store: Store, parts: list["_Part"]) -> Trace:
         optimizer_runs=[run for part in parts for run in part.optimizer_runs],
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
         environment=parts[0].environment,
+        ranks=ranks,
+        missing_ranks=ranks - len(present),
     )
 
 
@@ -90,6 +97,7 @@ class _Part:
     ended: bool = False
     rank: int = 0
     ranks: int = 1
+    run: str = ""
     ending: str = "the recording was killed, is still running, or was copied in part"
     entries: dict[int, Entry] = field(default_factory=dict)
     calls: dict[int, Call] = field(default_factory=dict)
@@ -141,6 +149,7 @@ class _Part:
     def _begin(self, known: Mapping[str, Any]) -> None:
         check_format(self.store, known["format"])
         self.begun, self.rank, self.ranks = True, known["rank"], known["ranks"]
+        self.run = known.get("run", "")
         if self.key != journal_key(self.rank) or self.rank >= self.ranks:
             raise ValueError(f"the records are those of rank {self.rank} of {self.ranks}")
 
@@ -161,6 +170,8 @@ class _Part:
         name, shape = known["name"], tuple(known["shape"])
         if not _is_possible(shape):
             raise ValueError(f"{name!r} has an impossible shape")
+        if "placement" in known:
+            Placement.of(known["placement"], shape)
         data = None
         if (key := known.pop("chunk", None)) is not None:
             if not CHUNK_KEY.fullmatch(key):

@@ -21,22 +21,25 @@ from tracediff.trace.model import Call, Entry, OptimizerRun
 
 
 class TraceWriter:
-    def __init__(self, folder: Path, *, rank: int = 0, ranks: int = 1) -> None:
-        """Begin writing into `folder`. Raises FileExistsError if this rank's part is taken."""
+    def __init__(self, folder: Path, *, rank: int = 0, ranks: int = 1, **shared: str) -> None:
+        """Begin writing into `folder`. Raises FileExistsError if this rank's part is taken.
+
+        `shared` are the other fields of the `begin` record, which the ranks of a run agree on.
+        """
         (folder / INDEX_FOLDER).mkdir(parents=True, exist_ok=True)
         self._file = journal_path(folder, rank).open("xb", buffering=0)
         hold_lock(self._file)
         self.folder = folder
         self.entry_count = 0
         self.bytes_written = 0
-        self._rank = rank
+        self.rank, self.ranks = rank, ranks
         self._call_count = 0
         self._chunks: dict[str, str] = {}
         self._users: Counter[str] = Counter()
         self._folder_numbers = count()
         self._journal = JournalWriter(self._file)
         try:
-            self._begin(ranks)
+            self._begin(shared)
         except BaseException:
             self._file.close()
             raise
@@ -55,6 +58,7 @@ class TraceWriter:
             stored = {"chunk": self._chunks[digest]}
             about |= {"dtype": tensor.dtype, "shape": bits.shape, "checksum": digest}
             about.setdefault("packing", tensor.packing)
+            about.setdefault("placement", tensor.placement)
         entry = Entry(id=self.entry_count, **about)
         self.entry_count += 1  # First: a program may go on after Ctrl-C, and no id may repeat.
         self._journal.append("entry", _without_defaults(entry) | stored)
@@ -96,9 +100,9 @@ class TraceWriter:
             self._journal.append("end", {"complete": failure is None, "reason": failure or ""})
             release_lock(self._file)
 
-    def _begin(self, ranks: int) -> None:
-        begin = {"format": FORMAT_VERSION, "rank": self._rank, "ranks": ranks}
-        self._journal.append("begin", begin)
+    def _begin(self, shared: Mapping[str, str]) -> None:
+        begin = {"format": FORMAT_VERSION, "rank": self.rank, "ranks": self.ranks}
+        self._journal.append("begin", begin | {key: text for key, text in shared.items() if text})
         for key, content in arrays.group_files().items():
             (self.folder / key).write_bytes(content)
 
@@ -112,7 +116,7 @@ class TraceWriter:
     def _write_array(self, tensor: HostTensor, about: Mapping[str, Any]) -> str:
         self._check_folder_is_ours()
         number = next(self._folder_numbers)
-        folder = self.folder / arrays.folder_name(self._rank, number, about["name"])
+        folder = self.folder / arrays.folder_name(self.rank, number, about["name"])
         attributes = {key: about[key] for key in ("name", "stage", "step")}
         folder.mkdir()
         try:

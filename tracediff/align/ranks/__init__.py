@@ -1,0 +1,1 @@
+"""Turns the parts that several ranks recorded into one trace of whole tensors."""

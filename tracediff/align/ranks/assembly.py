@@ -1,0 +1,91 @@
+"""Makes one trace of whole tensors from each side's ranks, for the aligner to work on."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tracediff.align.ranks.holdings import in_step
+from tracediff.align.ranks.inference import Inference
+from tracediff.align.ranks.likeness import Likeness
+from tracediff.align.ranks.reductions import unsum_what_is_never_reduced
+from tracediff.align.ranks.sharded import Evidence, Sharded
+from tracediff.align.ranks.values import holding
+from tracediff.config.settings import Config
+from tracediff.progress import progress
+from tracediff.text import listed
+from tracediff.trace.model import Role, Trace
+
+
+def assembled(reference: Trace, candidate: Trace, config: Config) -> tuple[Trace, Trace]:
+    if not (is_sharded(reference) or is_sharded(candidate)):
+        return reference, candidate
+    ours, theirs = (
+        Sharded(trace, [rule for rule in config.placements if rule.side in ("", side)])
+        for side, trace in (("reference", reference), ("candidate", candidate))
+    )
+    likeness = Likeness()
+    with progress("Joining ranks", len(ours.holdings) + len(theirs.holdings)) as advance:
+        for own, other in ((theirs, ours), (ours, theirs)):
+            inference = Inference(own, other, likeness)
+            for each in own.holdings:
+                inference.settle(each)
+                advance(1)
+    return _as_one(ours), _as_one(theirs)
+
+
+def is_sharded(trace: Trace) -> bool:
+    return bool(trace.missing_ranks) or any(entry.rank or entry.placement for entry in trace)
+
+
+def _as_one(side: Sharded) -> Trace:
+    trace = side.trace
+    if not is_sharded(trace):
+        return trace
+    unsum_what_is_never_reduced(side)
+    calls = in_step(trace.calls.values(), lambda c: (c.step, c.root, c.path, c.occurrence))
+    call_ids: dict[int | None, int] = {c.id: n for n, alike in enumerate(calls) for c in alike}
+    ids: dict[int | None, int] = {e.id: n for n, h in enumerate(side.holdings) for e in h.entries}
+    entries = [
+        replace(
+            holding(each.entry, side.readings[each].whole),
+            id=number,
+            rank=0,
+            placement=None,
+            call=call_ids.get(each.entry.call),
+            origin=ids.get(each.entry.origin),
+        )
+        for number, each in enumerate(side.holdings)
+    ]
+    runs = (replace(run, rank=0) for run in trace.optimizer_runs)
+    ending = trace.ending or next(_steps_not_taken(trace), "")
+    return replace(
+        trace,
+        entries=entries,
+        calls={
+            number: replace(call, id=number, parent=call_ids.get(call.parent), rank=0)
+            for number, (call, *_) in enumerate(calls)
+        },
+        optimizer_runs=list({repr(run): run for run in runs}.values()),
+        notes=[*_summary(side), *trace.notes],
+        complete=not ending,
+        ending=ending,
+    )
+
+
+def _steps_not_taken(trace: Trace) -> Iterator[str]:
+    """One rank may go on alone to evaluate, but not to train."""
+    present = {(entry.rank, entry.step) for entry in trace}
+    for step in sorted({entry.step for entry in trace if entry.role is Role.LOSS}):
+        if idle := [rank for rank in range(trace.ranks) if (rank, step) not in present]:
+            yield f"step {step} is missing on rank {listed(idle)}"
+
+
+def _summary(side: Sharded) -> Iterator[str]:
+    counts: Counter[str] = Counter()
+    for reading in side.readings.values():
+        whole = reading.whole
+        counts["summed" if whole.is_sum else "replicated" if whole.is_plain else "split"] += 1
+    inferred = sum(reading.evidence is not Evidence.GIVEN for reading in side.readings.values())
+    if counts and side.trace.ranks > 1:
+        ways = ", ".join(f"{count:,} {way}" for way, count in sorted(counts.items()))
+        yield f"tensors on {side.trace.ranks} ranks: {ways}; {inferred:,} placements were inferred"

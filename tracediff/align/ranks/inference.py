@@ -1,0 +1,131 @@
+"""Chooses how each tensor lies on the ranks, by what the other side of the comparison holds.
+
+The choice is only ever between readings that put every rank's every element before the judge.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tracediff.align.ranks.holdings import DIRECTIONS, Holding
+from tracediff.align.ranks.likeness import Likeness
+from tracediff.align.ranks.sharded import AS_REPLICAS, Evidence, Reading, Sharded
+from tracediff.align.side import belongs_to_weight
+from tracediff.trace.dtypes import dtype_named
+
+_AGREES = 0.1
+_ROUNDING = 1e-4
+_CLEARLY_NEARER = 2
+
+
+@dataclass(frozen=True)
+class _Match:
+    ours: Reading
+    counterpart: Holding
+    theirs: Reading
+    distances: Sequence[float]
+
+    @property
+    def distance(self) -> float:
+        return max(self.distances)
+
+    @property
+    def kinds(self) -> list[str]:
+        return [way.kind for way in (*self.ours.ways, *self.theirs.ways)]
+
+
+class Inference:
+    def __init__(self, own: Sharded, other: Sharded, likeness: Likeness) -> None:
+        self._own, self._other, self._likeness = own, other, likeness
+
+    def settle(self, holding: Holding) -> None:
+        if holding in self._own.readings:
+            return
+        # A new bias is all zeros, so only its gradient shows how it lies.
+        family = [h for h in self._own.family(holding) if h not in self._own.readings]
+        telling = (h for h in family if len(family) == 1 or not self._likeness.is_constant(h))
+        for each in (next(telling, holding), holding):
+            if each not in self._own.readings:
+                self._own.settle(each, self._reading(each))
+
+    def _reading(self, holding: Holding) -> Reading:
+        namesake = self._other.namesake(holding.entry)
+        named = self._tried(holding, self._with_namesake(holding, namesake)) if namesake else []
+        if found := _agreeing(named):
+            self._other.settle(found[0].counterpart, replace(found[0].theirs, evidence=found[1]))
+        elif not (found := _agreeing(self._tried(holding, self._with_lookalikes(holding)))):
+            return self._by_shape(holding, named)
+        return replace(found[0].ours, evidence=found[1])
+
+    def _tried(self, holding: Holding, matches: Iterable[_Match]) -> list[_Match]:
+        """Up to the first that differs by no more than rounding."""
+        tried = []
+        for match in (match for match in matches if match.distances):
+            tried.append(match)
+            eps = max(dtype_named(h.entry.dtype).eps for h in (holding, match.counterpart))
+            if match.distance <= max(_ROUNDING, min(2 * eps, _AGREES)):
+                return [match]
+        return tried
+
+    def _with_namesake(self, holding: Holding, namesake: Holding) -> Iterator[_Match]:
+        calls = self._own.repeats(holding.entry) // self._other.repeats(namesake.entry)
+        theirs = list(self._other.possible(namesake))
+        for ours in self._own.possible(holding):
+            for other in theirs:
+                if not self._hides_replicas(holding, ours, namesake, other):
+                    distances = self._likeness.distances(ours.whole, other.whole, calls)
+                    yield _Match(ours, namesake, other, distances)
+
+    def _with_lookalikes(self, holding: Holding) -> Iterator[_Match]:
+        readings = list(self._own.possible(holding))
+        # Too many tensors would be found in one that is all the same, or a single number.
+        for ours in () if self._likeness.is_constant(holding) or not holding.shape else readings:
+            for other in self._likeness.lookalikes(ours.whole, self._other):
+                theirs = Reading(AS_REPLICAS, other.rows[0][0])
+                yield _Match(
+                    ours, other, theirs, self._likeness.distances(ours.whole, theirs.whole)
+                )
+
+    def _hides_replicas(self, a: Holding, ours: Reading, b: Holding, theirs: Reading) -> bool:
+        """Two runs that are sharded alike also fit with their replicas side by side."""
+        return a.shape == b.shape and any(
+            ours.ways[d].is_split
+            and theirs.ways[d].is_split
+            and (a.is_uniform(d) or b.is_uniform(d))
+            and ours.ways[d] != self._own.options.batch_way(a, d)
+            for d in DIRECTIONS
+        )
+
+    def _by_shape(self, holding: Holding, named: Sequence[_Match]) -> Reading:
+        """No values agree, as after a fault."""
+        named = [match for match in named if not _is_summed_weight(holding, match.ours)]
+        if same := [m for m in named if m.ours.whole.shape == m.theirs.whole.shape] or named:
+            best = _nearest([match for match in same if match.kinds == same[0].kinds], 1.2)
+            self._other.settle(best.counterpart, replace(best.theirs, evidence=Evidence.SHAPE))
+            return replace(best.ours, evidence=Evidence.SHAPE)
+        readings = [r for r in self._own.possible(holding) if not _is_summed_weight(holding, r)]
+        readings = readings or list(self._own.possible(holding))
+        if not readings:  # The ranks' shapes fit in no way, and the first will not fit the other's.
+            return Reading(AS_REPLICAS, holding.rows[0][0])
+        batches = [self._own.options.batch_way(holding, d) for d in DIRECTIONS]
+        kept = [
+            r for r in readings if all(b in (None, w) for b, w in zip(batches, r.ways, strict=True))
+        ]
+        offered = (r for r in kept if self._likeness.is_offered(r.whole, self._other))
+        return next(offered, readings[0])
+
+
+def _agreeing(matches: Sequence[_Match]) -> tuple[_Match, Evidence] | None:
+    if close := [match for match in matches if match.distance <= _AGREES]:
+        return _nearest(close, _CLEARLY_NEARER), Evidence.VALUES
+    partly = (match for match in matches if min(match.distances) <= _AGREES)
+    return next(((match, Evidence.ONE_REPLICA) for match in partly), None)
+
+
+def _nearest(matches: Sequence[_Match], margin: float) -> _Match:
+    """The likeliest, unless another is nearer by the margin."""
+    least = min(match.distance for match in matches)
+    return next(match for match in matches if match.distance <= margin * least)
+
+
+def _is_summed_weight(holding: Holding, reading: Reading) -> bool:
+    return belongs_to_weight(holding.entry) and any(way.is_partial for way in reading.ways)

@@ -1,0 +1,101 @@
+"""How near a whole is to a tensor of the other side, judged by a sample of both."""
+
+from collections.abc import Hashable, Iterator
+from functools import cache
+
+import numpy as np
+
+from tracediff.align.layouts import arrangements
+from tracediff.align.ranks.holdings import Holding
+from tracediff.align.ranks.sharded import Sharded
+from tracediff.align.ranks.values import values_at
+from tracediff.align.ranks.whole import Whole
+from tracediff.align.sampling import Sampler, sample_positions
+from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.measure.view import Shape, Slice, View
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Entry
+
+_LOOKALIKES = 3
+
+
+class Likeness:
+    def __init__(self) -> None:
+        self._sampler = Sampler()
+        self._known = cache(_known)
+        self._ends = cache(self._find_ends)
+
+    def distances(self, ours: Whole, theirs: Whole, calls: int = 1) -> list[float]:
+        """One for each version of either's replicas. None at all if the shapes cannot agree.
+
+        Ours may be one of several `calls`, on micro-batches, that stand for theirs.
+        """
+        if ours.entry.absent or theirs.entry.absent:
+            return []
+        if theirs.is_plain and not theirs.is_disputed:
+            layouts = [[self._sampler.sample(view)] for view in _views(theirs.entry, ours, calls)]
+        elif ours.shape == theirs.shape:
+            layouts = [list(map(self._sample, theirs.versions()))]
+        else:
+            return self.distances(theirs, ours) if ours.is_plain and not ours.is_disputed else []
+        own = list(map(self._sample, ours.versions())) if layouts else []
+        found = ([_distance(a, b) for a in own for b in samples] for samples in layouts)
+        return min(found, key=min, default=[])
+
+    def lookalikes(self, whole: Whole, other: Sharded) -> list[Holding]:
+        """Tensors of that size whose first and last elements, which no layout moves, are near."""
+        key = _sort(whole.entry), whole.size
+        if not (whole.size and (holdings := self._known(other).get(key))):
+            return []
+        own = np.array([self._sample(version)[[0, -1]] for version in whole.versions()])
+        gaps = np.abs(self._ends(other, key)[:, None] - own).sum(axis=2).min(axis=1)
+        return [holdings[n] for n in np.argsort(gaps, kind="stable")[:_LOOKALIKES]]
+
+    def is_offered(self, whole: Whole, other: Sharded) -> bool:
+        """Whether the other side has some such tensor of this shape, or of its transpose."""
+        holdings = self._known(other).get((_sort(whole.entry), whole.size), ())
+        return any(_sizes(holding.shape) == _sizes(whole.shape) for holding in holdings)
+
+    def is_constant(self, holding: Holding) -> bool:
+        samples = [self._sample(part) for row in holding.rows for part in row]
+        return np.unique(np.concatenate(samples)).size <= 1
+
+    def _sample(self, whole: Whole) -> Array:
+        return values_at(whole, sample_positions(whole.size), self._sampler.array)
+
+    def _find_ends(self, side: Sharded, key: Hashable) -> Array:
+        return np.array([self._sample(h.rows[0][0])[[0, -1]] for h in self._known(side)[key]])
+
+
+def _known(side: Sharded) -> dict[Hashable, list[Holding]]:
+    """The tensors that are whole as they are."""
+    plain = (h for h in side.holdings if h.is_uniform(0) and h.is_uniform(1) and not h.entry.absent)
+    distinct = {(_sort(holding.entry), holding.content): holding for holding in plain}
+    return grouped(distinct.values(), lambda h: (_sort(h.entry), h.rows[0][0].size))
+
+
+def _sort(entry: Entry) -> Hashable:
+    return entry.step, entry.stage if belongs_to_weight(entry) else None
+
+
+def _sizes(shape: Shape) -> list[int]:
+    return sorted(size for size in shape if size != 1)
+
+
+def _views(entry: Entry, like: Whole, calls: int) -> Iterator[View]:
+    view, shape = View(entry), like.shape
+    if entry.shape == shape:
+        yield view
+    # Only a weight is commonly stored transposed; trying every order for the rest is slow.
+    is_weight = belongs_to_weight(entry)
+    for option in arrangements(entry.shape, shape) if is_weight or entry.shape != shape else ():
+        if option.layout:
+            yield view.then(*option.layout)
+    if calls > 1 and like.size and shape and entry.shape == (calls * shape[0], *shape[1:]):
+        start = like.entry.occurrence % calls * shape[0]
+        yield view.then(Slice(0, start, start + shape[0]))
+
+
+def _distance(a: Array, b: Array) -> float:
+    gap = np.abs(a - b).sum()
+    return float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0

@@ -1,0 +1,166 @@
+"""The values of a whole tensor: a few of them, or all, with a large one kept out of memory."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128
+
+from tracediff.align.ranks.whole import Block, Positions, Whole
+from tracediff.align.sampling import as_plain_floats
+from tracediff.errors import TracediffError
+from tracediff.measure.view import Shape, View
+from tracediff.trace.dtypes import Array, HostTensor, as_values
+from tracediff.trace.mapped import release_pages
+from tracediff.trace.model import Entry
+
+_AT_ONCE = 1 << 20
+_LARGEST_IN_MEMORY = 1 << 18
+
+Window = tuple[range, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """The data of an entry that several ranks hold."""
+
+    whole: Whole
+
+    def bits(self) -> Array:
+        return _bits(self.whole)
+
+    def verify(self) -> None:
+        for entry in (entry for block in self.whole.blocks for entry in block.replicas):
+            assert entry.data is not None
+            entry.data.verify()
+
+
+def holding(entry: Entry, whole: Whole) -> Entry:
+    """An entry like this one, with the values of the whole."""
+    own = whole.entry
+    if whole.is_plain:
+        data = Joined(whole) if whole.is_disputed else own.data
+        return replace(entry, dtype=own.dtype, shape=own.shape, checksum=own.checksum, data=data)
+    digest = xxh3_128(repr(whole.content).encode())
+    for places in (places for block in whole.blocks for places in block.positions):
+        digest.update(repr(places).encode() if isinstance(places, range) else places.tobytes())
+    checksum, data = digest.hexdigest(), Joined(whole)
+    return replace(entry, dtype=own.dtype, shape=whole.shape, checksum=checksum, data=data)
+
+
+def whole_of(entry: Entry) -> Whole | None:
+    """None for a tensor of one rank, or whose replicas are all the same."""
+    return entry.data.whole if isinstance(entry.data, Joined) else None
+
+
+def values_at(whole: Whole, flat: Array, read: Callable[[Entry], Array]) -> Array:
+    """Some elements, by their places in C order, as finite floats."""
+    if whole.is_plain:
+        return as_plain_floats(read(whole.entry).flat[flat])
+    wanted = np.unravel_index(flat, whole.shape) if whole.shape else ()
+    total = np.zeros(len(flat))
+    for block in (block for block in whole.blocks if block.entry.size):
+        inside, own = np.ones(len(flat), bool), []
+        for places, index in zip(block.positions, wanted, strict=True):
+            own.append(_count_before(places, index))
+            inside &= _count_before(places, index + 1) > own[-1]
+        picked = read(block.entry)[tuple(index[inside] for index in own)]
+        total[inside] += as_plain_floats(np.asarray(picked))
+    return total / whole.divisor
+
+
+def region_of(whole: Whole, block: Block) -> Array:
+    """True where the block lies."""
+    region = _room(whole.shape, np.dtype(bool))
+    for window in _windows(whole.shape):
+        region[_slices(window)][_overlap(block, window)[1]] = True
+        release_pages(region)
+    return region
+
+
+@lru_cache(maxsize=16)
+def _bits(whole: Whole) -> Array:
+    assert whole.entry.data is not None
+    if whole.is_plain:
+        return whole.entry.data.bits()
+    dtype = View(whole.entry).elements().dtype
+    is_copied = not whole.is_sum and whole.divisor == 1
+    result = _room(whole.shape, dtype)
+    for window in _windows(whole.shape):
+        wide = np.result_type(np.complex128 if dtype.kind == "c" else np.float64)
+        values = np.zeros(tuple(map(len, window)), dtype if is_copied else wide)
+        with np.errstate(all="ignore"):
+            for block in whole.blocks:
+                _put(block, window, values, add=not is_copied)
+            result[_slices(window)] = values if is_copied else values / whole.divisor
+        release_pages(result)
+    result.flags.writeable = False
+    return HostTensor.of(result).bits
+
+
+def _put(block: Block, window: Window, values: Array, *, add: bool) -> None:
+    own, there = _overlap(block, window)
+    if all(part.stop > part.start for part in own):
+        assert block.entry.data is not None
+        source = as_values(block.entry.data.bits(), block.entry.dtype)
+        values[there] = values[there] + source[own].astype(values.dtype) if add else source[own]
+        release_pages(source)
+
+
+def _overlap(block: Block, window: Window) -> tuple[tuple[slice, ...], tuple[Any, ...]]:
+    """The index of what the two have in common, in the block and in the window."""
+    own = tuple(
+        slice(*map(int, _count_before(places, np.array([span.start, span.stop]))))
+        for places, span in zip(block.positions, window, strict=True)
+    )
+    common = [places[part] for places, part in zip(block.positions, own, strict=True)]
+    starts = [span.start for span in window]
+    if all(isinstance(places, range) for places in common):
+        firsts = (p[0] - start if len(p) else 0 for p, start in zip(common, starts, strict=True))
+        return own, tuple(slice(n, n + len(p)) for n, p in zip(firsts, common, strict=True))
+    return own, np.ix_(*(np.asarray(p, np.int64) - n for p, n in zip(common, starts, strict=True)))
+
+
+def _count_before(places: Positions, index: Array) -> Array:
+    if isinstance(places, range):
+        count: Array = np.minimum(np.maximum(index - places.start, 0), len(places))
+        return count
+    return np.searchsorted(places, index)
+
+
+def _windows(shape: Shape) -> Iterator[Window]:
+    """Boxes of bounded size that cover a tensor, in C order."""
+    if math.prod(shape) <= _AT_ONCE:
+        yield tuple(map(range, shape))
+        return
+    step = max(_AT_ONCE // math.prod(shape[1:]), 1)
+    for first in range(0, shape[0], step):
+        rows = range(first, min(first + step, shape[0]))
+        yield from ((rows, *rest) for rest in _windows(shape[1:]))
+
+
+def _slices(window: Sequence[range]) -> tuple[Any, ...]:
+    return (*(slice(span.start, span.stop) for span in window), ...)
+
+
+def _room(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Zeros. Many of them lie in a temporary file."""
+    size = math.prod(shape) * dtype.itemsize
+    if math.prod(shape) <= _LARGEST_IN_MEMORY:
+        return np.zeros(shape, dtype)
+    try:
+        with TemporaryFile() as file:
+            # Really written: a full disk would otherwise kill the process at some later store.
+            for start in range(0, size, _AT_ONCE):
+                file.write(bytes(min(_AT_ONCE, size - start)))
+            file.flush()
+            return np.asarray(np.memmap(file, np.uint8, "r+")).view(dtype).reshape(shape)
+    except OSError as error:
+        raise TracediffError(
+            f"cannot join the shards of a tensor of {size:,} bytes in a temporary file: "
+            f"{error.strerror}. Set TMPDIR to a folder with room for it."
+        ) from None

@@ -1,0 +1,70 @@
+"""The ways in which the ranks' tensors make one, and the config's rules that choose a way."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from tracediff.config import tables
+from tracediff.errors import TracediffError
+from tracediff.text import dotted
+
+_SIDES = ("reference", "candidate")
+_SPLIT = re.compile(r"split (-?\d{1,2})(?: in ([1-9]\d{0,8}))?")
+
+
+@dataclass(frozen=True)
+class Way:
+    kind: Literal["replicated", "split", "sum", "mean"]
+    axis: int = 0
+    sections: int = 1
+    """The axis is this many equal sections, and each is split on its own, as a fused weight's."""
+
+    @classmethod
+    def parse(cls, text: Any, what: str) -> "Way":
+        words = " ".join(str(text).lower().split())
+        if split := _SPLIT.fullmatch(words):
+            return cls("split", int(split[1]), int(split[2] or 1))
+        for way in (REPLICATED, SUM, MEAN):
+            if words == way.kind:
+                return way
+        raise TracediffError(
+            f'{what} must be "replicated", "sum", "mean", "split AXIS" or '
+            f'"split AXIS in SECTIONS", not {text!r}.'
+        )
+
+    @property
+    def is_split(self) -> bool:
+        return self.kind == "split"
+
+    @property
+    def is_partial(self) -> bool:
+        return self.kind in ("sum", "mean")
+
+    def __str__(self) -> str:
+        sections = f" in {self.sections}" if self.sections > 1 else ""
+        return f"split {self.axis}{sections}" if self.is_split else self.kind
+
+
+REPLICATED, SUM, MEAN = Way("replicated"), Way("sum"), Way("mean")
+
+
+@dataclass(frozen=True)
+class PlacementRule:
+    pattern: str
+    way: Way
+    side: str = ""
+    """The only side that it is for, if any."""
+
+    def covers(self, name: str) -> bool:
+        return name == self.pattern or fnmatchcase(name, self.pattern)
+
+
+def placement_rules(section: Any) -> Iterator[PlacementRule]:
+    for prefix, values in tables.nested(tables.table(section, "[placement]")):
+        first, _, rest = prefix.partition(".")
+        side, prefix = (first, rest) if first in _SIDES else ("", prefix)
+        for key, text in values.items():
+            pattern = dotted(prefix, key)
+            yield PlacementRule(pattern, Way.parse(text, f"{pattern!r} in [placement]"), side)

@@ -1,0 +1,155 @@
+"""Which ranks a fault lies on, and the causes that only a sharded run can have."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tracediff.align.model import Pair
+from tracediff.align.ranks.values import holding, region_of, whole_of
+from tracediff.align.ranks.whole import Block, Whole
+from tracediff.explain.arithmetic import figure, fitted_factor
+from tracediff.explain.case import Case, Cause, relative_error, values_of
+from tracediff.judge.replicas import REPLICAS
+from tracediff.measure.engine import measure
+from tracediff.measure.view import View, arrange
+from tracediff.trace.dtypes import Array
+from tracediff.trace.stages import Stage
+
+_CLEARLY_WORSE = 4
+_ROUNDING = "what remains is rounding"
+
+
+def ranks_at_fault(case: Case) -> tuple[int, ...]:
+    """Empty unless other ranks are in the clear. The candidate's, if its tensor has ranks."""
+    pair = case.ruling.pair
+    is_reference = whole_of(pair.candidate.entry) is None or _blames_reference(case)
+    pair = Pair(pair.candidate, pair.reference, "", pair.keep) if is_reference else pair
+    if (whole := whole_of(pair.candidate.entry)) is None or not pair.is_measurable:
+        return ()
+    errors = dict(_errors_by_rank(pair, whole))
+    least = min(errors.values(), default=0.0)
+    worse = [rank for rank, error in errors.items() if error > _CLEARLY_WORSE * least]
+    return tuple(sorted(worse or _minority(whole) or _scaled_term(case, pair, whole)))
+
+
+def missing_reduction(case: Case) -> Cause | None:
+    pair = case.ruling.pair
+    for side, view in (("candidate", pair.candidate), ("reference", pair.reference)):
+        if (whole := whole_of(view.entry)) is None or not whole.is_disputed:
+            continue
+        terms = tuple(Block(b.positions, tuple(v)) for b in whole.blocks for v in b.versions)
+        summed = _as_whole(view, replace(whole, blocks=terms))
+        values = values_of(replace(pair, **{side: summed}))  # type: ignore[arg-type]
+        right, total = values if side == "candidate" else values[::-1]
+        count = len(terms) // len(whole.blocks)
+        for word, divisor in (("sum", 1), ("mean", count)):
+            if relative_error(right, total / divisor) <= min(case.allowed, 0.3 * case.error):
+                evidence = (
+                    f"the {word} of the {side}'s {count} replicas is right, and none alone is"
+                )
+                return Cause("all-reduce", "a missing all-reduce", evidence)
+    return None
+
+
+def summed_for_averaged(case: Case) -> Cause | None:
+    ours, theirs = case.values
+    if case.entry.stage is not Stage.GRADIENTS or not (ours.any() and theirs.any()):
+        return None
+    factor = float(fitted_factor(ours, theirs))
+    for count in _group_sizes(case):
+        for exact, text in (
+            (count, f"gradients are summed over {count} ranks, where they should be averaged"),
+            (1 / count, f"gradients are divided by the {count} ranks once too often"),
+        ):
+            if _is_on_all_ranks(case) and case.is_explained_by(exact * ours):
+                evidence = f"candidate = {figure(factor)} x reference; {_ROUNDING}"
+                return Cause("reduction", text, evidence)
+    return None
+
+
+def bias_on_every_rank(case: Case) -> Cause | None:
+    ours = case.values[0]
+    for name, bias in _biases(case) if ours.ndim else ():
+        for count in _group_sizes(case) if bias.shape == ours.shape[-1:] else ():
+            if case.is_explained_by(ours + (count - 1) * bias * (ours != 0)):
+                text = f"a bias is added on each of {count} ranks, before their results are summed"
+                evidence = f"candidate = reference + {count - 1} x {name}; {_ROUNDING}"
+                return Cause("offset", text, evidence)
+    return None
+
+
+def disagreeing_replicas(case: Case) -> Cause | None:
+    for check in (check for check in case.ruling.checks if check.quantity == REPLICAS):
+        text = "ranks that should hold the same values do not"
+        if case.entry.stage is Stage.PARAMETERS:
+            text += " (another seed, or no broadcast)"
+        return Cause(REPLICAS, text, str(check))
+    return None
+
+
+def _blames_reference(case: Case) -> bool:
+    ours, theirs = (whole_of(entry) for entry in case.ruling.pair.entries)
+    return bool(ours and ours.is_disputed and not (theirs and theirs.is_disputed))
+
+
+def _errors_by_rank(pair: Pair, whole: Whole) -> Iterator[tuple[int, float]]:
+    for version in whole.versions():
+        view = _as_whole(pair.candidate, version)
+        for block in version.blocks:
+            keep = pair.keep
+            if block.entry.shape != whole.shape:
+                region = arrange(region_of(whole, block), view.layout).reshape(view.shape)
+                keep = region if keep is None else region & keep
+            measured = measure(pair.reference, view, keep)
+            error = np.inf if measured.unequal_non_finite else measured.relative_error
+            if measured.size or error:
+                yield from ((entry.rank, error) for entry in block.versions[0])
+
+
+def _minority(whole: Whole) -> list[int]:
+    """For replicas that are nearer to each other than any is to the other side."""
+    odd = []
+    for block in whole.blocks:
+        usual = max(block.versions, key=len)
+        if 2 * len(usual) > len(block.replicas):
+            odd += [entry.rank for entry in block.replicas if entry not in usual]
+    return odd
+
+
+def _scaled_term(case: Case, pair: Pair, whole: Whole) -> list[int]:
+    """A sum hides whose error it has, unless the error is a multiple of one rank's term."""
+    if not whole.is_sum or whole.size < len(whole.blocks) * 4:
+        return []
+    ours, theirs = values_of(pair)
+    for block in whole.blocks:
+        alone = _as_whole(pair.candidate, replace(whole, blocks=(block, block)))
+        term = values_of(replace(pair, candidate=alone))[1]
+        rest = theirs - fitted_factor(term, theirs - ours) * term
+        if relative_error(ours, rest) <= min(case.allowed, 0.1 * case.error):
+            return [entry.rank for entry in block.replicas]
+    return []
+
+
+def _as_whole(view: View, whole: Whole) -> View:
+    return View(holding(view.entry, whole), view.layout)
+
+
+def _is_on_all_ranks(case: Case) -> bool:
+    return all(check.quantity != REPLICAS for check in case.ruling.checks)
+
+
+def _group_sizes(case: Case) -> list[int]:
+    ranks = case.judgement.alignment.candidate.ranks
+    return [count for count in range(2, min(ranks, 1 << 16) + 1) if not ranks % count]
+
+
+def _biases(case: Case) -> Iterator[tuple[str, Array]]:
+    """Those inside the blamed module."""
+    module = case.fault.calls[0].path if case.fault.calls else None
+    for ruling in case.judgement.rulings if module is not None and _group_sizes(case) else ():
+        entry = ruling.entry
+        is_bias = entry.stage is Stage.PARAMETERS and entry.name.endswith("bias")
+        is_inside = not module or entry.name.startswith(f"{module}.")
+        if is_bias and is_inside and entry.step == case.entry.step and ruling.pair.is_measurable:
+            yield entry.name, values_of(ruling.pair)[0]
