@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 INSTALLED := .venv/.installed
+WITH_TOOLS := .venv/.with-tools
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -14,16 +16,17 @@ demo: $(INSTALLED)
 	$(BIN)/tracediff record --force -o traces/mlx-bug examples/wrong_rope_base.py
 	$(BIN)/tracediff compare traces/torch traces/mlx-bug; test $$? -eq 1
 
-test: $(INSTALLED) chromium
+test: $(WITH_TOOLS) chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-lint: $(INSTALLED)
+lint: $(WITH_TOOLS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(INSTALLED) chromium
+benchmarks: $(WITH_TOOLS) chromium
+	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks.alignment
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.replay
@@ -31,7 +34,7 @@ benchmarks: $(INSTALLED) chromium
 	$(BIN)/python -m benchmarks.page
 
 # For the tests of the HTML report. Without one on the PATH: Debian's package, or else Playwright's.
-chromium: $(INSTALLED)
+chromium: $(WITH_TOOLS)
 	@command -v chromium || command -v chromium-browser || command -v google-chrome || \
 	if command -v apt-get; then \
 		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium; \
@@ -39,5 +42,9 @@ chromium: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard tracediff/measure/csrc/*)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,mlx,jax,hf,remote,dask,dev]'
+	$(INSTALL) '.[torch,mlx,hf]'
+	touch $@
+
+$(WITH_TOOLS): $(INSTALLED)
+	$(INSTALL) '.[torch,mlx,jax,hf,remote,dask,dev]'
 	touch $@

@@ -38,7 +38,7 @@ def script(tmp_path_factory):
 
 
 def start(script, output, *options, words=(), first="pass"):
-    """`first` runs in the new process. A preexec_fn would fork this one, which has JAX's threads."""
+    """`first` runs in the new process. A preexec_fn would fork this one, with its threads."""
     program = f"import resource, signal; {first}; from tracediff.cli import main; main()"
     command = [sys.executable, "-c", program, "record", "-o", output, *options, script, *words]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0)

@@ -19,9 +19,10 @@ Traits = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Case:
-    """The calls of one kernel or model that share their labels, or one call that has none."""
+    """The calls that share their labels, or one call of a kernel that has none."""
 
     root: str
+    """The first kernel or model that differs, or else the first."""
     name: str
     labels: Traits
     traits: Traits
@@ -38,11 +39,8 @@ def cases_of(judgement: Judgement) -> list[Case]:
         (ruling for ruling in judgement.rulings if ruling.entry.call is not None),
         lambda ruling: [*trace.lineage(ruling.entry.call)][-1],
     )
-    roots = grouped(filter(_is_case, by_root), lambda root: (root.path, case_text(root) or root.id))
-    cases = [
-        _case(trace, calls[0], [ruling for call in calls for ruling in by_root[call]])
-        for calls in roots.values()
-    ]
+    roots = grouped(filter(_is_case, by_root), lambda root: case_text(root) or root.id)
+    cases = [_case(trace, {call: by_root[call] for call in calls}) for calls in roots.values()]
     return cases if len(cases) > 1 else []
 
 
@@ -50,7 +48,9 @@ def in_common(cases: Sequence[Case]) -> str | None:
     """What is true of every case that fails, and of no other."""
     failing = [case for case in cases if case.verdict is Verdict.FAIL]
     roots = {case.root for case in failing}
-    passing = [case for case in cases if case.verdict is Verdict.PASS and case.root in roots]
+    # Unlabelled calls of another kernel say nothing about this one.
+    alike = (case for case in cases if case.labels or case.root in roots)
+    passing = [case for case in alike if case.verdict is Verdict.PASS]
     if not (failing and passing):
         return None
     labels = [case.labels for case in failing], [case.labels for case in passing]
@@ -65,7 +65,11 @@ def _is_case(call: Call) -> bool:
     return call.parent is None and (call.is_kernel or bool(call.case))
 
 
-def _case(trace: Trace, root: Call, rulings: Sequence[Ruling]) -> Case:
+def _case(trace: Trace, calls: Mapping[Call, Sequence[Ruling]]) -> Case:
+    differing = (
+        (call, r) for call, rulings in calls.items() for r in rulings if not r.status.agrees
+    )
+    root, culprit = next(differing, (next(iter(calls)), None))
     traits = {key: value for key, value in root.settings.items() if not key.startswith(CASE)}
     for entry in trace.tensors_of(root, Role.INPUT):
         argument = entry.slot or "input"
@@ -76,8 +80,8 @@ def _case(trace: Trace, root: Call, rulings: Sequence[Ruling]) -> Case:
         name=case_text(root) or f"call {root.occurrence + 1}",
         labels=root.case,
         traits=traits,
-        verdict=verdict_on(rulings),
-        culprit=next((ruling for ruling in rulings if not ruling.status.agrees), None),
+        verdict=verdict_on([ruling for rulings in calls.values() for ruling in rulings]),
+        culprit=culprit,
     )
 
 

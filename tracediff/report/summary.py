@@ -19,7 +19,7 @@ def summary_of(findings: Findings) -> Summary:
         tables.block(findings),
         tables.failing_cases(findings),
         Lines("Other faults", list(_other_faults(findings))),
-        Plot("Error by depth", list(_plot(findings))),
+        Plot("Error by depth", [] if findings.cases else list(_plot(findings))),
         tables.stages(findings),
         tables.drift(findings),
         Lines("Notes", [Line("note", note) for note in findings.notes]),
@@ -50,7 +50,9 @@ def fault_lines(fault: Fault, divergence: Divergence, alignment: Alignment) -> I
     if agreeing := [r for r in fault.agreeing if r.entry.role is not Role.INPUT] or fault.agreeing:
         names = listed(dict.fromkeys(_short(r, fault, alignment) for r in agreeing[-4:]))
         error = max(ruling.measurement.typical_row for ruling in agreeing[-4:])
-        yield Line("agree", f"{names}: error {error:.1e}", Verdict.PASS)
+        yield Line(
+            "agree", f"{names}: {f'error {error:.1e}' if error else 'identical'}", Verdict.PASS
+        )
     differs = f"{_short(fault.ruling, fault, alignment)}: {fault.ruling.check}"
     yield Line("differs", differs, Verdict.FAIL)
     for label, text in (

@@ -5,6 +5,7 @@ from typing import Any
 
 from tracediff.align.model import Unpaired
 from tracediff.align.side import grouped
+from tracediff.explain.quantized_case import Block
 from tracediff.judge.model import Ruling, Status, Verdict
 from tracediff.report.findings import Findings
 from tracediff.report.pieces import Cell, Rank, Table
@@ -23,6 +24,7 @@ _TONES = {
 }
 # These always differ or say nothing about the numbers, and reports get pasted in public.
 _UNSHOWN_FACTS = ("recorded", "command", "host")
+_BLOCK_COLUMNS = 8
 
 
 def stages(findings: Findings) -> Table:
@@ -69,20 +71,20 @@ def block(findings: Findings) -> Table:
     title, first = "The first block that differs", findings.first_divergence
     if first is None or (shown := first.block) is None:
         return Table(title, [], header=[])
+    (ours, theirs), given = shown.codes, shown.input
+    places = _telling_places(shown)
+    tones = [Verdict.FAIL if ours[n] != theirs[n] else None for n in places]
     rows: list[list[Cell | str]] = []
-    if shown.input:
-        rows.append(["input", "", *(f"{value:.4g}" for value in shown.input)])
-    ours, theirs = shown.codes
-    tones = [Verdict.FAIL if a != b else None for a, b in zip(ours, theirs, strict=True)]
+    if given:
+        rows.append(["input", "", *(f"{given[n]:.4g}" for n in places)])
     for side, scale, codes in zip(
         ("reference", "candidate"), shown.scales, shown.codes, strict=True
     ):
-        cells = (Cell(f"{code:g}", tone) for code, tone in zip(codes, tones, strict=True))
+        cells = (Cell(f"{codes[n]:g}", tone) for n, tone in zip(places, tones, strict=True))
         rows.append([side, f"{scale:.6g}", *cells])
     rows.append(["differs", _mark(shown.scales[0] != shown.scales[1]), *map(_mark, tones)])
-    start = shown.start[shown.axis]
     index = ", ".join(":" if axis == shown.axis else str(i) for axis, i in enumerate(shown.start))
-    header = [f"block [{index}]", "scale", *map(str, range(start, start + len(ours)))]
+    header = [f"block [{index}]", "scale", *(str(shown.start[shown.axis] + n) for n in places)]
     return Table(title, rows, Rank.LEAD, header=header)
 
 
@@ -137,6 +139,16 @@ def _facts(environment: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
         elif value is not None:
             text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
             yield f"{prefix}{name}", text
+
+
+def _telling_places(block: Block) -> list[int]:
+    """The largest element, which sets the scale; then those that differ; then their neighbours."""
+    ours, theirs = block.codes
+    places = range(len(ours))
+    largest = max(places, key=lambda n: abs((block.input or ours)[n]))
+    differing = [n for n in places if ours[n] != theirs[n]] or [largest]
+    nearest = sorted(places, key=lambda n: (n != largest, min(abs(n - m) for m in differing)))
+    return sorted(nearest[:_BLOCK_COLUMNS])
 
 
 def _mark(differs: object) -> str:
