@@ -68,7 +68,9 @@ def result_of(
     settings = load_config(None if config is None else Path(config), _several(tol), strict)
     selected = {Stage.parse(stage) for stage in _several(stages)}
     ours, *theirs = _opened([reference, *candidates, *([] if baseline is None else [baseline])])
-    noise = Baseline() if baseline is None else _calibrated(ours, theirs.pop(), settings, selected)
+    noise = Baseline.stored_in(ours)
+    if baseline is not None:
+        noise = calibrated(ours, theirs.pop(), settings, selected)
     alignments = [align(ours, candidate, settings) for candidate in theirs]
     return Result(
         [Findings(judge(alignment, settings, selected, noise)) for alignment in alignments],
@@ -97,7 +99,7 @@ def aligned(reference: Source, candidate: Source, config: Config) -> Alignment:
     return align(ours, theirs, config)
 
 
-def _calibrated(
+def calibrated(
     reference: Trace, baseline: Trace, config: Config, stages: Collection[Stage]
 ) -> Baseline:
     # It is the reference's own code, so the rules for the candidate's names do not apply.

@@ -11,7 +11,7 @@ import click
 import transformers
 
 from benchmarks.faults.running import all_cases, run
-from benchmarks.faults.tables import line, tables
+from benchmarks.faults.tables import lines, tables
 
 
 @click.command()
@@ -32,10 +32,9 @@ def main(globs: tuple[str, ...], tuning: bool, keep: Path | None) -> None:
     with TemporaryDirectory() as scratch:
         for subject, group in groupby(cases, key=lambda case: case.subject.name):
             for case in group:
-                outcomes.append(
-                    run(case, keep or Path(scratch), keep=bool(keep), rivals=not tuning)
-                )
-                print(line(outcomes[-1]), file=sys.stderr, flush=True)
+                folder = keep or Path(scratch)
+                outcomes.append(run(case, folder, keep=bool(keep), rivals=not tuning, sketch=True))
+                print(*lines(outcomes[-1]), sep="\n", file=sys.stderr, flush=True)
             shutil.rmtree(Path(scratch, subject), ignore_errors=True)
     print(*tables(outcomes), sep="\n")
 

@@ -2,8 +2,9 @@
 
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 from benchmarks.faults import (
@@ -20,6 +21,7 @@ from benchmarks.faults import (
 from benchmarks.faults.model import Case
 from benchmarks.faults.rivals import RIVALS, final_error
 from benchmarks.ports.port import Port
+from tracediff.golden.archive import write_archive
 from tracediff.pipeline import judged
 from tracediff.report.findings import Divergence, Findings
 
@@ -33,6 +35,9 @@ class Outcome:
     """The most of its allowance that a passing tensor used."""
     final_error: float
     rivals_passed: Mapping[str, bool]
+    is_inconclusive: bool = False
+    sketched: "Outcome | None" = None
+    """The outcome with only a sketch of the reference."""
 
     @property
     def is_located(self) -> bool:
@@ -68,21 +73,40 @@ def all_cases() -> list[Case]:
     return sorted((c for source in sources for c in source.cases()), key=lambda c: c.subject.name)
 
 
-def run(case: Case, folder: Path, *, keep: bool = False, rivals: bool = False) -> Outcome:
+def run(
+    case: Case, folder: Path, *, keep: bool = False, rivals: bool = False, sketch: bool = False
+) -> Outcome:
     """Traces that are already in `folder` are used again."""
-    findings = Findings(judged(*traces_of(case, folder)))
+    reference, candidate = traces_of(case, folder)
+    outcome = _outcome(case, reference, candidate, rivals=rivals)
+    if sketch:
+        sketched = _outcome(case, _sketch_of(reference), candidate, rivals=False)
+        outcome = replace(outcome, sketched=sketched)
+    if not keep:
+        shutil.rmtree(folder / case.name)
+    return outcome
+
+
+def _outcome(case: Case, reference: Path, candidate: Path, *, rivals: bool) -> Outcome:
+    findings = Findings(judged(reference, candidate))
     judgement, closest = findings.judgement, findings.closest_call
-    outcome = Outcome(
+    return Outcome(
         case,
         judgement.verdict == "pass",
         findings.first_divergence,
         closest.check.strain if closest else 0.0,
         final_error(judgement),
         {name: passes(judgement) for name, passes in RIVALS.items() if rivals},
+        is_inconclusive=judgement.verdict == "inconclusive",
     )
-    if not keep:
-        shutil.rmtree(folder / case.name)
-    return outcome
+
+
+@cache
+def _sketch_of(reference: Path) -> Path:
+    """Made afresh in each run, since a kept one may be from other code."""
+    path = reference.with_suffix(".zip")
+    write_archive(str(reference), str(path), sketch=True, force=True)
+    return path
 
 
 def traces_of(case: Case, folder: Path) -> tuple[Path, Path]:

@@ -8,9 +8,13 @@ import numpy as np
 
 from tracediff.align.layouts import divisors
 from tracediff.align.sampling import SAME_WEIGHT, Sampler, as_plain_floats
+from tracediff.measure.sketches.samples import is_sketched
 from tracediff.measure.view import Layout, Reshape, Shape, Slice, View
 
 _MOST_LAYERS = 512
+_MOST_UNITS = 18
+"""As in 16 query heads for each key head and value head."""
+_NARROWEST_HEAD = 4
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,9 @@ def cut_like(view: View, cuts: Sequence[Cut]) -> Iterator[View]:
 
 def places_of(sampler: Sampler, part: View, whole: View) -> Iterator[View]:
     """The pieces of `whole` that begin and end with the same elements as `part`."""
+    if is_sketched(whole):
+        yield from _usual_places(part, whole)
+        return
     array = sampler.array(whole.entry)
     yield from _places_along_axes(sampler, part, whole, array)
     could_be_stack = array.ndim > 1 and len(array) <= _MOST_LAYERS
@@ -73,6 +80,22 @@ def places_of(sampler: Sampler, part: View, whole: View) -> Iterator[View]:
         for index in range(len(array)):
             layer = whole.then(Slice(0, index, index + 1))
             yield from _places_along_axes(sampler, part, layer, array[index : index + 1])
+
+
+def _usual_places(part: View, whole: View) -> Iterator[View]:
+    """A sketch cannot be searched, so these are the places where parts are commonly put."""
+    for axis, length in enumerate(whole.shape):
+        width, remainder = divmod(part.size * length, whole.size)
+        unit = math.gcd(width, length)
+        if remainder or length // unit > (_MOST_LAYERS if width == 1 else _MOST_UNITS):
+            continue
+        for groups in divisors(unit):
+            span, period = width // groups, length // groups
+            if groups == 1 or span >= _NARROWEST_HEAD:
+                cuts = (Cut(length, n, n + span, groups) for n in range(0, period, unit // groups))
+                yield from (
+                    whole.then(*c.layout(whole.shape, axis)) for c in cuts if c.stop <= period
+                )
 
 
 def _places_along_axes(

@@ -14,6 +14,7 @@ from tracediff.measure.view import View
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Role
+from tracediff.trace.sketch import sketch_of
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class TokenStream:
             entry = side.main_tensor(call, Role.INPUT)
             if not entry or len(entry.shape) != 2 or dtype_named(entry.dtype).kind != "integer":
                 return None
+            if sketch_of(entry):
+                return None
             given, known = entry.read().astype(np.int64), tokens.shape[1]
             if not chunks or (given.shape[1] > known and np.array_equal(given[:, :known], tokens)):
                 first, tokens = 0, given
@@ -62,6 +65,7 @@ class TokenStream:
         entry = self.side.main_tensor(chunk.call, Role.OUTPUT)
         if (
             entry is None
+            or sketch_of(entry)
             or entry.shape[:1] != (len(self.tokens),)
             or len(entry.shape) not in (2, 3)
         ):

@@ -10,6 +10,7 @@ from tracediff.config.tolerances import name_matches
 from tracediff.measure.view import Shape
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
+from tracediff.trace.sketch import sketch_of
 
 _MASK = re.compile(r"mask", re.IGNORECASE)
 _OTHER_MASK = re.compile(r"loss|label|head|masked|decoder|causal|special", re.IGNORECASE)
@@ -66,6 +67,7 @@ def _as_matrix(entry: Entry) -> Array | None:
     shape = entry.shape
     if (
         entry.absent
+        or sketch_of(entry)
         or not entry.size
         or not shape
         or entry.size not in (shape[0] * shape[-1], shape[-1])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tracediff.measure.sketches.samples import is_sketched
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Entry, Trace
@@ -31,6 +32,10 @@ class Pair:
     def is_measurable(self) -> bool:
         present = not (self.reference.entry.absent or self.candidate.entry.absent)
         return present and self.reference.shape == self.candidate.shape
+
+    @property
+    def is_sketched(self) -> bool:
+        return is_sketched(self.reference, self.candidate)
 
 
 @dataclass(frozen=True, eq=False)

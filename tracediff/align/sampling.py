@@ -11,12 +11,16 @@ import numpy as np
 
 from tracediff.align.layouts import arrangements
 from tracediff.align.masks import spread_mask
+from tracediff.measure.sketches.samples import common_sample, is_sketched, known_values
 from tracediff.measure.view import View, arrange
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
 from tracediff.trace.quantized.formats import FORMATS
 
 _SAMPLE_SIZE = 192
+_FEWEST_TELLING = 2
+_UNKNOWN = 1.0
+"""The distance where a sketch holds too few of a part's elements."""
 _OPEN_FILES = 48
 _KEPT_SAMPLES = 1 << 14
 
@@ -48,9 +52,16 @@ class Sampler:
         is_rearranged = reference.layout or candidate.layout
         if len(checksums) == 1 and None not in checksums and not is_rearranged:
             return 0.0
-        a, b = self.sample(reference), self.sample(candidate)
+        if is_sketched(reference, candidate):
+            positions, values = common_sample([reference, candidate])
+            a, b = map(as_plain_floats, values)
+            if a.size < _FEWEST_TELLING:
+                return _UNKNOWN
+        else:
+            positions = sample_positions(reference.size)
+            a, b = self.sample(reference), self.sample(candidate)
         if (keep := spread_mask(padding, reference.shape)) is not None:
-            kept = np.broadcast_to(keep, reference.shape).flat[sample_positions(reference.size)]
+            kept = np.broadcast_to(keep, reference.shape).flat[positions]
             a, b = a[kept], b[kept]
         gap = np.abs(a - b).sum()
         distance = float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0
@@ -75,6 +86,8 @@ class Sampler:
         return view.entry.absent or bool(np.all(self.sample(view) == self.sample(view)[:1]))
 
     def _sample(self, view: View) -> Array:
+        if is_sketched(view):
+            return as_plain_floats(*known_values(view))
         values = arrange(self.array(view.entry), view.layout).flat[sample_positions(view.size)]
         return as_plain_floats(values)
 

@@ -18,6 +18,7 @@ from tracediff.config.settings import MaskRule
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.sketch import sketch_of
 
 _PADDING = re.compile("attention_mask|pad", re.IGNORECASE)
 
@@ -163,7 +164,7 @@ def _bucket_crop(long: Entry, short: Entry, real: Array | None) -> Crop | None:
             is_padding = not real[:, outside].any()
         elif real is None and not start and dtype_named(long.dtype).is_exact and outside.size > 1:
             # A causal model needs no mask for padding on the right.
-            is_padding = np.unique(long.read()[:, outside]).size == 1
+            is_padding = not sketch_of(long) and np.unique(long.read()[:, outside]).size == 1
         else:
             is_padding = False
         if is_padding:

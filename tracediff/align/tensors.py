@@ -12,6 +12,7 @@ from tracediff.align.sampling import UNRELATED, Fit, Sampler
 from tracediff.align.side import Side
 from tracediff.align.windows import Window
 from tracediff.measure.engine import measure
+from tracediff.measure.sketches.frames import obstacle
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role
@@ -138,6 +139,8 @@ class TensorPairer:
         if not self._is_overwritten(*entries) or all(e.origin is not None for e in entries):
             return False
         view = min(draft.fits, key=lambda fit: fit.distance).candidate
+        if obstacle(draft.reference, view):
+            return True
         measured = measure(draft.reference, view)
         rounding = max(draft.reference.dtype.eps, view.dtype.eps, _LEAST_ROUNDING)
         is_finite = not (measured.unequal_non_finite or measured.shared_nans)

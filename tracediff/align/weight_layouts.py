@@ -10,6 +10,7 @@ from tracediff.align.links import Link, Links
 from tracediff.align.model import Pair, WeightKey, weight_key
 from tracediff.align.sampling import SAME_WEIGHT, Fit, Sampler
 from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.measure.sketches.frames import Obstacle, obstacle
 from tracediff.measure.view import Flip, View
 from tracediff.trace.model import Entry, Role
 
@@ -94,6 +95,8 @@ class WeightLayouts:
 
     def _shuffled(self, link: Link, fits: Sequence[Fit]) -> tuple[View, Shuffle] | None:
         sampler, reference = self._sampler, link.reference
+        if obstacle(reference, fits[0].candidate) is Obstacle.PART:
+            return None
         ends = [sampler.sample(view)[[0, -1]] for view in (reference, link.candidate)]
         if (abs(ends[0] - ends[1]) > SAME_WEIGHT * abs(ends[0])).any():
             return None  # No shuffle moves the first or the last element.

@@ -1,5 +1,7 @@
 """`tracediff archive`."""
 
+from typing import Any
+
 import click
 
 from tracediff.text import byte_size, counted, printable
@@ -10,6 +12,8 @@ from tracediff.text import byte_size, counted, printable
 @click.argument("destination")
 @click.option("--stage", "stages", multiple=True, metavar="STAGE", help="Keep only these stages.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Keep only these modules.")
+@click.option("--sketch", is_flag=True, help="Keep only a small sketch of each large tensor.")
+@click.option("--baseline", metavar="TRACE", help="Store the noise that this baseline shows.")
 @click.option("--anonymous", is_flag=True, help="Drop the host, paths, command line and time.")
 @click.option("--force", is_flag=True, help="Replace the archive that is already there.")
 def archive(
@@ -17,8 +21,7 @@ def archive(
     destination: str,
     stages: tuple[str, ...],
     include: tuple[str, ...],
-    anonymous: bool,
-    force: bool,
+    **options: Any,
 ) -> None:
     """Write TRACE as one compressed zip, at a path or a URL. Every command reads it in place."""
     from tracediff.golden.archive import write_archive
@@ -26,9 +29,11 @@ def archive(
     from tracediff.trace.stores.urls import shown
 
     selection = Selection.parse(stages, include)
-    made = write_archive(trace, destination, selection, anonymous=anonymous, force=force)
+    made = write_archive(trace, destination, selection, **options)
     size = f"{counted(made.tensors, 'tensor')} ({byte_size(made.byte_count)})"
     lines = [f"archived {size} in {shown(destination)}"]
+    if made.sketched:
+        lines.append(f"{made.sketched:,} of them are sketched, so their errors will be estimates")
     if not made.source.complete:
         lines.append(f"it is incomplete, so no comparison with it can pass: {made.source.ending}")
     for line in lines:

@@ -7,7 +7,7 @@ from itertools import islice, permutations
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.explain.case import Case, Cause, values_of
+from tracediff.explain.case import Case, Cause, elements_of
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
 
@@ -46,8 +46,8 @@ _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
 def variant(case: Case) -> Cause | None:
     if case.entry.stage not in (Stage.ACTIVATIONS, Stage.LOGITS) or case.entry.size < 16:
         return None
-    shape = case.values[0].shape
-    results = _sampled(case.values)
+    pair, results = case.ruling.pair, _sampled(case.values)
+    shape = pair.reference.shape if pair.is_sketched else case.values[0].shape
     options = list(_operands(case, shape))
     fits = [list(map(_best_fit, inputs, gates, results)) for inputs, gates in options]
     if fits:
@@ -71,6 +71,7 @@ def variant(case: Case) -> Cause | None:
 def _operands(case: Case, shape: tuple[int, ...]) -> Iterator[tuple[list[Array], list[Array]]]:
     """Each side's input to the activation, and what its result is then multiplied by."""
     pairs = (ruling.pair for ruling in islice(case.operands(), 2 * _NEAREST_OPERANDS))
+    pairs = (pair for pair in pairs if pair.is_sketched == case.ruling.pair.is_sketched)
     operands = [part for pair in pairs for part in _parts(pair, shape)][:_NEAREST_OPERANDS]
     for operand in operands:
         yield operand, [np.ones(1), np.ones(1)]
@@ -79,9 +80,9 @@ def _operands(case: Case, shape: tuple[int, ...]) -> Iterator[tuple[list[Array],
 
 def _parts(pair: Pair, shape: tuple[int, ...]) -> Iterator[list[Array]]:
     if pair.reference.shape == shape:
-        yield _sampled(values_of(pair))
-    elif shape and pair.reference.shape == (*shape[:-1], 2 * shape[-1]):
-        halves = (np.split(side, 2, axis=-1) for side in values_of(pair))
+        yield _sampled(elements_of(pair))
+    elif shape and not pair.is_sketched and pair.reference.shape == (*shape[:-1], 2 * shape[-1]):
+        halves = (np.split(side, 2, axis=-1) for side in elements_of(pair))
         yield from map(_sampled, zip(*halves, strict=True))
 
 

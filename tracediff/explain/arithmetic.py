@@ -3,7 +3,7 @@
 import numpy as np
 
 from tracediff.explain.axes import Axis
-from tracediff.explain.case import Case, Cause, values_of
+from tracediff.explain.case import Case, Cause, elements_of
 from tracediff.trace.dtypes import Array
 
 _ROUNDING = "what remains is rounding"
@@ -59,7 +59,8 @@ def missing_term(case: Case) -> Cause | None:
         r for r in case.operands() if r.pair.reference.shape == case.ruling.pair.reference.shape
     )
     for operand in alike if ours.size >= _FEWEST_TO_FIT else ():
-        term = values_of(operand.pair)[0]
+        if (term := elements_of(operand.pair)[0]).shape != ours.shape:
+            continue
         sign = np.sign(np.sum(term * (theirs - ours)))
         if case.is_explained_by(ours + sign * term):
             text = "a term of a sum, such as a residual connection, on one side only"

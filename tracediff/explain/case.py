@@ -13,6 +13,7 @@ from tracediff.judge.model import Fault, Judgement, Ruling
 from tracediff.judge.noise import ERROR
 from tracediff.judge.precision import FLOAT32_EPS, stored_eps
 from tracediff.measure.floats import finite_floats
+from tracediff.measure.sketches.estimates import sampled_sides
 from tracediff.measure.view import Slice
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
@@ -46,7 +47,7 @@ class Case:
     @cached_property
     def values(self) -> tuple[Array, Array]:
         """The reference and the candidate."""
-        return values_of(self.ruling.pair)
+        return elements_of(self.ruling.pair)
 
     @cached_property
     def axes(self) -> Sequence[Axis]:
@@ -72,6 +73,11 @@ class Case:
         """The tensors that the blamed code had in hand, latest first."""
         measurable = (r for r in reversed(self.fault.agreeing) if r.pair.is_measurable)
         return (ruling for ruling in measurable if not ruling.pair.reference.dtype.is_exact)
+
+
+def elements_of(pair: Pair) -> tuple[Array, Array]:
+    """For a detector that can do with a sketch's flat sample in place of the values."""
+    return sampled_sides(pair.reference, pair.candidate) if pair.is_sketched else values_of(pair)
 
 
 def values_of(pair: Pair) -> tuple[Array, Array]:

@@ -26,6 +26,7 @@ from tracediff.explain.quantized_case import Block, QuantizedCase
 from tracediff.explain.quantizers import cause_in_quantizer
 from tracediff.judge.model import Fault, Judgement, Status
 from tracediff.judge.sanity import SANITY_RULES
+from tracediff.trace.sketch import SketchedError
 
 Detector = Callable[[Case], Cause | None]
 
@@ -76,6 +77,27 @@ _FROM_VALUES: Sequence[Detector] = (
     ranks.disagreeing_replicas,
     given.unrelated_weight,
 )
+# These ask nothing about an element's place, so a sketch's sample will do.
+_FROM_A_SAMPLE: Sequence[Detector] = (
+    optimizers.lost_update,
+    optimizers.fitted_update,
+    optimizers.decay_in_state,
+    precision.rounded_values,
+    activations.variant,
+    training.accumulated_gradient,
+    arithmetic.factor_or_offset,
+    arithmetic.missing_term,
+    arithmetic.clamp,
+    given.unrelated_weight,
+)
+_FROM_SETTINGS: Sequence[Detector] = (
+    given.different_inputs,
+    optimizers.optimizer_settings,
+    optimizers.another_step,
+    given.missing_weight,
+    settings.uneven_padding,
+    settings.differing_setting,
+)
 
 
 @dataclass(frozen=True)
@@ -97,10 +119,27 @@ def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
             return Diagnosis(None, cause_in_quantizer(quantized), quantized.first_block())
     has_values = ruling.pair.is_measurable and ruling.pair.reference.size > 0
     with np.errstate(all="ignore"):
-        detectors = [*_WITHOUT_VALUES, *(_FROM_VALUES if has_values else ())]
-        cause = next(filter(None, (detect(case) for detect in detectors)), None)
+        detectors = [*_WITHOUT_VALUES, *(_from_values(case) if has_values else ())]
+        cause = next(filter(None, (_cause_by(detect, case) for detect in detectors)), None)
         if cause and cause.kind not in ("setting", "eps") and (odd := settings.odd_one_out(case)):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
         is_in_values = has_values and not (cause and cause.kind == "eps")
         where = locate(case) if is_in_values else None
         return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(case) if has_values else ())
+
+
+def _from_values(case: Case) -> Sequence[Detector]:
+    if not case.ruling.pair.is_sketched:
+        return _FROM_VALUES
+    # A sample that misses the difference would be explained by anything.
+    is_shown = case.error > case.ruling.measurement.relative_error / 4
+    usable = {*_FROM_SETTINGS, *(_FROM_A_SAMPLE if is_shown else ())}
+    return [detect for detect in _FROM_VALUES if detect in usable]
+
+
+def _cause_by(detect: Detector, case: Case) -> Cause | None:
+    """A detector that would need the whole of a sketched tensor finds nothing."""
+    try:
+        return detect(case)
+    except SketchedError:
+        return None

@@ -6,6 +6,7 @@ from tracediff.align.model import weight_key
 from tracediff.align.side import belongs_to_weight, owner_key
 from tracediff.explain import arithmetic, rearrangements
 from tracediff.explain.case import Case, Cause, relative_error
+from tracediff.measure.sketches.samples import known_values
 from tracediff.measure.view import View
 from tracediff.text import listed
 from tracediff.trace.model import Role
@@ -25,6 +26,8 @@ def wrong_shape(case: Case) -> Cause | None:
 def different_inputs(case: Case) -> Cause | None:
     if case.entry.stage is not Stage.INPUTS:
         return None
+    if case.ruling.pair.is_sketched:
+        return Cause("inputs", "the two sides were given different inputs", str(case.ruling.check))
     how = rearrangements.shifted(case) or arithmetic.factor_or_offset(case)
     unequal = f"{case.ruling.measurement.outside:,} of {case.entry.size:,} elements are unequal"
     return Cause(
@@ -74,7 +77,7 @@ def missing_weight(case: Case) -> Cause | None:
             and belongs_to_weight(item.entry)
             and owner_key(weight_key(item.entry)) in modules
             and not item.reason.startswith("tied")
-            and item.entry.read().any()
+            and known_values(View(item.entry))[0].any()
         ]
         if names:
             text = "a parameter that one side lacks, or ties to another"

@@ -6,6 +6,7 @@ import numpy as np
 
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case
+from tracediff.measure.sketches.estimates import Estimate
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import Array
 
@@ -16,6 +17,8 @@ _WIDEST_BORDER = 3
 
 def locate(case: Case) -> str | None:
     measured = case.ruling.measurement
+    if isinstance(measured, Estimate):
+        return None if measured.unequal_non_finite else _rows_that_differ(measured, case.allowed)
     if measured.unequal_non_finite:
         return f"the first NaN or infinity is at {list(measured.worst_index or ())}"
     if measured.elements < 2 or not case.error:
@@ -49,6 +52,17 @@ def border_width(case: Case) -> int | None:
         if inner.size and inner.max() <= min(case.allowed * size, errors.max() / _CONTRAST):
             return width
     return None
+
+
+def _rows_that_differ(measured: Estimate, allowed: float) -> str | None:
+    """A sketch tells only its groups of rows apart."""
+    form = measured.form
+    errors = measured.row_errors / np.maximum(measured.row_sizes, 1e-300)
+    bad = errors > min(allowed / 2, errors.max() / _CONTRAST)
+    if bad.all() or not bad.any() or np.median(errors[bad]) < _CONTRAST**2 * errors[~bad].max():
+        return None
+    starts = np.array(form.bounds) // form.shape[-1]
+    return f"only within rows {listed(_runs(bad, starts))} (of {form.rows:,})"
 
 
 def _differing(case: Case, axis: int) -> Array:
@@ -85,6 +99,7 @@ def _along_axes(case: Case) -> Iterator[str]:
             yield f"only {name} {listed(runs)} (of {bad.size:,})"
 
 
-def _runs(bad: Array) -> list[str]:
+def _runs(bad: Array, starts: Array | None = None) -> list[str]:
     edges = np.flatnonzero(np.diff(bad, prepend=False, append=False)).reshape(-1, 2)
+    edges = edges if starts is None else starts[edges]
     return [str(start) if stop == start + 1 else f"{start} to {stop - 1}" for start, stop in edges]

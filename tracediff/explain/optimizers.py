@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tracediff.explain.arithmetic import figure, fitted_factor
-from tracediff.explain.case import Case, Cause, relative_error, values_of
+from tracediff.explain.case import Case, Cause, elements_of, relative_error
 from tracediff.explain.settings import is_same_setting
 from tracediff.judge.plain import is_counter
 from tracediff.judge.precision import stored_eps
@@ -88,7 +88,7 @@ def another_step(case: Case) -> Cause | None:
     for ruling in case.judgement.rulings:
         is_now = ruling.entry.step == case.entry.step and ruling.pair.reference.size == 1
         if is_now and is_counter(ruling.pair) and not ruling.status.agrees:
-            ours, theirs = (int(count.item()) for count in values_of(ruling.pair))
+            ours, theirs = (int(count.item()) for count in elements_of(ruling.pair))
             text = "the optimizer's state is reset, or it runs another number of times"
             return Cause("optimizer", text, f"its step counter is {theirs}, not {ours}")
     return None
@@ -100,7 +100,7 @@ def decay_in_state(case: Case) -> Cause | None:
         return None
     ours, theirs = case.values
     weights = (r for r in case.operands() if r.entry.stage is Stage.PARAMETERS)
-    for weight in (values_of(ruling.pair)[0] for ruling in weights):
+    for weight in (elements_of(ruling.pair)[0] for ruling in weights):
         if weight.shape == ours.shape and weight.size > 1:
             factor = float(fitted_factor(weight, theirs - ours))
             if case.is_explained_by(ours + factor * weight):
@@ -133,7 +133,7 @@ def _moves(case: Case) -> tuple[Array, Array, Array] | None:
         return None
     for ruling in reversed(case.fault.agreeing):
         if ruling.entry.stage is Stage.PARAMETERS and ruling.pair.is_measurable:
-            before = values_of(ruling.pair)
+            before = elements_of(ruling.pair)
             if before[0].shape == case.values[0].shape:
                 return before[0], case.values[0] - before[0], case.values[1] - before[1]
     return None

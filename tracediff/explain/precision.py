@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracediff.explain.case import Case, Cause, relative_error, values_of
+from tracediff.explain.case import Case, Cause, elements_of, relative_error
 from tracediff.judge.precision import is_low, stored_eps
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
@@ -26,7 +26,7 @@ def non_finite(case: Case) -> Cause | None:
         return Cause("overflow", "overflow", f"{evidence}, and the values reach {largest:.3g}")
     if "float16" in (entry.dtype for entry in pair.entries):
         for operand in case.operands():
-            if (largest := float(np.abs(values_of(operand.pair)[0]).max())) ** 2 > _FLOAT16_MAX:
+            if (largest := float(np.abs(elements_of(operand.pair)[0]).max())) ** 2 > _FLOAT16_MAX:
                 evidence = f"{operand.entry.name} reaches {largest:.3g}, too much to square"
                 return Cause("overflow", "overflow in float16, which leads to NaN", evidence)
     return Cause("nan", "a NaN begins here", "everything that it is computed from is finite")

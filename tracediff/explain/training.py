@@ -1,7 +1,7 @@
 """Causes in the loss and the backward pass."""
 
 from tracediff.explain.arithmetic import figure
-from tracediff.explain.case import Case, Cause, values_of
+from tracediff.explain.case import Case, Cause, elements_of
 from tracediff.judge.gradients import ABSENT
 from tracediff.judge.history import weight_identity
 from tracediff.trace.stages import Stage
@@ -25,7 +25,7 @@ def accumulated_gradient(case: Case) -> Cause | None:
         and ruling.pair.is_measurable
         and ruling.pair.reference.shape == case.ruling.pair.reference.shape
     )
-    if any(case.is_explained_by(case.values[0] + values_of(pair)[1]) for pair in before):
+    if any(case.is_explained_by(case.values[0] + elements_of(pair)[1]) for pair in before):
         evidence = "candidate = reference + the gradient of the step before"
         return Cause("accumulation", "gradients are not zeroed between steps", evidence)
     return None

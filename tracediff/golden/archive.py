@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tracediff.config.settings import Config
 from tracediff.errors import TracediffError
 from tracediff.golden.anonymity import anonymous as without_identity
 from tracediff.golden.delivery import delivered
 from tracediff.golden.selection import Selection
+from tracediff.golden.sketching import is_sketchable, write_sketches
 from tracediff.golden.zip_writer import ZipWriter
 from tracediff.measure.verification import verify
+from tracediff.pipeline import calibrated
 from tracediff.progress import progress
 from tracediff.trace import opening
 from tracediff.trace.chunks import Chunk, chunk_of
@@ -20,6 +23,7 @@ from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.journal import Record
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.reader import IDS_PER_RANK, read_trace, read_with_records
+from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import SlowStore
 from tracediff.trace.stores.urls import shown
@@ -33,6 +37,7 @@ _EVERYTHING = Selection()
 class Archived:
     source: Trace
     tensors: int
+    sketched: int
     byte_count: int
 
 
@@ -41,6 +46,8 @@ def write_archive(
     destination: str,
     selection: Selection = _EVERYTHING,
     *,
+    sketch: bool = False,
+    baseline: str | None = None,
     anonymous: bool = False,
     force: bool = False,
 ) -> Archived:
@@ -51,15 +58,30 @@ def write_archive(
         added: list[Record] = []
         if len(kept) < len(trace):
             added.append(("note", {"text": selection.note(len(kept), len(trace))}))
+        sketched = dict.fromkeys(filter(is_sketchable, kept) if sketch else ())
         with delivered(destination, force=force) as draft:
+            noise = None if baseline is None else _noise_of(baseline, trace)
             with draft.open("xb") as file, ZipWriter(file) as writer:
-                stored = _copy_tensors(kept, writer)
+                stored = _copy_tensors([e for e in kept if e not in sketched], writer)
+                if sketched:
+                    stored |= write_sketches(trace, list(sketched), writer)
+                if noise is not None:
+                    stored = {
+                        id: {**fields, "noise": noise.get(id)} for id, fields in stored.items()
+                    }
                 for rank, records in sorted(journals.items()):
                     ours = _with_added(list(_about_kept(records, rank, stored)), added)
                     writer.add_journal(rank, map(without_identity, ours) if anonymous else ours)
             # The source may be deleted next, so prove first that the copy reads.
             verify(read_trace(Zipped(str(draft), shown(destination))), keep=False)
-            return Archived(trace, len(kept), draft.stat().st_size)
+            return Archived(trace, len(kept), len(sketched), draft.stat().st_size)
+
+
+def _noise_of(baseline: str, trace: Trace) -> dict[int, list[float]]:
+    """By each entry's id. Three digits are plenty, and the same on every processor."""
+    verify([*trace, *(other := opening.open(baseline))])
+    measured = calibrated(trace, other, Config(), ()).in_eps
+    return {id: [float(f"{x:.3g}") for x in astuple(noise)] for id, noise in measured.items()}
 
 
 def _copy_tensors(entries: Sequence[Entry], writer: ZipWriter) -> dict[int, Mapping[str, Any]]:
@@ -82,6 +104,8 @@ def _copy(entry: Entry, chunk: Chunk, writer: ZipWriter, advance: Callable[[floa
             yield block
             advance(len(block))
 
+    if sketch_of(entry):
+        return writer.add_sketch(entry.rank, b"".join(blocks()))
     return writer.add_array(entry, chunk.dtype, chunk.stored_type(), chunk.shape, blocks())
 
 
@@ -94,12 +118,24 @@ def _about_kept(
         if kind not in ("entry", "fed", "withdraw"):
             yield kind, fields
         elif kind == "entry" and first + fields["id"] in stored:
-            fields = fields | dict(stored[first + fields["id"]])
+            fields = _changed(fields, stored[first + fields["id"]])
             if "origin" in fields and first + fields["origin"] not in stored:
                 del fields["origin"]
             yield kind, fields
         elif first + fields["id"] in stored:
             yield kind, fields
+
+
+def _changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change to None drops the field."""
+    if "sketch" in fields:  # What was copied is the sketch's own array.
+        changes = {
+            **changes,
+            "sketch": fields["sketch"] | {"chunk": changes["chunk"]},
+            "chunk": None,
+        }
+    dropped = {key for key, value in changes.items() if value is None}
+    return {key: value for key, value in {**fields, **changes}.items() if key not in dropped}
 
 
 def _with_added(records: list[Record], added: list[Record]) -> list[Record]:

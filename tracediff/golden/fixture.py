@@ -43,12 +43,14 @@ class Golden:
         config: str | os.PathLike[str] | None = None,
         tol: Iterable[str] = (),
         strict: bool | None = None,
+        sketch: bool = False,
         **recording: Any,
     ) -> Iterator[None]:
         """Record the block, with the options of `tracediff.record`, and compare it.
 
         `name` tells a test's blocks apart. `reference` is a trace that was recorded elsewhere, to
-        use in place of the test's own golden; it is never updated.
+        use in place of the test's own golden; it is never updated. With `sketch`, the golden is
+        written as a sketch.
         """
         __tracebackhide__ = True
         self.was_used = True
@@ -63,7 +65,7 @@ class Golden:
             # What does not pass against itself, such as a NaN, must not replace a good golden.
             report = compare(candidate if updates else golden, candidate)
             if updates and report.passed:
-                write_archive(str(candidate), golden, anonymous=True, force=True)
+                write_archive(str(candidate), golden, sketch=sketch, anonymous=True, force=True)
                 self._usage.note_use(Path(golden), written=True)
             problem = None if report.passed else str(report)
         except TracediffError as error:

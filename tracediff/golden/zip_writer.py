@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 from zipfile import ZIP64_LIMIT, ZIP_DEFLATED, ZipFile
 
@@ -39,9 +39,27 @@ class ZipWriter:
         blocks: Iterable[bytes],
     ) -> str:
         """Store bytes for an entry, whose own type and shape may differ. Returns their key."""
-        folder = arrays.folder_name(entry.rank, self._arrays, entry.name)
-        self._arrays += 1
         attributes = {"name": entry.name, "stage": entry.stage, "step": entry.step, "dtype": dtype}
+        return self._add_array(
+            self._folder(entry.rank, entry.name), attributes, stored, shape, blocks
+        )
+
+    def add_sketch(self, rank: int, raw: bytes) -> str:
+        """It goes without a name, which would take a tenth of its room. Returns its key."""
+        return self._add_array(self._folder(rank, ""), {}, np.dtype("uint8"), (len(raw),), [raw])
+
+    def _folder(self, rank: int, name: str) -> str:
+        self._arrays += 1
+        return arrays.folder_name(rank, self._arrays - 1, name)
+
+    def _add_array(
+        self,
+        folder: str,
+        attributes: Mapping[str, Any],
+        stored: np.dtype[Any],
+        shape: tuple[int, ...],
+        blocks: Iterable[bytes],
+    ) -> str:
         metadata = arrays.array_metadata(shape, stored, attributes)
         self._add(f"{folder}/{METADATA}", [metadata], len(metadata))
         key = arrays.chunk_key(folder, len(shape))

@@ -7,6 +7,7 @@ from tracediff.errors import TracediffError
 from tracediff.judge.model import Judgement, Status
 from tracediff.judge.noise import Noise, least_noise
 from tracediff.judge.precision import Precisions, is_low
+from tracediff.trace.model import Trace
 from tracediff.trace.stages import Stage
 
 _LEAST = Noise(2.5, 3, 3)
@@ -38,6 +39,11 @@ class Baseline:
             problem = judgement.gaps[0].problem if judgement.gaps else "it equals the reference"
             raise TracediffError(f"cannot use {path} as a baseline: {problem}. {way_out}")
         return cls(in_eps)
+
+    @classmethod
+    def stored_in(cls, reference: Trace) -> "Baseline":
+        """What `tracediff archive --baseline` kept. Empty for any other trace."""
+        return cls({entry.id: Noise(*entry.noise) for entry in reference if entry.noise})
 
     def at_least(self, pair: Pair, eps: float) -> Noise:
         """What a tensor must be allowed, since the reference's own code loses that much."""

@@ -9,6 +9,8 @@ from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
 from tracediff.judge.model import Fault, Ruling
 from tracediff.measure.engine import measure
+from tracediff.measure.sketches.frames import obstacle
+from tracediff.measure.sketches.samples import known_values
 from tracediff.measure.view import View
 from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
@@ -87,7 +89,8 @@ def _kernel_behind(trace: Trace, entry: Entry) -> Call | None:
     if len(inside) != 1 or not inside[0].is_kernel:
         return None
     for result in trace.tensors_of(inside[0], Role.OUTPUT):
-        if result.shape == entry.shape and not measure(View(result), View(entry)).outside:
+        views = View(result), View(entry)
+        if result.shape == entry.shape and not (obstacle(*views) or measure(*views).outside):
             return inside[0]
     return None
 
@@ -105,5 +108,5 @@ def _named(ours: Sequence[Call], theirs: Sequence[Call]) -> tuple[Call, Call]:
 
 def _has_nan_in_candidate_only(ruling: Ruling) -> bool:
     views = ruling.pair.reference, ruling.pair.candidate
-    ours, theirs = (bool(np.isnan(view.read()).any()) for view in views)
+    ours, theirs = (bool(np.isnan(known_values(view)[0]).any()) for view in views)
     return theirs and not ours

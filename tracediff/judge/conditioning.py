@@ -16,6 +16,8 @@ from tracediff.judge.model import Ruling
 from tracediff.judge.precision import FLOAT32_EPS
 from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.measurement import Measurement
+from tracediff.measure.sketches.samples import is_sketched, known_values
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
 
@@ -103,7 +105,7 @@ def _difference(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> f
         r for r in alike if r.measurement.reference_size > _USUAL_GAIN * measured.reference_size
     ]
     for a, b in combinations(large, 2) if pair.reference.size <= LARGEST_READ else ():
-        x, y = _values(a), _values(b)
+        x, y = map(finite_floats, known_values(_whole_side(a), _whole_side(b)))
         remainder = min(_size(x - y), _size(x + y))
         if remainder and math.isclose(remainder, measured.reference_size, rel_tol=0.5):
             return a.measurement.reference_size / measured.reference_size
@@ -114,7 +116,7 @@ def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -
     """What a ReLU lets through of a mostly negative input is small, but has the input's error."""
     if not alike or pair.reference.size > LARGEST_READ:
         return 1.0
-    values = np.abs(pair.reference.read().real.astype(np.float64))
+    values = np.abs(known_values(pair.reference)[0].real.astype(np.float64))
     live = float(np.mean(values > 0.1 * measured.reference_size))
     given = alike[-1].measurement.reference_size
     return given / measured.reference_size if live < _SPARSE else 1.0
@@ -124,7 +126,9 @@ def _centring(operand: Ruling) -> float:
     """A norm or a softmax takes away what its input has in common, but not that part's error."""
     if operand.pair.reference.size > LARGEST_READ or len(operand.pair.reference.shape) < 2:
         return 1.0
-    values = _values(operand)
+    if is_sketched(view := _whole_side(operand)):
+        return 1.0
+    values = finite_floats(view.read())
     axes = set(range(values.ndim))
     options = [{values.ndim - 1}, axes - {values.ndim - 1}, axes - {1}]
     spreads = [
@@ -136,8 +140,10 @@ def _centring(operand: Ruling) -> float:
     return _size(values) / spread if spread else 1.0
 
 
-def _values(ruling: Ruling) -> Array:
-    return finite_floats(ruling.pair.reference.read())
+def _whole_side(ruling: Ruling) -> View:
+    """Of a pair that agrees, either side will do."""
+    pair = ruling.pair
+    return pair.candidate if is_sketched(pair.reference) else pair.reference
 
 
 def _size(values: Array) -> float:

@@ -27,7 +27,7 @@ def gaps(
     lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
     found = [*_missing_stages(alignment, pairs, lost), *_shortfalls(alignment)]
     found = found or list(_idle_kernels(alignment, lost))
-    if not any(_is_output(pair) or not needs_output for pair in _with_elements(pairs)):
+    if not any(is_output(pair) or not needs_output for pair in _with_elements(pairs)):
         what = "no output" if _with_elements(pairs) else "nothing"
         way_out = "Check the names with `tracediff show`, or pair them in the config"
         found.append(Gap(f"{what} could be compared. {way_out}", entry=next(iter(lost), None)))
@@ -128,7 +128,7 @@ def _is_kept(pair: Pair) -> bool:
     return pair.keep is None or bool(pair.keep.any())
 
 
-def _is_output(pair: Pair) -> bool:
+def is_output(pair: Pair) -> bool:
     entry = pair.reference.entry
     if Role.NAMED in (entry.role, pair.candidate.entry.role):
         return True

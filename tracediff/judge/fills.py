@@ -15,17 +15,12 @@ from tracediff.measure.bands import Source
 from tracediff.measure.differences import plain
 from tracediff.measure.engine import BLOCK
 from tracediff.measure.executor import Task, run_all
+from tracediff.measure.fill_values import SMALLEST_FILL, STAGES_WITH_FILLS, fills_in
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.rows import Pieces
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
-from tracediff.trace.stages import Stage
 
-_STAGES = (Stage.INPUTS, Stage.ACTIVATIONS, Stage.LOGITS)
-_LOWEST = (65504.0, 3.3895e38, 3.4028e38)
-_FILLS = np.sort([*10.0 ** np.arange(4, 39), *_LOWEST, *np.divide(_LOWEST, 2)])
-_BETWEEN_FILLS = (_FILLS[1:] + _FILLS[:-1]) / 2
-_SMALLEST = 0.99 * _FILLS[0]
 _SUSPICIOUS_SIZE = 10
 _LARGEST = 1 << 27
 
@@ -42,17 +37,17 @@ def without_fills(measured: Mapping[Pair, Measurement]) -> dict[Pair, Pair]:
 
 
 def _may_have_fills(pair: Pair, measured: Measurement) -> bool:
-    if not (pair.is_measurable and pair.reference.entry.stage in _STAGES):
+    if not (pair.is_measurable and pair.reference.entry.stage in STAGES_WITH_FILLS):
         return False
     if {pair.reference.dtype.kind, pair.candidate.dtype.kind} != {"float"}:
         return False
-    if pair.reference.size > _LARGEST:
+    if pair.reference.size > _LARGEST or pair.is_sketched:  # A sketch has set its fills aside.
         return False
     if measured.unequal_non_finite or measured.size <= _SUSPICIOUS_SIZE:
         return bool(measured.unequal_non_finite)
     # No element is larger than its row's norm, which spares most tensors a second reading.
     largest_norm = float(measured.row_sizes.max()) * math.sqrt(pair.reference.size)
-    return bool(measured.reference_infinities or largest_norm >= _SMALLEST)
+    return bool(measured.reference_infinities or largest_norm >= SMALLEST_FILL)
 
 
 def _shared_fills(reference: View, candidate: View) -> Array | None:
@@ -60,24 +55,14 @@ def _shared_fills(reference: View, candidate: View) -> Array | None:
     pieces = Pieces(reference.size, BLOCK, BLOCK)
     bits, count = [], 0
     for band in Source(reference, candidate, None).bands(pieces, pieces.all):
-        ours = _fills_in(plain(band.a, reference.dtype))
-        theirs = _fills_in(plain(band.b, candidate.dtype))
+        ours = fills_in(plain(band.a, reference.dtype))
+        theirs = fills_in(plain(band.b, candidate.dtype))
         if ours is None or theirs is None:
             return None
         shared = ours & theirs
         bits.append(np.packbits(shared))
         count += int(np.count_nonzero(shared))
     return np.concatenate(bits) if 0 < count < reference.size else None
-
-
-def _fills_in(values: Array) -> Array | None:
-    """None if there are values as low that are no fills."""
-    fills: Array = values < -float(_SMALLEST)
-    low = -np.unique(values[fills]).astype(np.float64)
-    finite = low[low < 1.01 * _FILLS[-1]]
-    # A fill is a round number or a type's lowest, and what was added to it is small.
-    nearest = _FILLS[np.searchsorted(_BETWEEN_FILLS, finite)]
-    return fills if (np.abs(finite / nearest - 1) < 0.01).all() else None
 
 
 def _masked(pair: Pair, bits: Array) -> Pair:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -49,7 +50,7 @@ class Sources:
 
 
 class Flow:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, unmeasured: Iterable[Pair]) -> None:
         self._side = history.reference
         self._traces = history.alignment.reference, history.alignment.candidate
         self._compared = {entry for pair in history.measured for entry in pair.entries}
@@ -62,6 +63,12 @@ class Flow:
         self._remembered: dict[ModuleKey, Noise] = defaultdict(Noise)
         self._reached = -1
         self._weights_of = cache(self._find_weights)
+        # Where a sketch hides some of what the code had in hand, so is the error in that.
+        hidden = (pair.reference.entry for pair in unmeasured)
+        calls = (
+            self._traces[0].calls[e.call] for e in hidden if e.call is not None and not e.cached
+        )
+        self._obscured = {s for c in calls for s in (self._enclosing(c.id), self._around(c))}
 
     def sources_of(self, pair: Pair) -> Sources:
         entry = pair.reference.entry
@@ -171,7 +178,9 @@ class Flow:
             and scope.call.parent is None
             and all(ruling.entry.call == entry.call for ruling in scope.rulings)
         )
-        return is_opaque_model or self._position(pair) - self._reached > _MOST_UNSEEN_CALLS
+        if is_opaque_model or scope in self._obscured:
+            return True
+        return self._position(pair) - self._reached > _MOST_UNSEEN_CALLS
 
 
 def _is_excused_outright(ruling: Ruling) -> bool:

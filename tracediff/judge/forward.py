@@ -44,7 +44,9 @@ class ForwardRule:
         excuse = ""
         if differs and not (sources.difference or any(check.wording for check in checks)):
             nearby = self._flow.nearby(sources.scope)
-            excuse = near_ties.excuse(pair, checks[0].allowed, nearby, self._history.reference)
+            excuse = near_ties.excuse(
+                pair, measured, checks[0].allowed, nearby, self._history.reference
+            )
         return Assessment(checks, sources.difference, excuse, self.doubt(pair, sources))
 
     def doubt(self, pair: Pair, sources: Sources) -> str:

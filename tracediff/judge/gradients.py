@@ -16,6 +16,7 @@ from tracediff.judge.noise import ERROR, after_many_calls, scale_check
 from tracediff.judge.precision import FLOAT32_EPS, stored_eps, underflow
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
+from tracediff.measure.sketches.samples import known_values
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
@@ -147,7 +148,7 @@ def _crossed_share(ruling: Ruling) -> float:
     pair = ruling.pair
     if not (ruling.measurement.error_size and pair.reference.size <= LARGEST_READ):
         return 0.0
-    ours, theirs = pair.reference.read() != 0, pair.candidate.read() != 0
+    ours, theirs = (values != 0 for values in known_values(pair.reference, pair.candidate))
     is_rectified = 0 < np.count_nonzero(ours) < 0.9 * ours.size
     return np.count_nonzero(ours != theirs) / np.count_nonzero(ours) if is_rectified else 0.0
 

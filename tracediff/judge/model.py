@@ -1,7 +1,7 @@
 """What the judge decides: about one pair, about one fault, and about the whole comparison."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -135,6 +135,8 @@ class Judgement:
     gaps: Sequence[Gap]
     warnings: Sequence[str]
     ignored: int
+    unmeasured: Mapping[Pair, str] = field(default_factory=dict)
+    """The pairs that a sketch is not enough to compare, each with the reason."""
 
     @property
     def verdict(self) -> Verdict:

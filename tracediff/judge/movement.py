@@ -11,6 +11,8 @@ from tracediff.judge.precision import stored_eps, underflow
 from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import BLOCK
 from tracediff.measure.floats import finite_floats
+from tracediff.measure.sketches.frames import projections
+from tracediff.measure.sketches.samples import is_sketched, known_values
 from tracediff.trace.dtypes import Array
 
 _GROWTH = 4
@@ -27,6 +29,8 @@ class Movement:
     """Elements that changed on either side."""
     unexplained: int
     """Elements whose updates differ by more than their gradients and rounding account for."""
+    is_sampled: bool = False
+    """Whether the counts are of a sketch's sample, and the sizes estimated."""
 
     @property
     def relative_error(self) -> float:
@@ -42,6 +46,9 @@ def measure_movement(before: Pair, after: Pair, drivers: Sequence[Pair], noise: 
     for a0, b0, a1, b1 in _blocks([before, after]):
         squares += [np.square(x).sum() for x in (a1 - a0, b1 - b0, (b1 - b0) - (a1 - a0))]
     sizes = [math.sqrt(total / max(after.reference.size, 1)) for total in squares]
+    is_sampled = any(pair.is_sketched for pair in (before, after, *drivers))
+    if before.is_sketched and after.is_sketched:
+        sizes = _estimated_sizes(before, after)
     eps = max(stored_eps(before), stored_eps(after))
     moved = unexplained = 0
     for a0, b0, a1, b1, *driving in _blocks([before, after, *drivers]):
@@ -55,11 +62,26 @@ def measure_movement(before: Pair, after: Pair, drivers: Sequence[Pair], noise: 
         allowed = share * step + rounding + _DECAY * np.abs(b0 - a0)
         moved += int(np.count_nonzero((ours != 0) | (theirs != 0)))
         unexplained += int(np.count_nonzero(np.abs(theirs - ours) > allowed))
-    return Movement(sizes[0], sizes[1], sizes[2], moved, unexplained)
+    return Movement(sizes[0], sizes[1], sizes[2], moved, unexplained, is_sampled)
+
+
+def _estimated_sizes(before: Pair, after: Pair) -> list[float]:
+    """Projections are linear, so their differences are the projections of the updates."""
+    a0, b0, a1, b1 = (
+        side.sums * side.scale
+        for pair in (before, after)
+        for side in projections(pair.reference, pair.candidate)[1:]
+    )
+    moves = a1 - a0, b1 - b0, (b1 - b0) - (a1 - a0)
+    return [float(np.linalg.norm(move)) / math.sqrt(after.reference.size) for move in moves]
 
 
 def _blocks(pairs: Sequence[Pair]) -> Iterator[list[Array]]:
-    arrays = [view.elements() for pair in pairs for view in (pair.reference, pair.candidate)]
+    views = [view for pair in pairs for view in (pair.reference, pair.candidate)]
+    if is_sketched(*views):
+        yield list(map(finite_floats, known_values(*views)))
+        return
+    arrays = [view.elements() for view in views]
     size = pairs[0].reference.size
     for start in range(0, size, BLOCK):
         blocks = (flat_range(array, start, min(start + BLOCK, size)) for array in arrays)

@@ -13,6 +13,7 @@ from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps, underflow
 from tracediff.measure.engine import measure
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
+from tracediff.measure.sketches.samples import known_values
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
@@ -61,7 +62,9 @@ def _holds_float32(pair: Pair) -> bool:
     """Python's numbers, and NumPy's lists of them, are float64 whatever computed them."""
     if not (pair.is_measurable and pair.reference.size):
         return False
-    samples = (view.elements().flat[:_SAMPLE].real for view in (pair.reference, pair.candidate))
+    views = pair.reference, pair.candidate
+    sides = known_values(*views) if pair.is_sketched else [view.elements() for view in views]
+    samples = (side.flat[:_SAMPLE].real for side in sides)
     with np.errstate(over="ignore"):
         return any(np.array_equal(x, x.astype(np.float32), equal_nan=True) for x in samples)
 
@@ -69,6 +72,8 @@ def _holds_float32(pair: Pair) -> bool:
 def _beside_outliers(pair: Pair, allowed: Noise) -> list[Check]:
     """A few huge channels would hide the others, and no later tensor is there to show them."""
     shape = pair.reference.shape
+    if pair.is_sketched:
+        return []
     if not pair.is_measurable or len(shape) < 2 or not 0 < pair.reference.size <= LARGEST_READ:
         return []
     sizes = np.abs(pair.reference.read().real.astype(np.float64)).max(tuple(range(len(shape) - 1)))

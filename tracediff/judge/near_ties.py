@@ -4,8 +4,10 @@ The tensors that the choice was made from all agree. So where their two sides ch
 it was a near tie.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from tracediff.align.side import Side
 from tracediff.judge.model import Ruling, Status
 from tracediff.judge.precision import stored_eps
 from tracediff.measure.floats import LARGEST_READ, finite_floats
+from tracediff.measure.measurement import Measurement
+from tracediff.measure.sketches.estimates import Estimate
+from tracediff.measure.sketches.samples import is_sketched
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Role
@@ -22,10 +27,15 @@ from tracediff.trace.model import Call, Role
 ROUTED = "its tokens were routed by a near tie"
 _MOST_CHOICES = 8
 _MOST_TIPPED = 0.34
+_TIPPED_ERROR = 2
 _NEAREST_SOURCES = 16
+_PEAK = 2
+"""A row's largest error, in units of the usual one."""
 
 
-def excuse(pair: Pair, allowed: float, sources: Sequence[Ruling], reference: Side) -> str:
+def excuse(
+    pair: Pair, measured: Measurement, allowed: float, sources: Sequence[Ruling], reference: Side
+) -> str:
     """`allowed` is the relative error that a row may have if no choice in it was tipped."""
     noisy = [
         source
@@ -38,8 +48,10 @@ def excuse(pair: Pair, allowed: float, sources: Sequence[Ruling], reference: Sid
         lineage = list(reference.trace.lineage(pair.reference.entry.call))
         reason = ""
         if (block := _block_routed_by(source, reference)) in lineage:
-            reason = _tipped_experts(pair, allowed, source, is_inner=block is not lineage[0])
-        if not reason and _is_readable(pair):
+            reason = _tipped_experts(
+                pair, measured, allowed, source, is_inner=block is not lineage[0]
+            )
+        if not (reason or pair.is_sketched) and _is_readable(pair):
             reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed, source)
         if reason:
             return reason
@@ -64,7 +76,9 @@ def _tipped_indices(pair: Pair, source: Ruling) -> str:
     return _tie(source, differing) if (is_top & is_tie)[differing].all() else ""
 
 
-def _tipped_experts(pair: Pair, allowed: float, router: Ruling, *, is_inner: bool) -> str:
+def _tipped_experts(
+    pair: Pair, measured: Measurement, allowed: float, router: Ruling, *, is_inner: bool
+) -> str:
     rows, _ = _rows_of(router.pair)
     ours, theirs = (side.reshape(rows, -1) for side in _values(router.pair))
     best_first = np.sort(ours, axis=1)[:, ::-1][:, : _MOST_CHOICES + 1]
@@ -72,7 +86,10 @@ def _tipped_experts(pair: Pair, allowed: float, router: Ruling, *, is_inner: boo
     is_tie = -np.diff(best_first, axis=1) <= _score_noise(router, ours, theirs)
     if not is_tie.any():
         return ""
-    if not (_is_readable(pair) and rows in np.cumprod([1, *pair.reference.shape])):
+    is_by_token = pair.is_measurable and rows in np.cumprod([1, *pair.reference.shape])
+    if is_by_token and isinstance(measured, Estimate):
+        return _tipped_groups(measured, allowed, router, is_tie)
+    if not (is_by_token and _is_readable(pair)):
         # An expert's share of the tokens. A fault here still shows where the shares are joined.
         return ROUTED if is_inner else ""
     ours, theirs = (side.reshape(rows, -1) for side in _values(pair))
@@ -82,16 +99,31 @@ def _tipped_experts(pair: Pair, allowed: float, router: Ruling, *, is_inner: boo
     return _tie(router, differing) if is_rare and is_tie[differing].all(axis=0).any() else ""
 
 
+def _tipped_groups(measured: Estimate, allowed: float, router: Ruling, is_tie: Array) -> str:
+    """A sketch shows only which groups of tokens differ. Their ties must account for as much."""
+    differing = measured.row_errors > allowed * measured.row_sizes
+    edges = np.array(measured.form.bounds) * len(is_tie) / measured.form.size
+    groups = [is_tie[math.floor(start) : math.ceil(stop)] for start, stop in pairwise(edges)]
+    shares = np.array([group.mean(axis=0) for group in groups])
+    reach = _TIPPED_ERROR * np.sqrt(shares) * measured.row_sizes[:, None]
+    is_within = (measured.row_errors[:, None] <= reach)[differing].all(axis=0).any()
+    is_rare = measured.typical_row <= math.sqrt(_MOST_TIPPED)
+    if not (differing.any() and is_within and is_rare):
+        return ""
+    return f"a near tie in {router.entry.name} can account for the rows that differ"
+
+
 def _score_noise(source: Ruling, ours: Array, theirs: Array) -> Array:
     """How far apart two scores of a row may be, and still swap: here, or once rounded again."""
     rounding = stored_eps(source.pair) * np.abs(ours).max(axis=1, keepdims=True)
-    noise: Array = 2 * np.abs(theirs - ours).max(axis=1, keepdims=True) + rounding
+    unseen = _PEAK * source.measurement.error_size if source.pair.is_sketched else 0.0
+    noise: Array = 2 * (np.abs(theirs - ours).max(axis=1, keepdims=True) + unseen) + rounding
     return noise
 
 
 def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
     """Where two quantised values differ, what was quantised lies half way between them."""
-    if source.pair.reference.shape != pair.reference.shape:
+    if source.pair.reference.shape != pair.reference.shape or source.pair.is_sketched:
         return ""
     (ours, theirs), (given, other) = _values(pair), _values(source.pair)
     gaps = np.abs(theirs - ours)
@@ -135,6 +167,7 @@ def _is_readable(pair: Pair) -> bool:
         pair.is_measurable
         and bool(pair.reference.shape)
         and 0 < pair.reference.size <= LARGEST_READ
+        and not (is_sketched(pair.reference) and is_sketched(pair.candidate))
     )
 
 
@@ -144,4 +177,6 @@ def _rows_of(pair: Pair) -> tuple[int, int]:
 
 def _values(pair: Pair) -> tuple[Array, Array]:
     keep = True if pair.keep is None else pair.keep
-    return keep * finite_floats(pair.reference.read()), keep * finite_floats(pair.candidate.read())
+    # The whole side of scores that agree stands in for their sketch.
+    views = [view for view in (pair.reference, pair.candidate) if not is_sketched(view)]
+    return keep * finite_floats(views[0].read()), keep * finite_floats(views[-1].read())

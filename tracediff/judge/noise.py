@@ -9,6 +9,7 @@ from tracediff.judge.precision import FLOAT32_EPS, is_low, underflow
 from tracediff.measure.measurement import Measurement
 
 ERROR = "error"
+WORST_ROW = "worst row's error"
 _FEWEST_FOR_SCALE = 64
 _LEAST_QUANTIZED = 1e-3
 
@@ -88,7 +89,7 @@ def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Che
         allowed |= Noise(1, 4, 1) * (underflow(pair) / measured.size)
     checks = [
         Check(ERROR, measured.typical_row, allowed.typical),
-        Check("worst row's error", measured.worst_row, allowed.worst),
+        Check(WORST_ROW, measured.worst_row, allowed.worst),
     ]
     if measured.elements >= _FEWEST_FOR_SCALE:
         checks.append(scale_check(allowed.scale, measured))
@@ -99,5 +100,5 @@ def scale_check(allowed: float, measured: Measurement) -> Check:
     """Rounding is unbiased, so it changes a tensor's size much less than its elements."""
     rest = min(math.sqrt(max(measured.relative_error**2 - scale_error(measured) ** 2, 0)), 0.3)
     # The errors within one row can all lean the same way.
-    by_chance = rest**2 + 3 * rest / math.sqrt(measured.row_errors.size or 1)
+    by_chance = rest**2 + 3 * rest / math.sqrt(measured.row_count or 1)
     return Check("error in scale", scale_error(measured), allowed + by_chance)

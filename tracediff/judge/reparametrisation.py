@@ -10,6 +10,7 @@ from tracediff.align.side import owner_key
 from tracediff.judge.history import History
 from tracediff.judge.noise import after_many_calls
 from tracediff.measure.measurement import Measurement
+from tracediff.measure.sketches.samples import known_values
 from tracediff.trace.model import Entry, Role
 
 STORED_DIFFERENTLY = "it is stored in another form, and what is computed from it agrees"
@@ -59,7 +60,10 @@ def _is_monotonic(pair: Pair) -> bool:
         0, pair.reference.size - 1, min(pair.reference.size, _SAMPLE), dtype=int
     )
     views = pair.reference, pair.candidate
-    ours, theirs = (view.elements().flat[positions].real.astype(np.float64) for view in views)
+    sides = (
+        known_values(*views) if pair.is_sketched else [v.elements().flat[positions] for v in views]
+    )
+    ours, theirs = (side.real.astype(np.float64) for side in sides)
     if not (np.ptp(ours) and np.ptp(theirs)):
         return bool(np.ptp(ours) == np.ptp(theirs))
     steps = np.diff(theirs[np.argsort(ours)])

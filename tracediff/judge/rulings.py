@@ -20,6 +20,7 @@ from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
 from tracediff.judge.replays import as_continued
 from tracediff.judge.replicas import replica_checks
 from tracediff.judge.sanity import broken_rule
+from tracediff.judge.sketched import with_margin
 from tracediff.judge.stress import StressRule
 from tracediff.judge.weights import UPDATE_ERROR, WeightRule
 from tracediff.measure.measurement import Measurement
@@ -76,6 +77,7 @@ class Bench:
         checks += disputes
         if tolerance.is_explicit or (disputes and excuse != NUMERICALLY_ZERO):
             excuse = ""
+        checks = with_margin(checks, measured)
         status, reason = _status(checks, expected.follows, excuse, doubt)
         ruling = Ruling(pair, measured, status, checks, reason, tolerance)
         continued = as_continued(ruling, self._history.alignment.candidate)

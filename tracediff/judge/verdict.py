@@ -19,6 +19,7 @@ from tracediff.judge.quantized.rule import with_parts
 from tracediff.judge.replicas import with_worst_replicas
 from tracediff.judge.rulings import Bench
 from tracediff.judge.sanity import insane
+from tracediff.judge.sketched import beyond_sketches, open_questions
 from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
@@ -43,11 +44,14 @@ def judge(
     alone = [item for item in alignment.unpaired if is_selected(item.entry)]
     unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
 
-    evidence = measure_in_order(with_parts({pair: tolerances[pair] for pair in pairs}))
+    unmeasured = beyond_sketches(pairs)
+    evidence = measure_in_order(
+        with_parts({pair: tolerances[pair] for pair in pairs if pair not in unmeasured})
+    )
     history = History(
         alignment, reference, {pair: m for pair, (m, _) in evidence.items()}, baseline
     )
-    flow = Flow(history)
+    flow = Flow(history, unmeasured)
     bench, blame = Bench(history, flow), Blame(history, flow)
     faults: dict[tuple[Stage, str], Fault] = {}
     for pair, (_, tolerance) in evidence.items():
@@ -58,14 +62,20 @@ def judge(
 
     lone = [item.entry for item in unpaired if item.side == "candidate"]
     unsound = insane(lone, alignment.candidate.entries, config)
+    undecided = open_questions(history.rulings, unmeasured, config)
     return Judgement(
         alignment=alignment,
         rulings=history.rulings,
         unpaired=unpaired,
         faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
-        gaps=[*gaps(alignment, pairs, unpaired, config, needs_output=not stages), *unsound],
+        gaps=[
+            *gaps(alignment, pairs, unpaired, config, needs_output=not stages),
+            *unsound,
+            *undecided,
+        ],
         warnings=[*alignment.warnings, *_unused_tolerances(alignment, config)],
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
+        unmeasured=unmeasured,
     )
 
 

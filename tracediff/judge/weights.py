@@ -1,5 +1,6 @@
 """Judges parameters and buffers: as they were loaded, and then by how each step moves them."""
 
+import math
 from dataclasses import replace
 
 from tracediff.align.model import Pair
@@ -21,6 +22,9 @@ _BIAS_CORRECTION = 1e-4
 _WARM_UP = 5e-3
 _SIGN_FLIPS = 0.02
 _UNRECORDED_DRIFT = 0.5
+_DEVIATIONS = 3
+_FEWEST_MOVED = 32
+_GROSS = 0.3
 
 
 class WeightRule:
@@ -67,6 +71,8 @@ class WeightRule:
         movement = measure_movement(before.pair, pair, drivers, noise)
         is_zero = history.has_zero_gradient(pair)
         check = _update_check(movement, error)
+        if check.holds and movement.is_sampled and movement.moved < _FEWEST_MOVED:
+            check = _gross_update_check(movement, error, stored_eps(pair) * measured.size)
         if is_zero or check.holds:
             return Assessment([check], follows, excuse=NUMERICALLY_ZERO if is_zero else "")
         return Assessment([check], follows, update_error=movement.relative_error)
@@ -115,12 +121,22 @@ def _as_before(same: Ruling) -> Assessment:
 def _update_check(movement: Movement, gradient_error: float) -> Check:
     # An optimizer that takes a sign moves a few elements the other way for any error at all.
     allowed = int(max(_SIGN_FLIPS, min(2 * gradient_error, 0.25)) * movement.moved)
+    elements = "sampled elements" if movement.is_sampled else "elements"
+    if movement.is_sampled:
+        allowed += math.ceil(_DEVIATIONS * math.sqrt(allowed + 1))
     check = Check("elements updated differently:", movement.unexplained, allowed)
     wording = (
         f"{UPDATE_ERROR} is {movement.relative_error:.1e}; {check.observed:,} of "
-        f"{movement.moved:,} elements are beyond rounding, allowed {allowed:,}"
+        f"{movement.moved:,} {elements} are beyond rounding, allowed {allowed:,}"
     )
     return replace(check, wording=wording)
+
+
+def _gross_update_check(movement: Movement, gradient_error: float, rounding: float) -> Check:
+    """For an update so sparse that a sketch's sample misses it, as in a large embedding."""
+    size = max(movement.reference_size, movement.candidate_size)
+    allowed = _GROSS + 4 * math.sqrt(gradient_error) + (2 * rounding / size if size else 0.0)
+    return Check(UPDATE_ERROR, movement.relative_error, allowed)
 
 
 def _same_bits(a: Pair, b: Pair) -> bool:

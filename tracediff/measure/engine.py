@@ -12,6 +12,8 @@ from tracediff.measure.executor import Task, run_all
 from tracediff.measure.measurement import Closeness, Measurement
 from tracediff.measure.numpy_pass import NumpyPass
 from tracediff.measure.rows import Pieces, row_length
+from tracediff.measure.sketches.estimates import estimate
+from tracediff.measure.sketches.samples import is_sketched
 from tracediff.measure.tally import Tally
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, DType
@@ -32,6 +34,10 @@ class Request:
     closeness: Closeness
 
     @property
+    def is_sketched(self) -> bool:
+        return is_sketched(self.reference, self.candidate)
+
+    @property
     def pieces(self) -> Pieces:
         return Pieces(self.reference.size, row_length(self.reference.shape), BLOCK)
 
@@ -41,6 +47,8 @@ def measure(
 ) -> Measurement:
     """Measure two views of one shape. `keep` is false at masked positions, and broadcasts."""
     request = Request(reference, candidate, keep, closeness or Closeness())
+    if request.is_sketched:
+        return _estimate(request)
     if len(tasks := _tasks(request)) == 1:
         return tasks[0].run().measurement(reference.shape)
     return Tally.joined(list(run_all("Measuring", tasks))).measurement(reference.shape)
@@ -48,11 +56,16 @@ def measure(
 
 def measure_all(requests: Sequence[Request]) -> list[Measurement]:
     """The same as `measure` for each, with small pairs and the parts of large ones side by side."""
-    tallies = run_all("Comparing", (task for request in requests for task in _tasks(request)))
-    return [
-        Tally.joined(parts).measurement(request.reference.shape)
-        for request, parts in zip(requests, _of_each_pair(tallies), strict=True)
-    ]
+    whole = [request for request in requests if not request.is_sketched]
+    tallies = run_all("Comparing", (task for request in whole for task in _tasks(request)))
+    found = {
+        request: Tally.joined(parts).measurement(request.reference.shape)
+        for request, parts in zip(whole, _of_each_pair(tallies), strict=True)
+    }
+    if sketched := [request for request in requests if request.is_sketched]:
+        tasks = (Task(partial(_estimate, r), r.reference.size) for r in sketched)
+        found |= zip(sketched, run_all("Estimating", tasks), strict=True)
+    return [found[request] for request in requests]
 
 
 def same_argmax(reference: View, candidate: View, keep: Array | None = None) -> tuple[int, int]:
@@ -80,6 +93,10 @@ def _argmax(block: Array, dtype: DType, keep: Array | None) -> Array:
     # A masked place wins only by a tie, where every real value is the lowest.
     real: Array = np.where(keep[np.arange(len(keep)), places], places, keep.argmax(axis=1))
     return real
+
+
+def _estimate(request: Request) -> Measurement:
+    return estimate(request.reference, request.candidate, request.keep, request.closeness)
 
 
 def _tasks(request: Request) -> list[Task[Tally]]:

@@ -57,6 +57,10 @@ class Measurement:
         return min(self.error_size / self.reference_size, sys.float_info.max)
 
     @property
+    def row_count(self) -> int:
+        return self.row_errors.size
+
+    @property
     def size(self) -> float:
         return max(self.reference_size, self.candidate_size)
 

@@ -13,6 +13,7 @@ from tracediff.text import counted, listed
 from tracediff.trace.arrays import array_metadata, chunk_key
 from tracediff.trace.chunks import Chunk, chunk_of
 from tracediff.trace.model import Entry, Trace
+from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stores.remote_folder import RemoteFolder
 from tracediff.trace.stores.store import UnreachableError, reason_for
 
@@ -61,7 +62,7 @@ def _is_remote(entries: Iterable[Entry]) -> bool:
 
 def _check(entry: Entry, *, keep: bool) -> Callable[[], None]:
     assert entry.data is not None
-    chunk = None if keep else chunk_of(entry)
+    chunk = None if keep or sketch_of(entry) else chunk_of(entry)
     return chunk.scan if chunk else entry.data.verify
 
 

@@ -14,6 +14,7 @@ from tracediff.trace.destination import claim
 from tracediff.trace.dtypes import Array, HostTensor
 from tracediff.trace.model import Call, Entry, Role, Settings, Trace
 from tracediff.trace.opening import open as open_trace
+from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
@@ -116,6 +117,8 @@ def _copy(trace: Trace, top: Call, writer: TraceWriter) -> None:
 
 def _as_stored(entry: Entry) -> HostTensor:
     """A quantised tensor stays packed."""
+    if sketch := sketch_of(entry):
+        raise sketch.refusal()
     chunk = chunk_of(entry)
     assert chunk is not None
     chunk.verify()

@@ -15,6 +15,8 @@ from tracediff.replay.mode import Mode
 from tracediff.replay.plan import Plan
 from tracediff.trace.model import Role
 from tracediff.trace.opening import open as open_trace
+from tracediff.trace.sketch import sketch_of
+from tracediff.trace.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,11 @@ def check(final: Pass) -> None:
             f"{reference.path} holds no module calls, so there is nothing to replay. "
             "Record the reference with `tracediff record`."
         )
+    mode = final.mode
+    feeds_more = mode.weights or mode.isolate or mode.upcast
+    for entry in reference:
+        if (sketch := sketch_of(entry)) and (feeds_more or entry.stage is Stage.INPUTS):
+            raise sketch.refusal()
     ours, theirs = Path(final.reference).resolve(), final.output.resolve()
     if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
         raise TracediffError(

@@ -8,6 +8,7 @@ from tracediff.judge.precision import is_low
 from tracediff.judge.quantized.twins import part_name
 from tracediff.report.predictions import is_drowned_by_quantization
 from tracediff.trace.model import Role
+from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
 
 
@@ -47,6 +48,8 @@ def _replay(judgement: Judgement) -> str | None:
     """Isolation finds the faults that this one hides. After that, a reproducer is next."""
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     fault = judgement.faults[0]
+    if any(map(sketch_of, reference)):
+        return "compare with the full trace of the reference, to learn more about the cause"
     if "replay" in candidate.environment:
         words = "extract", reference.path, fault.reference, "-o", "reproducer"
         return _command(*words) if fault.calls else None

@@ -51,7 +51,7 @@ def inspect(ruling: Ruling, reference: Trace, resolution: Resolution) -> Inspect
     """None for a pair whose values cannot be set side by side."""
     pair = ruling.pair
     kinds = (view.dtype.kind for view in (pair.reference, pair.candidate))
-    if not pair.is_measurable or not pair.reference.size or "opaque" in kinds:
+    if not pair.is_measurable or not pair.reference.size or "opaque" in kinds or pair.is_sketched:
         return None
     shrinker = Shrinker(pair.reference.shape, axes_of(pair, reference), resolution)
     worst: list[Element] = []

@@ -5,25 +5,37 @@ import numpy as np
 from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import BLOCK, measure
 from tracediff.measure.view import View
+from tracediff.trace.sketch import sketch_of
 
 
 def statistics(view: View) -> str:
     if not view.size:
         return "none"
+    measured = measure(view, view)
+    special = {"NaN": measured.reference_nans, "infinite": measured.reference_infinities}
+    special["masked"] = measured.masked
+    parts = [f"{count:,} {kind}" for kind, count in special.items() if count]
+    if count := view.size - sum(special.values()):
+        extremes, mean = _extremes_and_mean(view, count)
+        low, high = (
+            format(x, "" if view.dtype.is_exact else ".6g") for x in (min(extremes), max(extremes))
+        )
+        parts.insert(0, f"from {low} to {high}, mean {mean:.4g}, rms {measured.reference_size:.4g}")
+    return ", ".join(parts)
+
+
+def _extremes_and_mean(view: View, count: int) -> tuple[list[float], float]:
+    """Of the `count` elements that are finite."""
+    if sketch := sketch_of(view.entry):
+        kept = sketch.summary.statistics
+        return [
+            int(x) if view.dtype.is_exact else x for x in (kept.lowest, kept.highest)
+        ], kept.mean
     elements, extremes, mean = view.elements(), [], 0.0
     for start in range(0, view.size, BLOCK):
         block = flat_range(elements, start, min(start + BLOCK, view.size)).real
         block = block if view.dtype.is_exact else block.astype(np.float64)
         if (finite := block[np.isfinite(block)]).size:
             extremes += [finite.min().item(), finite.max().item()]
-            mean += float(np.sum(finite.astype(np.float64) / view.size))
-    measured = measure(view, view)
-    special = {"NaN": measured.reference_nans, "infinite": measured.reference_infinities}
-    parts = [f"{count:,} {kind}" for kind, count in special.items() if count]
-    if extremes:
-        mean *= view.size / (view.size - sum(special.values()))
-        low, high = (
-            format(x, "" if view.dtype.is_exact else ".6g") for x in (min(extremes), max(extremes))
-        )
-        parts.insert(0, f"from {low} to {high}, mean {mean:.4g}, rms {measured.reference_size:.4g}")
-    return ", ".join(parts)
+            mean += float(np.sum(finite.astype(np.float64) / count))
+    return extremes, mean

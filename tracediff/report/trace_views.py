@@ -16,6 +16,7 @@ from tracediff.report.statistics import statistics
 from tracediff.text import counted
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.opening import open as open_trace
+from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
 
 _LISTED_AT_ONCE = 40
@@ -32,6 +33,8 @@ def folder_lines(traces: Sequence[Path]) -> Iterator[Text]:
 def trace_lines(trace: Trace, *, verbose: bool) -> Iterator[Text]:
     state = "complete" if trace.complete else f"incomplete: {trace.ending}"
     sizes = f"{counted(len(trace), 'tensor')}, {counted(_steps(trace), 'step')}"
+    if sketched := sum(1 for entry in trace if sketch_of(entry)):
+        state += f", {sketched:,} of the tensors sketched"
     yield Text.assemble(plain(trace.path, "bold"), plain(f"  {sizes}, {state}"))
     facts = {
         k: v for k, v in trace.environment.items() if v and (verbose or k not in _UNSHOWN_FACTS)
@@ -83,6 +86,9 @@ def _tensor(trace: Trace, entry: Entry) -> Iterator[Text]:
         yield labelled("module", f"{call.type}({settings})")
         yield labelled("source", call.source)
     yield labelled("values", statistics(View(entry)))
+    if sketch_of(entry):
+        yield labelled("sketch", "its elements are not kept")
+        return
     printed = np.array2string(View(entry).read(), precision=5, threshold=48, max_line_width=96)
     yield from (plain(INDENT + line) for line in printed.splitlines())
 

@@ -15,6 +15,7 @@ from tracediff.trace.dtypes import OPAQUE_ITEM_SIZES, Array, dtype_named
 from tracediff.trace.mapped import map_array
 from tracediff.trace.model import Entry
 from tracediff.trace.quantized.decoding import Packed
+from tracediff.trace.sketch import Sketch
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import (
     LFS_POINTER,
@@ -110,6 +111,6 @@ class Chunk:
 
 
 def chunk_of(entry: Entry) -> Chunk | None:
-    """What is stored for an entry. None if it is absent, or lies in a dump."""
-    data = entry.data.stored if isinstance(entry.data, Packed) else entry.data
+    """The stored bits or sketch of an entry. None if it is absent, or lies in a dump."""
+    data = entry.data.stored if isinstance(entry.data, Packed | Sketch) else entry.data
     return data if isinstance(data, Chunk) else None

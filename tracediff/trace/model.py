@@ -71,6 +71,7 @@ class Entry:
     placement: Mapping[str, Any] | None = None
     packing: Mapping[str, Any] | None = None
     fed: bool = False
+    noise: tuple[float, float, float] | None = None
     checksum: str | None = None
     data: Data | None = field(default=None, repr=False)
 

@@ -10,9 +10,10 @@ from tracediff.trace import limits
 from tracediff.trace.arrays import CHUNK_KEY
 from tracediff.trace.chunks import Chunk
 from tracediff.trace.journal import FORMAT_VERSION, Record, journal_key, read_journal
-from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
+from tracediff.trace.model import Call, Data, Entry, OptimizerRun, Role, Trace
 from tracediff.trace.placement import Placement
 from tracediff.trace.quantized.decoding import as_decoded
+from tracediff.trace.sketch import Form, Sketch
 from tracediff.trace.stages import Stage
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import (
@@ -36,7 +37,8 @@ _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
     "entry": _SHARED
     | dict.fromkeys(["name", "stage", "dtype", "role", "slot", "checksum", "chunk"], str)
     | dict.fromkeys(["call", "origin"], int)
-    | {"shape": list, "cached": bool, "after_draw": bool, "placement": dict, "packing": dict},
+    | {"shape": list, "cached": bool, "after_draw": bool, "placement": dict, "packing": dict}
+    | {"sketch": dict, "noise": list},
     "withdraw": {"id": int},
     "fed": {"id": int},
     "optimizer": {"step": int, "type": str, "settings": dict, "parameters": list},
@@ -172,13 +174,26 @@ class _Part:
             raise ValueError(f"{name!r} has an impossible shape")
         if "placement" in known:
             Placement.of(known["placement"], shape)
-        data = None
+        data: Data | None = None
         if (key := known.pop("chunk", None)) is not None:
-            if not CHUNK_KEY.fullmatch(key):
-                raise ValueError(f"the data of {name!r} is said to lie outside the trace")
-            data = Chunk(self.store, key, name, known["dtype"], shape, known["checksum"])
+            data = self._chunk(key, name, known["dtype"], shape, known["checksum"])
+        if (sketch := known.pop("sketch", None)) is not None:
+            if data or "packing" in known or "checksum" not in known:
+                raise ValueError(f"the sketch of {name!r} does not fit its record")
+            form = Form.of(known["dtype"], shape, sketch)
+            stored = sketch["chunk"], name, "uint8", (form.byte_count,), str(sketch["checksum"])
+            data = Sketch(self._chunk(*stored), form)
+        if (noise := known.get("noise")) is not None:
+            if len(noise) != 3 or not all(type(x) is float and 0 <= x < math.inf for x in noise):
+                raise ValueError(f"the noise of {name!r} is not three sizes")
+            known["noise"] = tuple(noise)
         known |= {"shape": shape, "stage": Stage(known["stage"]), "role": Role(known["role"])}
         return as_decoded(Entry(rank=self.rank, data=data, **known))
+
+    def _chunk(self, key: str, name: str, dtype: str, shape: tuple[int, ...], check: str) -> Chunk:
+        if not CHUNK_KEY.fullmatch(key):
+            raise ValueError(f"the data of {name!r} is said to lie outside the trace")
+        return Chunk(self.store, key, name, dtype, shape, check)
 
     def _check_call(self, call: int | None) -> None:
         if call is not None and call not in self.calls:

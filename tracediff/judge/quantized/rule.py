@@ -19,10 +19,11 @@ from tracediff.judge.quantized.thresholds import Thresholds
 from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Measurement
-from tracediff.measure.quantization_error import implied_error
+from tracediff.measure.quantization_error import ImpliedError, implied_error
 from tracediff.trace.model import Role
 from tracediff.trace.quantized.decoding import Packed
 from tracediff.trace.quantized.parts import PartName
+from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
 
 HARMLESS = "the bytes differ, as in the sign of a zero, and the values do not"
@@ -53,6 +54,7 @@ def source_of(pair: Pair, earlier: Iterable[Ruling]) -> Ruling | None:
         for ruling in earlier
         if ruling.status.agrees
         and ruling.pair.is_measurable
+        and not ruling.pair.is_sketched
         and ruling.pair.reference.shape == pair.reference.shape
         and not (ruling.pair.reference.dtype.is_exact or is_quantized(ruling.pair))
     ]
@@ -67,6 +69,8 @@ def source_of(pair: Pair, earlier: Iterable[Ruling]) -> Ruling | None:
 
 def allowed_by_format(pair: Pair) -> Noise:
     errors = [implied_error(e.data) for e in pair.entries if isinstance(e.data, Packed)]
+    kept = (sketch.summary.statistics for sketch in map(sketch_of, pair.entries) if sketch)
+    errors += [ImpliedError(s.typical_format_error, s.worst_format_error) for s in kept]
     typical, worst = (
         float(np.linalg.norm([getattr(e, key) for e in errors])) for key in ("typical", "worst")
     )

@@ -1,0 +1,1 @@
+"""Makes sketches of tensors, and estimates errors from them."""
