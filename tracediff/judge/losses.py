@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from statistics import median
 
-from tracediff.align.model import Pair
+from tracediff.align.model import Alignment, Pair
 from tracediff.judge.flow import Flow
 from tracediff.judge.forward import ForwardRule
 from tracediff.judge.history import FORWARD_STAGES, History
@@ -12,6 +12,7 @@ from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, scale_error
 from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps
 from tracediff.measure.measurement import Measurement
+from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
@@ -35,6 +36,8 @@ class LossRule:
         entries = [(pair.reference.entry, measured) for pair, measured in history.measured.items()]
         self._counts = Counter(entry.step for entry, _ in entries if entry.role is Role.LOSS)
         scales = [scale_error(measured) for e, measured in entries if e.role is Role.GRADIENT]
+        is_blind = not any(e.stage in (Stage.ACTIVATIONS, Stage.LOGITS) for e, _ in entries)
+        self._unseen_eps = _forward_eps(history.alignment) if is_blind else 0.0
         self._gradients_agree = bool(scales) and median(scales) < 0.1
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
@@ -47,7 +50,7 @@ class LossRule:
         if results:
             allowed = _from_logits(results, measured, eps)
         else:
-            allowed = self._without_logits(step, measured, eps)
+            allowed = self._without_logits(step, measured, max(eps, self._unseen_eps))
         error, excuse = measured.relative_error, ""
         if error > allowed and (rest := self._error_once_divided(pair, measured)) <= allowed:
             error, excuse = rest, DIVIDED_ELSEWHERE
@@ -90,6 +93,17 @@ class LossRule:
         # A loss that has fallen to almost nothing keeps the absolute error that it had.
         fallen = max(1.0, 0.1 * self._largest_loss / measured.size) if measured.size else 1.0
         return max(allowed, self.allowed_drift(step)) * fallen
+
+
+def _forward_eps(alignment: Alignment) -> float:
+    """A float32 loss may come from a coarser pass, which only one side has kept."""
+    results = (
+        entry
+        for trace in (alignment.reference, alignment.candidate)
+        for entry in trace
+        if entry.stage is Stage.LOGITS
+    )
+    return max((dtype_named(entry.dtype).eps for entry in results), default=0.0)
 
 
 def _from_logits(results: list[Ruling], measured: Measurement, eps: float) -> float:

@@ -19,7 +19,7 @@ from tracediff.judge.precision import stored_eps
 from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.estimates import Estimate
-from tracediff.measure.sketches.samples import is_sketched
+from tracediff.measure.sketches.samples import is_sketched, known_values
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Role
@@ -28,6 +28,7 @@ ROUTED = "its tokens were routed by a near tie"
 _MOST_CHOICES = 8
 _MOST_TIPPED = 0.34
 _TIPPED_ERROR = 2
+_MOST_DISTINCT = 0.6
 _NEAREST_SOURCES = 16
 _PEAK = 2
 """A row's largest error, in units of the usual one."""
@@ -51,7 +52,9 @@ def excuse(
             reason = _tipped_experts(
                 pair, measured, allowed, source, is_inner=block is not lineage[0]
             )
-        if not (reason or pair.is_sketched) and _is_readable(pair):
+        if not reason and pair.is_sketched:
+            reason = _tipped_steps_in_sketch(pair, measured, source)
+        elif not reason and _is_readable(pair):
             reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed, source)
         if reason:
             return reason
@@ -139,6 +142,24 @@ def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
     if not 0 < count <= max(1, _MOST_TIPPED * ours.size) or not is_step[differing].all():
         return ""
     return f"{counted(count, 'value')} of {source.entry.name} lay at the edge of a quantised step"
+
+
+def _tipped_steps_in_sketch(pair: Pair, measured: Measurement, source: Ruling) -> str:
+    """The sample shows a quantiser, and the error is what its steps make of the source's."""
+    if not pair.is_measurable or source.pair.reference.shape != pair.reference.shape:
+        return ""
+    views = pair.reference, pair.candidate, source.pair.reference
+    ours, theirs, given = map(finite_floats, known_values(*views))
+    levels = ours[ours != 0]
+    step = 2 * float(np.abs(ours - given).max(initial=0))
+    is_quantiser = 0 < np.unique(levels).size <= _MOST_DISTINCT * levels.size
+    if not is_quantiser or step > np.ptp(given) / 4 or np.mean(ours != theirs) > _MOST_TIPPED:
+        return ""
+    # A value is tipped with the chance that its error has of spanning a threshold.
+    expected = step * source.measurement.error_size + step**2 / pair.reference.size
+    if measured.error_size > _TIPPED_ERROR * math.sqrt(expected):
+        return ""
+    return f"values of {source.entry.name} at the edge of a quantised step can account for it"
 
 
 def _block_routed_by(source: Ruling, reference: Side) -> Call | None:
