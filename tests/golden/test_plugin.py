@@ -34,6 +34,17 @@ class TestGroup:
 """
 
 
+SKETCHING = """
+import os
+import numpy as np, tracediff
+
+def test_large(golden):
+    with golden(sketch=True):
+        x = np.random.default_rng(0).standard_normal((500, 200))
+        tracediff.log("hidden", x * float(os.environ.get("SCALE", 1)))
+"""
+
+
 class Project:
     def __init__(self, root):
         self.root, self.goldens = root, root / "goldens" / "test_model"
@@ -156,3 +167,11 @@ def test_the_installed_plugin_gives_the_fixture(golden, tmp_path):
     with pytest.raises(pytest.fail.Exception, match="first divergence in x"):  # noqa: SIM117
         with golden(reference=tmp_path / "t"):
             tracediff.log("x", 2.0)
+
+
+def test_a_golden_may_be_a_sketch(tmp_path):
+    (project := Project(tmp_path)).write(SKETCHING)
+    project.run("--tracediff-update")
+    assert len(project.files()["test_large.zip"]) < 8_000
+    project.run()
+    assert "the errors are estimates" in project.run(status=1, SCALE="1.001")

@@ -51,3 +51,22 @@ def test_format_1_opens_for_ever_as_an_archive_and_as_a_folder(tmp_path):
     assert losses == [1.8623226881027222, 1.241794228553772]
     assert trace.calls[2].settings["eps"] == 1e-5
     assert tracediff.compare(archive, TRACES / "jax.zip").passed
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_sketch_1_opens_and_compares_for_ever(dtype, tmp_path, monkeypatch):
+    sketch, source = TRACES / "sketch-1.zip", (TRACES / "scripts" / "padded.py").read_text()
+    assert hashlib.sha256(sketch.read_bytes()).hexdigest().startswith("6b12f8bc11e2621a")
+    run("verify", sketch)
+    monkeypatch.setenv("DTYPE", dtype)
+    reports = []
+    for name, text in (("right", source), ("wrong", source.replace("WIDTH**0.5", "WIDTH"))):
+        (script := tmp_path / f"{name}.py").write_text(text)
+        with tracediff.record(tmp_path / name):
+            runpy.run_path(str(script))
+        reports.append(tracediff.compare(sketch, tmp_path / name, strict=True))
+    assert reports[0].passed, str(reports[0])
+    assert {t["stage"] for t in reports[0].to_dict()["tensors"] if t["estimated"]} == (
+        set(Stage) - {Stage.INPUTS, Stage.LOSS}
+    )
+    assert reports[1].first_divergence.reference == "Attention"

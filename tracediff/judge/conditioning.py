@@ -126,9 +126,7 @@ def _centring(operand: Ruling) -> float:
     """A norm or a softmax takes away what its input has in common, but not that part's error."""
     if operand.pair.reference.size > LARGEST_READ or len(operand.pair.reference.shape) < 2:
         return 1.0
-    if is_sketched(view := _whole_side(operand)):
-        return 1.0
-    values = finite_floats(view.read())
+    values = finite_floats(*known_values(_whole_side(operand)))
     axes = set(range(values.ndim))
     options = [{values.ndim - 1}, axes - {values.ndim - 1}, axes - {1}]
     spreads = [

@@ -25,6 +25,7 @@ from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Role
 
 ROUTED = "its tokens were routed by a near tie"
+UNSEEN_TIE = "two sketches cannot show whether a near tie went the other way"
 _MOST_CHOICES = 8
 _MOST_TIPPED = 0.34
 _TIPPED_ERROR = 2
@@ -48,7 +49,11 @@ def excuse(
     for source in reversed(noisy[-_NEAREST_SOURCES:]):
         lineage = list(reference.trace.lineage(pair.reference.entry.call))
         reason = ""
-        if (block := _block_routed_by(source, reference)) in lineage:
+        block = _block_routed_by(source, reference)
+        if is_sketched(source.pair.reference) and is_sketched(source.pair.candidate):
+            if block in lineage or _could_be_picks(pair, source):
+                return UNSEEN_TIE
+        elif block in lineage:
             reason = _tipped_experts(
                 pair, measured, allowed, source, is_inner=block is not lineage[0]
             )
@@ -61,11 +66,17 @@ def excuse(
     return ""
 
 
+def _could_be_picks(pair: Pair, source: Ruling) -> bool:
+    rows, width = _rows_of(source.pair)
+    count, remainder = divmod(pair.reference.size, rows)
+    return pair.reference.dtype.kind == "integer" and not remainder and count < width
+
+
 def _tipped_indices(pair: Pair, source: Ruling) -> str:
     """An argmax or a top-k, whose two sides picked scores that are as good as equal."""
     rows, width = _rows_of(source.pair)
     count = pair.reference.size // rows
-    if pair.reference.dtype.kind != "integer" or pair.reference.size % rows or count >= width:
+    if not _could_be_picks(pair, source):
         return ""
     picks = [side.reshape(rows, -1).astype(np.int64) for side in _values(pair)]
     if any(side.min() < 0 or side.max() >= width for side in picks):
@@ -188,7 +199,6 @@ def _is_readable(pair: Pair) -> bool:
         pair.is_measurable
         and bool(pair.reference.shape)
         and 0 < pair.reference.size <= LARGEST_READ
-        and not (is_sketched(pair.reference) and is_sketched(pair.candidate))
     )
 
 

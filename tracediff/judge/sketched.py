@@ -9,6 +9,7 @@ from tracediff.config.settings import Config
 from tracediff.config.tolerances import Tolerance, tolerance_for
 from tracediff.judge.coverage import is_output
 from tracediff.judge.model import Check, Gap, Ruling, Verdict
+from tracediff.judge.near_ties import UNSEEN_TIE
 from tracediff.judge.noise import ERROR, WORST_ROW
 from tracediff.judge.plain import is_discrete
 from tracediff.measure.measurement import Measurement
@@ -60,6 +61,9 @@ def open_questions(
         names = listed(dict.fromkeys(entry.name for entry in entries))
         problem = f"a sketch is not enough to compare {names}. {_WAY_OUT}"
         yield Gap(problem, Verdict.INCONCLUSIVE, entries[0])
+    if tipped := next((ruling for ruling in rulings if ruling.reason == UNSEEN_TIE), None):
+        problem = f"{UNSEEN_TIE} in {tipped.entry.name}. Give the full trace of one side"
+        yield Gap(problem, Verdict.INCONCLUSIVE, tipped.entry)
     undecided = [(r.entry, key) for r in rulings if r.status.agrees and (key := _undecided(r))]
     for (entry, key), *others in grouped(undecided, lambda x: (x[0].stage, x[1])).values():
         names = listed(dict.fromkeys([entry.name, *(other.name for other, _ in others)]))

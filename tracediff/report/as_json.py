@@ -76,6 +76,16 @@ def _comparison(findings: Findings) -> dict[str, Any]:
             }
             for item in judgement.unpaired
         ],
+        "unmeasured": [
+            {
+                "stage": pair.reference.entry.stage,
+                "step": pair.reference.entry.step,
+                "reference": pair.reference.entry.label,
+                "candidate": pair.candidate.entry.label,
+                "reason": reason,
+            }
+            for pair, reason in judgement.unmeasured.items()
+        ],
     }
 
 
@@ -96,6 +106,7 @@ def _tensor(ruling: Ruling) -> dict[str, Any]:
         "reference": ours.label,
         "candidate": theirs.label,
         "status": ruling.status,
+        "estimated": pair.is_sketched,
         "elements": measured.elements,
         **(figures if pair.is_measurable else dict.fromkeys(figures)),
         "outside_tolerance": elements_outside(ruling),

@@ -6,8 +6,8 @@ from tracediff.align.side import grouped
 from tracediff.judge.model import Judgement, Status
 from tracediff.judge.precision import declared_eps, is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
+from tracediff.report.archive_notes import notes_on_archives
 from tracediff.report.predictions import is_drowned_by_quantization
-from tracediff.report.sketch_notes import notes_on_sketches
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
 
@@ -15,7 +15,7 @@ from tracediff.trace.stages import Stage
 def notes_on(judgement: Judgement) -> Iterator[str]:
     alignment = judgement.alignment
     yield from judgement.warnings
-    yield from notes_on_sketches(judgement)
+    yield from notes_on_archives(judgement)
     if is_drowned_by_quantization(judgement):
         yield "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
     excused = (ruling for ruling in judgement.rulings if ruling.status is Status.EXCUSED)

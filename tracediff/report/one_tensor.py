@@ -18,6 +18,10 @@ def named(judgement: Judgement, name: str) -> list[Ruling | Unpaired]:
     """The tensors that either side calls `name`, or else those of a module or a glob."""
     sides: dict[Ruling | Unpaired, Sequence[Entry]] = {r: r.pair.entries for r in judgement.rulings}
     sides |= {item: [item.entry] for item in judgement.unpaired}
+    sides |= {
+        Unpaired("reference", pair.reference.entry, f"it needs full tensors: {why}"): pair.entries
+        for pair, why in judgement.unmeasured.items()
+    }
     for matches in (
         lambda entry: entry.label == name,
         lambda entry: entry.path == name,
@@ -47,7 +51,7 @@ def pair_lines(ruling: Ruling, alignment: Alignment) -> Iterator[Line]:
         figures |= {} if measured.rel_l2 is None else {"rel_l2": measured.rel_l2}
         parts = [f"{name} {value:.3g}" for name, value in figures.items()]
         parts += [] if measured.cosine is None else [f"cosine {measured.cosine:.6g}"]
-        yield Line("error", ", ".join(parts))
+        yield Line("error", ", ".join(parts) + "; estimated from a sketch" * pair.is_sketched)
         masked = f", and {measured.masked:,} masked" if measured.masked else ""
         sizes = f"rms {measured.reference_size:.4g} against {measured.candidate_size:.4g}"
         yield Line("values", f"{counted(measured.elements, 'element')}{masked}; {sizes}")

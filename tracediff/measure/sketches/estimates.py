@@ -105,7 +105,7 @@ def sampled_sides(reference: View, candidate: View) -> tuple[Array, Array]:
 
 def _by_group(form: Form, ours: Projection, theirs: Projection) -> tuple[float, Array, Array]:
     """A unit; and in it, the norm of each group's error, and those of its two sides."""
-    scale = max(side.scale for side in (ours, theirs) if side.norms.any() or side is ours)
+    scale = max((side.scale for side in (ours, theirs) if side.norms.any()), default=1.0)
     norms = np.array([side.norms * (side.scale / scale) for side in (ours, theirs)])
     gaps = theirs.sums * (theirs.scale / scale) - ours.sums * (ours.scale / scale)
     errors = np.hypot.reduce(gaps, axis=1)

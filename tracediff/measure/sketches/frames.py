@@ -5,6 +5,7 @@ from enum import StrEnum
 import numpy as np
 
 from tracediff.measure.sketches.projecting import project
+from tracediff.measure.sketches.summarising import scale_for
 from tracediff.measure.view import Flip, Layout, Permute, Reshape, Slice, View, arrange
 from tracediff.trace.dtypes import Array
 from tracediff.trace.sketch import Projection, Sketch, SketchedError, sketch_of
@@ -50,7 +51,10 @@ def projections(
         if _content(view) == _content(leader):
             return summary.projection
         framed = view.then(*_inverse(leader))
-        return project(framed, sketch.form, summary.keep, summary.projection.scale)
+        scale = summary.projection.scale
+        if not summary.projection.norms.any():  # Zeros have no scale to go by.
+            scale = scale_for(framed, sketch.form, summary.keep)
+        return project(framed, sketch.form, summary.keep, scale)
 
     return sketch, projected(reference), projected(candidate)
 

@@ -28,8 +28,17 @@ def summarise(entry: Entry, keep: Array | None) -> tuple[Form, Summary]:
         sample = plain(view.elements().flat[sample_positions(entry.size)], view.dtype).real
     if isinstance(entry.data, Packed):
         figures += [float(np.nan_to_num(x)) for x in astuple(implied_error(entry.data))]
-    scale = max(math.ldexp(0.5, math.frexp(largest)[1]), sys.float_info.min)
-    return form, Summary(Statistics(*figures), project(view, form, keep, scale), sample, keep)
+    projection = project(view, form, keep, _power_of_two(largest))
+    return form, Summary(Statistics(*figures), projection, sample, keep)
+
+
+def scale_for(view: View, form: Form, keep: Array | None) -> float:
+    """The unit in which a tensor's squares neither overflow nor vanish."""
+    return _power_of_two(_survey(view, form, keep)[1])
+
+
+def _power_of_two(largest: float) -> float:
+    return max(math.ldexp(0.5, math.frexp(largest)[1]), sys.float_info.min)
 
 
 def _has_fills(view: View, form: Form, keep: Array | None) -> bool:

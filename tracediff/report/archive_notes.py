@@ -1,4 +1,4 @@
-"""Says that a comparison rests on a sketch, and what only full tensors could compare."""
+"""Says what an archive kept in place of full tensors and of a baseline."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,11 +12,13 @@ from tracediff.trace.sketch import sketch_of
 _NEEDS = "only full tensors could compare"
 
 
-def notes_on_sketches(judgement: Judgement) -> Iterator[str]:
+def notes_on_archives(judgement: Judgement) -> Iterator[str]:
     alignment = judgement.alignment
     sides = {"reference": alignment.reference, "candidate": alignment.candidate}
     sketches = [side for side, trace in sides.items() if any(map(sketch_of, trace))]
     estimated = [ruling for ruling in judgement.rulings if ruling.pair.is_sketched]
+    if any(entry.noise for entry in alignment.reference):
+        yield "the reference holds the noise of a baseline, which is used unless another is given"
     if sketches:
         subject = f"the {sketches[0]} is a sketch" if len(sketches) == 1 else "both are sketches"
         pairs = counted(len(judgement.rulings), "pair")
