@@ -68,10 +68,9 @@ def result_of(
     settings = load_config(None if config is None else Path(config), _several(tol), strict)
     selected = {Stage.parse(stage) for stage in _several(stages)}
     ours, *theirs = _opened([reference, *candidates, *([] if baseline is None else [baseline])])
-    noise = Baseline.stored_in(ours)
-    if baseline is not None:
-        noise = calibrated(ours, theirs.pop(), settings, selected)
+    given = None if baseline is None else calibrated(ours, theirs.pop(), settings, selected)
     alignments = [align(ours, candidate, settings) for candidate in theirs]
+    noise = given or Baseline.stored_in(alignments[0].reference)
     return Result(
         [Findings(judge(alignment, settings, selected, noise)) for alignment in alignments],
         {

@@ -58,6 +58,9 @@ def test_the_example_journal_is_valid_and_follows_the_stated_chain():
 
 
 def test_every_field_is_described():
-    assert documented_fields("entry") == {f.name for f in fields(Entry)} - {"data"} | {"chunk", "sketch"}
+    assert documented_fields("entry") == {f.name for f in fields(Entry)} - {"data"} | {
+        "chunk",
+        "sketch",
+    }
     assert documented_fields("call") == {f.name for f in fields(Call)} - {"rank"}
     assert all(f"`{value}`" in PAGE for value in (*Stage, *Role))

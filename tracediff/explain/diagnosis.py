@@ -88,6 +88,7 @@ _FROM_A_SAMPLE: Sequence[Detector] = (
     arithmetic.factor_or_offset,
     arithmetic.missing_term,
     arithmetic.clamp,
+    ranks.summed_for_averaged,
     given.unrelated_weight,
 )
 _FROM_SETTINGS: Sequence[Detector] = (
@@ -97,6 +98,7 @@ _FROM_SETTINGS: Sequence[Detector] = (
     given.missing_weight,
     settings.uneven_padding,
     settings.differing_setting,
+    ranks.disagreeing_replicas,
 )
 
 

@@ -27,6 +27,8 @@ def ranks_at_fault(case: Case) -> tuple[int, ...]:
     pair = Pair(pair.candidate, pair.reference, "", pair.keep) if is_reference else pair
     if (whole := whole_of(pair.candidate.entry)) is None or not pair.is_measurable:
         return ()
+    if pair.is_sketched:  # A projection mixes the ranks' parts.
+        return tuple(sorted(_minority(whole)))
     errors = dict(_errors_by_rank(pair, whole))
     least = min(errors.values(), default=0.0)
     worse = [rank for rank, error in errors.items() if error > _CLEARLY_WORSE * least]

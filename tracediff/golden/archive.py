@@ -7,6 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tracediff.align.ranks.assembly import is_sharded
+from tracediff.align.ranks.holdings import holdings_of
 from tracediff.config.settings import Config
 from tracediff.errors import TracediffError
 from tracediff.golden.anonymity import anonymous as without_identity
@@ -58,6 +60,11 @@ def write_archive(
         added: list[Record] = []
         if len(kept) < len(trace):
             added.append(("note", {"text": selection.note(len(kept), len(trace))}))
+        if sketch and is_sharded(trace):
+            raise TracediffError(
+                f"{trace.path} is from several ranks, whose sketches could not be joined. "
+                "Sketch a run on one device, or leave out --sketch."
+            )
         sketched = dict.fromkeys(filter(is_sketchable, kept) if sketch else ())
         with delivered(destination, force=force) as draft:
             noise = None if baseline is None else _noise_of(baseline, trace)
@@ -81,7 +88,12 @@ def _noise_of(baseline: str, trace: Trace) -> dict[int, list[float]]:
     """By each entry's id. Three digits are plenty, and the same on every processor."""
     verify([*trace, *(other := opening.open(baseline))])
     measured = calibrated(trace, other, Config(), ()).in_eps
-    return {id: [float(f"{x:.3g}") for x in astuple(noise)] for id, noise in measured.items()}
+    rounded = {id: [float(f"{x:.3g}") for x in astuple(noise)] for id, noise in measured.items()}
+    if not is_sharded(trace):
+        return rounded
+    # A comparison joins the ranks' tensors, and numbers the wholes afresh.
+    wholes = enumerate(holdings_of(trace))
+    return {entry.id: rounded[n] for n, whole in wholes if n in rounded for entry in whole.entries}
 
 
 def _copy_tensors(entries: Sequence[Entry], writer: ZipWriter) -> dict[int, Mapping[str, Any]]:

@@ -12,6 +12,7 @@ from tracediff.judge.noise import Noise, after_one_call
 from tracediff.judge.precision import is_low
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Closeness, Measurement
+from tracediff.measure.sketches.frames import obstacle
 from tracediff.measure.view import View
 
 REPLICAS = "replicas"
@@ -29,7 +30,9 @@ def with_worst_replicas(pairs: Sequence[Pair]) -> list[Pair]:
     """Of replicas that differ, the one farthest from the other side is judged."""
 
     def worst(pair: Pair) -> Pair:
-        for side in ("candidate", "reference") if pair.is_measurable else ():
+        if not pair.is_measurable or obstacle(pair.reference, pair.candidate, pair.keep):
+            return pair
+        for side in ("candidate", "reference"):
             if len(versions := versions_of(getattr(pair, side))) > 1:
                 rivals = (replace(pair, **{side: view}) for view in versions)  # type: ignore[arg-type]
                 pair = max(rivals, key=lambda p: badness(measure(p.reference, p.candidate, p.keep)))

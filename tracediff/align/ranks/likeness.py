@@ -10,11 +10,13 @@ from tracediff.align.ranks.holdings import Holding
 from tracediff.align.ranks.sharded import Sharded
 from tracediff.align.ranks.values import values_at
 from tracediff.align.ranks.whole import Whole
-from tracediff.align.sampling import Sampler, sample_positions
+from tracediff.align.sampling import Sampler, as_plain_floats, sample_positions
 from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.measure.sketches.samples import common_sample
 from tracediff.measure.view import Shape, Slice, View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
+from tracediff.trace.sketch import sketch_of
 
 _LOOKALIKES = 3
 
@@ -32,6 +34,11 @@ class Likeness:
         """
         if ours.entry.absent or theirs.entry.absent:
             return []
+        if sketch_of(ours.entry) and not sketch_of(theirs.entry):
+            return self.distances(theirs, ours)
+        if sketch_of(theirs.entry):
+            views = _views(theirs.entry, ours, calls)
+            return min((self._from_sketch(ours, view) for view in views), key=min, default=[])
         if theirs.is_plain and not theirs.is_disputed:
             layouts = [[self._sampler.sample(view)] for view in _views(theirs.entry, ours, calls)]
         elif ours.shape == theirs.shape:
@@ -60,7 +67,14 @@ class Likeness:
         samples = [self._sample(part) for row in holding.rows for part in row]
         return np.unique(np.concatenate(samples)).size <= 1
 
+    def _from_sketch(self, ours: Whole, sketched: View) -> list[float]:
+        positions, [theirs] = common_sample([sketched])
+        own = (values_at(version, positions, self._sampler.array) for version in ours.versions())
+        return [_distance(values, as_plain_floats(theirs)) for values in own]
+
     def _sample(self, whole: Whole) -> Array:
+        if sketch_of(whole.entry):
+            return self._sampler.sample(View(whole.entry))
         return values_at(whole, sample_positions(whole.size), self._sampler.array)
 
     def _find_ends(self, side: Sharded, key: Hashable) -> Array:
