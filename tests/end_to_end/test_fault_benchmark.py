@@ -50,6 +50,20 @@ def test_the_rivals_are_scored_on_the_same_cases(folder):
     )
 
 
+def test_what_a_sketch_loses_is_named(folder):
+    names = {
+        "llama/correct/bfloat16",
+        "llama/gelu-for-silu/float32",
+        "qwen2-cached/correct/float16",
+        "mxfp4-bfloat16/truncated/bfloat16",
+        "mxfp4-bfloat16/ties-away-from-zero/bfloat16",
+    }
+    rows = list(tables([run(case, folder, sketch=True) for case in CASES if case.name in names]))
+    assert "| tracediff, from a sketch | 0 of 2 (0%) | 1 of 1 (100%) | 1 of 2 (50%) |" in rows
+    assert "| Undecided | 1 | `qwen2-cached/correct/float16` |" in rows
+    assert "| The fault is missed | 1 | `mxfp4-bfloat16/ties-away-from-zero/bfloat16` |" in rows
+
+
 def test_the_benchmark_is_as_large_as_it_says():
     cases = all_cases()
     assert len({case.name for case in cases}) == len(cases)

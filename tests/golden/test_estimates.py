@@ -3,12 +3,13 @@
 import math
 import shutil
 import struct
+import zipfile
 from itertools import count
 
 import ml_dtypes
 import numpy as np
 import pytest
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 import tracediff
 from tests.golden.commands import archived, run
@@ -62,6 +63,32 @@ def changed(array, index, value):
 def test_the_generator_is_splitmix64():
     assert splitmix64(0, 0, 2).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     assert splitmix64(7, 5, 9).tolist() == splitmix64(7, 0, 9)[5:].tolist()
+
+
+def test_the_bytes_are_those_that_the_format_describes(stored):
+    """Worked out from docs/format.md, with plain integers."""
+    values = VALUES[0, :11]
+    sketch = stored(x=values, sketch=True)
+    with zipfile.ZipFile(sketch) as members:
+        raw = members.read(dict(records_in(sketch))["entry"]["sketch"]["chunk"])
+    flat, n, groups, count = values.ravel().tolist(), values.size, 11, 128 // 11
+    *head, digest = struct.unpack_from("<6d5Q", raw)
+    norms, sums, sample = np.split(np.frombuffer(raw[88:], "<f4"), [groups, groups * (1 + count)])
+    scale = 2.0 ** math.floor(math.log2(max(map(abs, flat))))
+    assert head[:9] == pytest.approx([min(flat), max(flat), np.mean(flat), 0, 0, scale, 0, 0, 0])
+    assert digest == xxh3_64_intdigest(values.tobytes())
+    assert norms * scale == pytest.approx(np.linalg.norm(values, axis=1), rel=1e-6)
+
+    words, expected = splitmix64(2, 0, n).tolist(), [0.0] * (groups * count)
+    for i, value in enumerate(flat):
+        c = (words[i // 4] >> 16 * (i % 4)) & 4095
+        weight = (1 + (c // 256 - 7.5) / 64) * (-1) ** (c // 128)
+        expected[i // 64 * count + c % 128 % count] += weight * value
+    assert sums * scale == pytest.approx(expected, rel=1e-6)
+
+    w, e = splitmix64(1, 0, 190).tolist(), [1 + k * (n - 2) // 190 for k in range(191)]
+    places = [0, *(e[k] + w[k] % (e[k + 1] - e[k]) for k in range(190)), n - 1]
+    assert sample.tolist() == [flat[place] for place in places]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """Sketches of recorded models: their verdicts, their reports, and what they leave open."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -105,6 +108,19 @@ def test_what_needs_every_value_says_so(sketch, tmp_path):
     assert list(tmp_path.iterdir()) == [script]
     with pytest.raises(tracediff.TracediffError, match=r"only a sketch of 'head\.weight'"):
         next(entry for entry in tracediff.open(sketch) if entry.name == "head.weight").read()
+
+
+def test_a_replay_is_given_its_whole_inputs(sketch, tmp_path):
+    (script := tmp_path / "port.py").write_text(
+        "from tests import toys\ntoys.net()(toys.tokens(seed=1))\n"
+    )
+    words = ["replay", sketch, "-o", tmp_path / "replay", script]
+    subprocess.run(
+        [sys.executable, "-m", "tracediff", *words],
+        check=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    assert tracediff.compare(sketch, tmp_path / "replay").passed
 
 
 def test_the_same_trace_gives_the_same_bytes(reference, sketch, tmp_path):

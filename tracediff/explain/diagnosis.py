@@ -88,6 +88,7 @@ _FROM_A_SAMPLE: Sequence[Detector] = (
     arithmetic.factor_or_offset,
     arithmetic.missing_term,
     arithmetic.clamp,
+    ranks.missing_reduction,
     ranks.summed_for_averaged,
     given.unrelated_weight,
 )

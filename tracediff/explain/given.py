@@ -6,6 +6,7 @@ from tracediff.align.model import weight_key
 from tracediff.align.side import belongs_to_weight, owner_key
 from tracediff.explain import arithmetic, rearrangements
 from tracediff.explain.case import Case, Cause, relative_error
+from tracediff.judge.noise import scale_error
 from tracediff.measure.sketches.samples import known_values
 from tracediff.measure.view import View
 from tracediff.text import listed
@@ -52,6 +53,9 @@ def swapped_weight(case: Case) -> Cause | None:
 def unrelated_weight(case: Case) -> Cause | None:
     if case.entry.stage is not Stage.PARAMETERS or case.entry.step or case.entry.size < 16:
         return None
+    measured = case.ruling.measurement
+    if case.ruling.pair.is_sketched and scale_error(measured) < 0.1 / np.sqrt(measured.elements):
+        return None  # Too near in size for chance, so these may be the same values rearranged.
     ours, theirs = (side.reshape(-1) - side.mean() for side in case.values)
     correlation = float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-300))
     if abs(correlation) > max(_UNRELATED, 3 / np.sqrt(ours.size)):

@@ -9,7 +9,7 @@ from tracediff.align.model import Pair
 from tracediff.align.ranks.values import holding, region_of, whole_of
 from tracediff.align.ranks.whole import Block, Whole
 from tracediff.explain.arithmetic import figure, fitted_factor
-from tracediff.explain.case import Case, Cause, relative_error, values_of
+from tracediff.explain.case import Case, Cause, elements_of, relative_error, values_of
 from tracediff.judge.replicas import REPLICAS
 from tracediff.measure.engine import measure
 from tracediff.measure.view import View, arrange
@@ -42,7 +42,7 @@ def missing_reduction(case: Case) -> Cause | None:
             continue
         terms = tuple(Block(b.positions, tuple(v)) for b in whole.blocks for v in b.versions)
         summed = _as_whole(view, replace(whole, blocks=terms))
-        values = values_of(replace(pair, **{side: summed}))  # type: ignore[arg-type]
+        values = elements_of(replace(pair, **{side: summed}))  # type: ignore[arg-type]
         right, total = values if side == "candidate" else values[::-1]
         count = len(terms) // len(whole.blocks)
         for word, divisor in (("sum", 1), ("mean", count)):

@@ -82,7 +82,7 @@ class Findings:
         if self.divergences:
             return self.divergences[0][1]
         for gap in self.judgement.gaps:
-            if (entry := gap.entry) is not None:
+            if (entry := gap.entry) is not None and gap.verdict is Verdict.FAIL:
                 name = entry.path or entry.name
                 partner = None if gap.kind == "missing" else name
                 return Divergence(entry.stage, entry.step, name, partner, gap.problem, gap.kind)

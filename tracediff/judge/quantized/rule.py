@@ -1,5 +1,6 @@
 """Rules on the parts of two quantised tensors, and then on their values."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -12,7 +13,7 @@ from tracediff.config.tolerances import Tolerance
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Ruling
-from tracediff.judge.noise import Noise, checks_within
+from tracediff.judge.noise import ERROR, Noise, checks_within
 from tracediff.judge.plain import share_of
 from tracediff.judge.precision import FLOAT32_EPS
 from tracediff.judge.quantized.thresholds import Thresholds
@@ -33,6 +34,11 @@ BY_CODES = "its codes are within mismatch_fraction"
 _MARGIN = Noise(1.6, 2.5, 0.5)
 """Rounding towards zero doubles the error."""
 _DECODING = Noise.even(4 * FLOAT32_EPS)
+_LIKE_BLOCKS = 1.1
+"""Two tensors of one format whose errors are further apart may have other blocks."""
+_FEW_TIPPED = 0.5
+"""In units of the format's error. It is that of one value in 50 being a step off."""
+_TIPPING = 4
 _NEAREST_SOURCES = 8
 _UNSEEN_NOISE = 8 * FLOAT32_EPS
 _NOUNS = {name: name.replace("_", " ") for name in PartName}
@@ -68,13 +74,17 @@ def source_of(pair: Pair, earlier: Iterable[Ruling]) -> Ruling | None:
 
 
 def allowed_by_format(pair: Pair) -> Noise:
-    errors = [implied_error(e.data) for e in pair.entries if isinstance(e.data, Packed)]
-    kept = (sketch.summary.statistics for sketch in map(sketch_of, pair.entries) if sketch)
-    errors += [ImpliedError(s.typical_format_error, s.worst_format_error) for s in kept]
+    errors = _implied_errors(pair)
     typical, worst = (
         float(np.linalg.norm([getattr(e, key) for e in errors])) for key in ("typical", "worst")
     )
     return Noise(typical, worst, typical) * _MARGIN
+
+
+def _implied_errors(pair: Pair) -> list[ImpliedError]:
+    errors = [implied_error(e.data) for e in pair.entries if isinstance(e.data, Packed)]
+    kept = (sketch.summary.statistics for sketch in map(sketch_of, pair.entries) if sketch)
+    return errors + [ImpliedError(s.typical_format_error, s.worst_format_error) for s in kept]
 
 
 class QuantizedRule:
@@ -123,8 +133,22 @@ class QuantizedRule:
         by_format = checks_within(allowed_by_format(pair), pair, measured)
         as_floats = {check.quantity: check.allowed for check in expected.checks}
         checks = [replace(c, allowed=c.allowed + as_floats.get(c.quantity, 0.0)) for c in by_format]
+        if pair.is_sketched and not tolerance.is_explicit:
+            checks += self._tipping_checks(pair, measured)
         is_allowed = tolerance.mismatch_fraction is not None and Twins.of(pair)
         return replace(expected, checks=checks, excuse=BY_CODES if is_allowed else "")
+
+    def _tipping_checks(self, pair: Pair, measured: Measurement) -> list[Check]:
+        """A sketch has no codes. But two like quantisers differ only where noise tips a value."""
+        ours, theirs = pair.entries
+        if ours.dtype != theirs.dtype:
+            return []
+        small, large = sorted(error.typical for error in _implied_errors(pair))
+        if large > _LIKE_BLOCKS * small:
+            return []
+        given = self._flow.sources_of(pair).noise.typical
+        allowed = _FEW_TIPPED * large + _TIPPING * math.sqrt(large * given)
+        return [Check(ERROR, measured.typical_row, allowed)]
 
     def _difference_before(self, whole: Pair) -> Ruling | None:
         if failed := self._failed_part(whole):
