@@ -145,6 +145,17 @@ def test_damage_to_any_sketch_is_noticed(reference, sketch, tmp_path):
         flip_bit(tmp_path / name, 47 * number)
 
 
+def test_a_quantised_port_is_judged_by_its_format(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    sketch = sketched(toys.run(tmp_path / "a", model(nn.Tanh), X))
+    quantize_(port := model(nn.Tanh), Int8WeightOnlyConfig())
+    report = tracediff.compare(sketch, toys.run(tmp_path / "b", port, X))
+    assert report.passed, str(report)
+    assert "the codes and scales of 0.weight" in str(report)
+    assert report.to_dict()["predictions"] == []
+
+
 class TestPadding:
     MASK = torch.arange(10) < torch.tensor([[10], [6]])
 

@@ -4,6 +4,9 @@ import pytest
 
 import tracediff
 from tests.golden.commands import archived, run
+from tracediff.config.settings import Config
+from tracediff.judge.baseline import Baseline
+from tracediff.pipeline import aligned, calibrated
 
 
 def test_a_sketch_of_one_device_judges_a_sharded_run(single, recorded, tmp_path):
@@ -26,13 +29,9 @@ def test_a_sharded_run_is_not_sketched(recorded, tmp_path):
 def test_a_sharded_run_keeps_the_noise_of_each_whole(single, recorded, tmp_path):
     reference = recorded("megatron")
     golden = archived(reference, tmp_path / "t.zip", "--baseline", single)
-    reports = (
-        tracediff.compare(golden, single),
-        tracediff.compare(reference, single, baseline=single),
-        tracediff.compare(reference, single),
+    stored = Baseline.stored_in(aligned(golden, single, Config()).reference).in_eps
+    given = calibrated(*map(tracediff.open, (reference, single)), Config(), ()).in_eps
+    assert len(given) > 20
+    assert {id: noise.worst for id, noise in stored.items()} == pytest.approx(
+        {id: noise.worst for id, noise in given.items()}, rel=0.01
     )
-    stored, given, plain = (
-        [t["check"]["allowed"] for t in r.to_dict()["tensors"]] for r in reports
-    )
-    assert stored == pytest.approx(given, rel=0.01)
-    assert stored != pytest.approx(plain, rel=0.01)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracediff.align.model import Pair
 from tracediff.align.side import grouped
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.judge.noise import ERROR
@@ -27,7 +28,14 @@ class Predictions:
 
 def differs_in_quantization(judgement: Judgement) -> bool:
     weights = (p for p in judgement.alignment.pairs if p.reference.entry.stage is Stage.PARAMETERS)
-    return any(is_quantized(pair) and not Twins.of(pair) for pair in weights)
+    return any(is_quantized(pair) and not _share_a_format(pair) for pair in weights)
+
+
+def _share_a_format(pair: Pair) -> bool:
+    """A sketch keeps a format's name, but not its blocks."""
+    return (
+        pair.reference.dtype == pair.candidate.dtype if pair.is_sketched else bool(Twins.of(pair))
+    )
 
 
 def is_drowned_by_quantization(judgement: Judgement) -> bool:
@@ -54,6 +62,7 @@ def _may_be_logits(ruling: Ruling) -> bool:
         ruling.entry.stage is Stage.LOGITS
         and ruling.entry.role is not Role.INPUT
         and ruling.pair.is_measurable
+        and not ruling.pair.is_sketched
         and ruling.measurement.elements > 0
         and not (view.dtype.is_exact or view.entry.absent)
         and view.shape[-1:] > (1,)
