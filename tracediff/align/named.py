@@ -1,6 +1,7 @@
 """Pairs what belongs to no call or weight: losses, step counters, and tensors named by hand."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from tracediff.align.conventions import Conventions
 from tracediff.align.hand_rules import HandRules
@@ -66,17 +67,16 @@ class NamedPairer:
     def _fits(self, a: View, b: View) -> list[Fit]:
         if a.entry.absent or b.entry.absent:
             return []
-        fits = self._sampler.fits(a, b, self._padding(a.entry))
+        fits = partial(self._sampler.fits, a, b, self._padding(a.entry))
         is_recorded = Role.NAMED not in (a.entry.role, b.entry.role)
         if is_recorded or (a.entry.stage in (Stage.LOSS, Stage.OPTIMIZER) and a.size == 1):
-            return fits
+            return fits()
         if a.entry.stage in _WEIGHT_STAGES:
-            return [fit for fit in fits if fit.order or a.shape == b.shape]
+            return [fit for fit in fits() if fit.order or a.shape == b.shape]
         # Only a pure transposition, as from NCHW to NHWC, and only where the values bear it out.
-        can_transpose = (
-            a.shape != b.shape and len(a.shape) > 2 and sorted(a.shape) == sorted(b.shape)
-        )
-        return [fit for fit in fits if can_transpose and fit.order and fit.distance < UNRELATED]
+        if a.shape == b.shape or len(a.shape) <= 2 or sorted(a.shape) != sorted(b.shape):
+            return []
+        return [fit for fit in fits() if fit.order and fit.distance < UNRELATED]
 
     def _padding(self, entry: Entry) -> Array | None:
         if entry.stage not in _TOKEN_STAGES or is_mask(entry):

@@ -9,8 +9,6 @@ from typing import Any
 
 import click
 
-from tracediff.capture import launcher, pretrained
-from tracediff.capture.api import recording
 from tracediff.capture.options import Options
 from tracediff.errors import TracediffError
 from tracediff.text import byte_size, counted, printable
@@ -52,6 +50,9 @@ class Program:
         self, output: Path, options: Options, *, force: bool, quiet: bool = False
     ) -> str | int | None:
         """Returns the program's exit status."""
+        from tracediff.capture import launcher
+        from tracediff.capture.api import recording
+
         run, process = self._loaded(), os.getpid()
         status: str | int | None = 0
         try:
@@ -78,6 +79,8 @@ class Program:
         return [*model, *(["-m"] if self.is_module else []), *self.words]
 
     def check(self) -> None:
+        from tracediff.capture.launcher import check_script
+
         misplaced = [f"--{key}" for key, value in self.model.items() if value is not None]
         if self.words and misplaced:
             raise click.UsageError(
@@ -85,13 +88,15 @@ class Program:
                 "of them, or put it after the script's name if it is the script's own option."
             )
         if self.words and not self.is_module:
-            launcher.check_script(self.words[0])
+            check_script(self.words[0])
         if not self.words and self.model["model"] is None:
             raise click.UsageError("give a SCRIPT, -m MODULE, or --model with --backend.")
         if not self.words and self.model["backend"] is None:
             raise click.UsageError("--model needs --backend torch or --backend mlx.")
 
     def _loaded(self) -> Callable[[], object]:
+        from tracediff.capture import launcher, pretrained
+
         if self.words:
             name, *args = self.words
             return partial(

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from tracediff.capture.launcher import starter_of_workers
 from tracediff.capture.options import Options
 from tracediff.cli.program import Program, program_options
 
@@ -24,6 +23,8 @@ from tracediff.cli.program import Program, program_options
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[SCRIPT [ARGS]...]")
 def record(output: Path, words: tuple[str, ...], force: bool, **given: Any) -> None:
     """Run a script, unchanged, and record its tensors. All after SCRIPT belongs to the script."""
+    from tracediff.capture.launcher import starter_of_workers
+
     program = Program.take(words, given)
     options = Options.parse(**given)
     program.check()

@@ -1,6 +1,5 @@
 """`tracediff replay`."""
 
-import multiprocessing
 import os
 import sys
 from functools import partial
@@ -70,8 +69,10 @@ def replay(
 
 def _rehearse(program: Program, run: "Pass") -> None:
     """In a process of its own, since a script is written to run once."""
+    from multiprocessing import get_context
+
     click.echo("tracediff: running the program to learn which tensor is which", err=True)
-    process = multiprocessing.get_context("spawn").Process(target=_quietly, args=(program, run))
+    process = get_context("spawn").Process(target=_quietly, args=(program, run))
     process.start()
     process.join()
     if process.exitcode:
@@ -79,8 +80,10 @@ def _rehearse(program: Program, run: "Pass") -> None:
 
 
 def _quietly(program: Program, run: "Pass") -> None:
+    from multiprocessing import set_start_method
+
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    multiprocessing.set_start_method(None, force=True)
+    set_start_method(None, force=True)
     try:
         sys.exit(program.record(run.output, run.options(), force=False, quiet=True))
     except TracediffError as error:

@@ -10,16 +10,20 @@ from tracediff.judge.losses import LossRule
 from tracediff.judge.model import Assessment, Check
 from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, checks_within
 from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps, underflow
+from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import measure
-from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import known_values
+from tracediff.measure.view import View
+from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 _BACKWARD = (Stage.GRADIENTS, Stage.OPTIMIZER)
 _SAMPLE = 256
 _HUGE = 100
+_ROWS_SAMPLED = 16
+_FEWEST_CHANNELS, _MOST_CHANNELS = 10, 1 << 18
 _GIVEN = (Stage.INPUTS, Stage.PARAMETERS)
 
 
@@ -50,7 +54,9 @@ class NamedRule:
         is_accounted_for = first and (first.entry.role is not Role.NAMED or _is_given(first.pair))
         follows = first if is_accounted_for and not _is_given(pair) else None
         if entry.stage not in _BACKWARD:
-            checks = checks_within(allowed, pair, measured) + _beside_outliers(pair, allowed)
+            checks = checks_within(allowed, pair, measured) + _beside_outliers(
+                pair, measured, allowed
+            )
             return Assessment(checks, follows, doubt=self._forward.doubt(pair, sources))
         check = Check(ERROR, measured.relative_error, min(4 * allowed.typical, 0.4))
         rounding = min(allowed.typical, 0.01) * self._history.module_size(pair) / 8
@@ -69,21 +75,31 @@ def _holds_float32(pair: Pair) -> bool:
         return any(np.array_equal(x, x.astype(np.float32), equal_nan=True) for x in samples)
 
 
-def _beside_outliers(pair: Pair, allowed: Noise) -> list[Check]:
+def _beside_outliers(pair: Pair, measured: Measurement, allowed: Noise) -> list[Check]:
     """A few huge channels would hide the others, and no later tensor is there to show them."""
     shape = pair.reference.shape
-    if pair.is_sketched:
+    if pair.is_sketched or not pair.is_measurable or len(shape) < 2 or not measured.error_size:
         return []
-    if not pair.is_measurable or len(shape) < 2 or not 0 < pair.reference.size <= LARGEST_READ:
+    if not _FEWEST_CHANNELS <= shape[-1] <= _MOST_CHANNELS:
         return []
-    sizes = np.abs(pair.reference.read().real.astype(np.float64)).max(tuple(range(len(shape) - 1)))
-    ordinary = sizes <= _HUGE * np.median(sizes)
-    if ordinary.all() or ordinary.mean() < 0.9 or not np.median(sizes):
+    sizes = _channel_sizes(pair.reference)
+    usual = np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]
+    ordinary = sizes <= _HUGE * usual
+    if ordinary.all() or ordinary.mean() < 0.9 or not usual:
         return []
     rest = measure(
         pair.reference, pair.candidate, ordinary & (True if pair.keep is None else pair.keep)
     )
     return [Check("error beside the largest channels", rest.typical_row, 4 * allowed.typical)]
+
+
+def _channel_sizes(view: View) -> Array:
+    """From a few rows, since only a channel that is huge in many of them can hide anything."""
+    elements, width = view.elements(), view.shape[-1]
+    starts = range(0, view.size, width * -(-view.size // width // _ROWS_SAMPLED))
+    rows = np.array([flat_range(elements, start, start + width) for start in starts])
+    sizes: Array = np.abs(rows.real.astype(np.float64)).max(0)
+    return sizes
 
 
 def _is_given(pair: Pair) -> bool:

@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,11 @@ from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JournalWriter, journal_path
 from tracediff.trace.locks import hold_lock, release_lock
 from tracediff.trace.model import Call, Entry, OptimizerRun
+
+_DEFAULTS = {
+    kind: [(field.name, field.default) for field in fields(kind)]
+    for kind in (Entry, Call, OptimizerRun)
+}
 
 
 class TraceWriter:
@@ -129,5 +134,8 @@ class TraceWriter:
 
 
 def _without_defaults(record: Entry | Call | OptimizerRun) -> dict[str, Any]:
-    values = ((field, getattr(record, field.name)) for field in fields(record))
-    return {f.name: value for f, value in values if f.default is MISSING or value != f.default}
+    return {
+        name: value
+        for name, default in _DEFAULTS[type(record)]
+        if (value := getattr(record, name)) != default
+    }

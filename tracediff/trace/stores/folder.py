@@ -1,5 +1,6 @@
 """A trace in a folder of this machine."""
 
+import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,9 +24,10 @@ class Folder(Store):
         return [f"{INDEX_FOLDER}/{path.name}" for path in journals(self.path)]
 
     def size(self, key: str) -> int:
-        path = self.path / key
-        status = path.lstat()
-        if not stat.S_ISREG(status.st_mode) or ("/" in key and path.parent.is_symlink()):
+        # As text: for a small tensor, making a Path takes longer than reading it.
+        path = f"{self.path}/{key}"
+        status, folder = os.lstat(path), path.rpartition("/")[0]
+        if not stat.S_ISREG(status.st_mode) or ("/" in key and os.path.islink(folder)):  # noqa: PTH114
             raise UnsoundError("is a link or a device, not a plain file")
         return status.st_size
 
