@@ -1,6 +1,7 @@
 """Carries values out of traced code, in the order in which the program computes them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,9 +31,11 @@ def is_traced(value: object) -> bool:
 
 
 def when_computed(
-    action: Callable[[Sequence[Any]], None], values: Sequence[Any], anchors: Iterable[Any]
+    action: Callable[[Sequence[Any], Mapping[int, Any]], None],
+    values: Sequence[Any],
+    anchors: Iterable[Any],
 ) -> None:
-    """Call `action(values)` each time that the code now being traced is run.
+    """Call `action` with the values, and their shardings by id, whenever the traced code is run.
 
     JAX moves what is the same in every iteration out of a loop. Depending on `anchors` keeps it in.
     """
@@ -44,16 +47,20 @@ def when_computed(
     constants = {i: _frozen(value) for i, value in enumerate(values) if not is_traced(value)}
     count = len(values)
 
-    def receive(*computed: Any) -> None:
+    def receive(shardings: Mapping[int, Any], *computed: Any) -> None:
         given = iter(computed)
-        action([constants[i] if i in constants else next(given) for i in range(count)])
+        filled = [constants[i] if i in constants else next(given) for i in range(count)]
+        action(filled, {id(computed[i]): sharding for i, sharding in shardings.items()})
 
     def send(arrays: Sequence[Any], _anchors: Sequence[Any]) -> None:
         if jax.device_count() == 1:
-            jax.debug.callback(receive, *arrays, ordered=True)
+            jax.debug.callback(partial(receive, {}), *arrays, ordered=True)
         else:
+            shardings: dict[int, Any] = {}
+            for i, array in enumerate(arrays):
+                jax.debug.inspect_array_sharding(array, callback=partial(shardings.__setitem__, i))
             # Only this kind keeps its order in a program that is split over several devices.
-            io_callback(receive, None, *arrays, ordered=True)
+            io_callback(partial(receive, shardings), None, *arrays, ordered=True)
 
     def send_batch(_size: int, _batched: Any, *batches: Any) -> tuple[None, None]:
         return tap(*batches), None

@@ -11,6 +11,7 @@ from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.capture.session import Session
 from tracediff.trace.dtypes import Array, HostTensor
 from tracediff_jax.callbacks import is_per_device, is_traced, is_tracing, when_computed
+from tracediff_jax.shardings import with_placement
 from tracediff_jax.trees import is_array, replace_arrays
 
 _FUSION_NOTE = (
@@ -24,6 +25,8 @@ class JaxTensors(Tensors):
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._gathered: Mapping[int, Any] = {}
+        """By id, the shardings that compiled code had for the arrays now being recorded."""
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, jax.Array) and is_array(value)
@@ -33,7 +36,12 @@ class JaxTensors(Tensors):
 
     def to_host(self, tensor: Any) -> HostTensor:
         try:
-            return HostTensor.of(np.asarray(tensor))
+            whole = HostTensor.of(np.asarray(tensor))
+            if len(tensor.sharding.device_set) > 1:
+                shards = {shard.device: shard.data for shard in tensor.addressable_shards}
+                return with_placement(whole, tensor.sharding, shards)
+            sharding = self._gathered.get(id(tensor))
+            return whole if sharding is None else with_placement(whole, sharding, {})
         except (RuntimeError, TypeError) as error:
             first_line = str(error).partition("\n")[0]
             raise UnreadableError(f"a JAX array has no bits: {first_line}") from None
@@ -87,10 +95,14 @@ class JaxTensors(Tensors):
             return True
         is_compiled = False
 
-        def run(computed: Sequence[Any]) -> None:
+        def run(computed: Sequence[Any], shardings: Mapping[int, Any]) -> None:
             if is_compiled:
                 self._session.note(_FUSION_NOTE)
-            action(computed)
+            self._gathered = shardings
+            try:
+                action(computed)
+            finally:
+                self._gathered = {}
 
         when_computed(run, values, self._session.calls.open_inputs())
         # Under grad or vmap alone, the action has run by now.

@@ -8,6 +8,7 @@ import pytest
 
 import tracediff
 from benchmarks.ports.sharded import LOOPBACK
+from tests.golden.commands import run
 
 SCRIPT = """
 import os, sys, torch
@@ -32,13 +33,13 @@ def python(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     variables = {"GLOO_SOCKET_IFNAME": LOOPBACK, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
-    def run(*words):
+    def python(*words):
         command = [sys.executable, "-m", *map(str, words)]
         return subprocess.run(
             command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
         )
 
-    return run
+    return python
 
 
 def two_workers(rendezvous):
@@ -68,7 +69,8 @@ def test_either_command_gives_one_trace_and_force_replaces_it(tmp_path, python, 
     tracediff.assert_close(tmp_path / "single", tmp_path / "trace", stages=["gradients", "loss"])
 
 
-def test_a_missing_script_is_named_before_any_worker_starts(python):
-    result = python("tracediff", "record", "-o", "trace", "-m", TORCHRUN, "missing.py")
-    assert result.returncode == 2
-    assert "there is no script at missing.py" in result.stderr
+@pytest.mark.parametrize(
+    ("words", "message"), [([], "there is no script at"), (["--no-python"], "with --no-python")]
+)
+def test_what_cannot_be_recorded_is_refused_before_any_worker_starts(tmp_path, words, message):
+    assert message in run("record", "-o", tmp_path, "-m", TORCHRUN, *words, "missing.py", status=2)

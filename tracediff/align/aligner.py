@@ -95,6 +95,7 @@ def _restaged(trace: Trace, config: Config) -> Trace:
 
 def _unused_patterns(config: Config, *traces: Trace) -> list[str]:
     patterns = dict.fromkeys(config.stages, "[stages]")
+    patterns |= dict.fromkeys((rule.pattern for rule in config.placements), "[placement]")
     if config.mask.tensor:
         patterns[config.mask.tensor] = "[mask]"
     return [

@@ -104,5 +104,6 @@ def _same_moments(ours: Iterable[Entry], theirs: Iterable[Entry]) -> Iterator[tu
             matched.append((next(iter(kinds.values())), next(iter(rivals.values()))))
         for a, b in matched:
             # Each loss of a batch split in two is not the loss of the whole batch.
-            if len(a) == len(b) or a[0].role is not Role.LOSS:
+            is_loss = a[0].stage is Stage.LOSS and a[0].role is not Role.NAMED
+            if len(a) == len(b) or not is_loss:
                 yield from zip(a, b, strict=False)

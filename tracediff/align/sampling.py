@@ -14,6 +14,7 @@ from tracediff.align.masks import spread_mask
 from tracediff.measure.sketches.samples import common_sample, is_sketched, known_values
 from tracediff.measure.view import View, arrange
 from tracediff.trace.dtypes import Array
+from tracediff.trace.mapped import release_pages
 from tracediff.trace.model import Entry
 from tracediff.trace.quantized.formats import FORMATS
 
@@ -89,6 +90,7 @@ class Sampler:
         if is_sketched(view):
             return as_plain_floats(*known_values(view))
         values = arrange(self.array(view.entry), view.layout).flat[sample_positions(view.size)]
+        release_pages(self.array(view.entry))
         return as_plain_floats(values)
 
 

@@ -144,5 +144,6 @@ def _why_nothing_was_recorded(session: Session) -> str | None:
     ran = "called no module" if session.frameworks else "imported no framework that has a recorder"
     return (
         f"the program {ran}, and logged nothing. Call the model as `model(x)` in this process, "
-        "or name tensors with `tracediff.log(name, tensor)`."
+        "or name tensors with `tracediff.log(name, tensor)`. If it spawns workers, use "
+        "`with tracediff.record(...)` in each."
     )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tracediff.capture.launcher import starter_of_workers
 from tracediff.cli.output import COULD_NOT_TELL, print_error
 from tracediff.cli.program import Program, program_options
 from tracediff.errors import TracediffError
@@ -58,6 +59,8 @@ def replay(
     reference = reference if is_url(reference) else str(Path(reference).absolute())
     final = passes.Pass(reference, output, Mode(**given), config and config.absolute())
     program.check()
+    if program.is_module and starter_of_workers(words[0]):
+        raise TracediffError(f"{words[0]} starts several ranks, {passes.ONE_PROCESS_ONLY}")
     passes.check(final)
     claim(output, force=force).abandon()  # Refuse a bad path now, not after the rehearsal.
 

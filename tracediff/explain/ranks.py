@@ -6,32 +6,38 @@ from dataclasses import replace
 import numpy as np
 
 from tracediff.align.model import Pair
+from tracediff.align.ranks.devices import blocks_of
 from tracediff.align.ranks.values import holding, region_of, whole_of
 from tracediff.align.ranks.whole import Block, Whole
 from tracediff.explain.arithmetic import figure, fitted_factor
 from tracediff.explain.case import Case, Cause, elements_of, relative_error, values_of
 from tracediff.judge.replicas import REPLICAS
 from tracediff.measure.engine import measure
+from tracediff.measure.gathering import reshaped
+from tracediff.measure.measurement import Measurement
 from tracediff.measure.view import View, arrange
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
 
 _CLEARLY_WORSE = 4
+_FAR_WORSE = 100
+"""How much worse a rank must be than the best, if even that one is beyond rounding."""
 _ROUNDING = "what remains is rounding"
 
 
 def ranks_at_fault(case: Case) -> tuple[int, ...]:
     """Empty unless other ranks are in the clear. The candidate's, if its tensor has ranks."""
     pair = case.ruling.pair
-    is_reference = whole_of(pair.candidate.entry) is None or _blames_reference(case)
+    is_reference = blocks_of(pair.candidate.entry) is None or _blames_reference(case)
     pair = Pair(pair.candidate, pair.reference, "", pair.keep) if is_reference else pair
-    if (whole := whole_of(pair.candidate.entry)) is None or not pair.is_measurable:
+    if (whole := blocks_of(pair.candidate.entry)) is None or not pair.is_measurable:
         return ()
     if pair.is_sketched:  # A projection mixes the ranks' parts.
         return tuple(sorted(_minority(whole)))
-    errors = dict(_errors_by_rank(pair, whole))
+    errors = dict(_errors_by_term(pair, whole)) or dict(_errors_by_rank(pair, whole))
     least = min(errors.values(), default=0.0)
-    worse = [rank for rank, error in errors.items() if error > _CLEARLY_WORSE * least]
+    margin = _CLEARLY_WORSE if least <= case.allowed else _FAR_WORSE
+    worse = [rank for rank, error in errors.items() if error > margin * least]
     return tuple(sorted(worse or _minority(whole) or _scaled_term(case, pair, whole)))
 
 
@@ -95,17 +101,30 @@ def _blames_reference(case: Case) -> bool:
     return bool(ours and ours.is_disputed and not (theirs and theirs.is_disputed))
 
 
+def _errors_by_term(pair: Pair, whole: Whole) -> Iterator[tuple[int, float]]:
+    """Where the other side is a sum of the same terms."""
+    other = whole_of(pair.reference.entry)
+    if whole.is_sum and other and len(other.blocks) == len(whole.blocks):
+        for a, b in zip(other.blocks, whole.blocks, strict=True):
+            if a.entry.shape == b.entry.shape:
+                error = _error(measure(View(a.entry), View(b.entry)))
+                yield from ((entry.rank, error) for entry in b.replicas)
+
+
+def _error(measured: Measurement) -> float:
+    return np.inf if measured.unequal_non_finite else measured.relative_error
+
+
 def _errors_by_rank(pair: Pair, whole: Whole) -> Iterator[tuple[int, float]]:
     for version in whole.versions():
-        view = _as_whole(pair.candidate, version)
+        view = _as_whole(pair.candidate, version) if whole.is_disputed else pair.candidate
         for block in version.blocks:
             keep = pair.keep
             if block.entry.shape != whole.shape:
-                region = arrange(region_of(whole, block), view.layout).reshape(view.shape)
+                region = reshaped(arrange(region_of(whole, block), view.layout), view.shape)
                 keep = region if keep is None else region & keep
             measured = measure(pair.reference, view, keep)
-            error = np.inf if measured.unequal_non_finite else measured.relative_error
-            if measured.size or error:
+            if (error := _error(measured)) or measured.size:
                 yield from ((entry.rank, error) for entry in block.versions[0])
 
 

@@ -46,6 +46,11 @@ def load_call(path: str | os.PathLike[str]) -> RecordedCall:
 def extract_call(source: str, module: str, output: Path, *, step: int | None, force: bool) -> int:
     """Returns the number of bytes written."""
     trace = open_trace(source)
+    if trace.ranks > 1:
+        raise TracediffError(
+            f"{trace.path} was recorded on {trace.ranks} ranks, and a module can be extracted only "
+            "from one process's trace. Extract it from a run on a single device."
+        )
     top = _find(trace, module, step)
     if output.resolve().is_relative_to(Path(source).resolve()):
         raise TracediffError(f"{output} would overwrite {trace.path}. Choose another path.")
@@ -86,7 +91,12 @@ def _copy(trace: Trace, top: Call, writer: TraceWriter) -> None:
         kept = {
             key: getattr(entry, key) for key in ("stage", "role", "slot", "cached", "after_draw")
         }
-        kept |= {"step": 0, "root": top.type, "path": inside(entry.path)}
+        kept |= {
+            "step": 0,
+            "root": top.type,
+            "path": inside(entry.path),
+            "placement": entry.placement,
+        }
         if not entry.absent:
             writer.add_entry(_as_stored(entry), **(kept | about))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tracediff.capture.options import Options
+from tracediff.capture.seating import own_seat
 from tracediff.config.settings import load_config
 from tracediff.errors import TracediffError
 from tracediff.pipeline import aligned
@@ -17,6 +18,10 @@ from tracediff.trace.model import Role
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
+
+ONE_PROCESS_ONLY = (
+    "and a replay feeds only one process. Use `tracediff record`, or run on a single device."
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,9 @@ def check(final: Pass) -> None:
     for entry in reference:
         if (sketch := sketch_of(entry)) and (feeds_more or entry.stage is Stage.INPUTS):
             raise sketch.refusal()
+    if reference.ranks > 1 or own_seat().ranks > 1:
+        what = reference.path if reference.ranks > 1 else "this run"
+        raise TracediffError(f"{what} has several ranks, {ONE_PROCESS_ONLY}")
     ours, theirs = Path(final.reference).resolve(), final.output.resolve()
     if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
         raise TracediffError(

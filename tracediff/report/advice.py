@@ -60,7 +60,7 @@ def _replay(judgement: Judgement) -> str | None:
 def _isolation(judgement: Judgement, *options: str) -> str | None:
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     program = candidate.environment.get("program")
-    if not isinstance(program, list):
+    if not isinstance(program, list) or reference.ranks > 1 or candidate.ranks > 1:
         return None
     output = "-o", f"{candidate.path}-replay"
     return _command("replay", reference.path, "--isolate", *options, *output, *map(str, program))

@@ -16,6 +16,7 @@ from tracediff.report.statistics import statistics
 from tracediff.text import counted
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.opening import open as open_trace
+from tracediff.trace.placement import describe
 from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
 
@@ -33,6 +34,7 @@ def folder_lines(traces: Sequence[Path]) -> Iterator[Text]:
 def trace_lines(trace: Trace, *, verbose: bool) -> Iterator[Text]:
     state = "complete" if trace.complete else f"incomplete: {trace.ending}"
     sizes = f"{counted(len(trace), 'tensor')}, {counted(_steps(trace), 'step')}"
+    sizes += f", {trace.ranks} ranks" if trace.ranks > 1 else ""
     if sketched := sum(1 for entry in trace if sketch_of(entry)):
         state += f", {sketched:,} of the tensors sketched"
     yield Text.assemble(plain(trace.path, "bold"), plain(f"  {sizes}, {state}"))
@@ -51,7 +53,7 @@ def trace_lines(trace: Trace, *, verbose: bool) -> Iterator[Text]:
     ]
     yield from table(["stage", "types", "tensors"], rows, left=2)
     yield Text()
-    yield from _listing(trace.entries if verbose else trace.entries[:_LISTED_AT_ONCE])
+    yield from _listing(trace, trace.entries if verbose else trace.entries[:_LISTED_AT_ONCE])
     if len(trace) > _LISTED_AT_ONCE and not verbose:
         yield plain(f"{INDENT}and {len(trace) - _LISTED_AT_ONCE:,} more: add -v, or a name or glob")
     yield from (labelled("ran on", place) for place in trace.kernels_ran_on)
@@ -67,19 +69,22 @@ def tensor_lines(trace: Trace, name: str) -> Iterator[Text]:
         raise TracediffError(f"{trace.path} has no tensor or module {name!r}. {way_out}")
     is_one_name = len({entry.name for entry in entries}) == 1
     if len(entries) > _SHOWN_IN_FULL and not is_one_name:
-        yield from _listing(entries)
+        yield from _listing(trace, entries)
         return
     for entry in entries:
         yield from _tensor(trace, entry)
 
 
 def _tensor(trace: Trace, entry: Entry) -> Iterator[Text]:
-    yield Text.assemble(plain(entry.label, "bold"), f"  ({entry.stage}, step {entry.step})")
+    rank = f", rank {entry.rank}" if trace.ranks > 1 else ""
+    yield Text.assemble(plain(entry.label, "bold"), f"  ({entry.stage}, step {entry.step}{rank})")
     if entry.data is None:
         yield labelled("absent", "the framework had no value here")
         return
     entry.data.verify()
     yield labelled("type", f"{entry.dtype} {list(entry.shape)}")
+    if entry.placement is not None:
+        yield labelled("placement", describe(entry.placement, entry.shape))
     if entry.call is not None:
         call = trace.calls[entry.call]
         settings = ", ".join(f"{key}={value}" for key, value in call.settings.items())
@@ -93,9 +98,11 @@ def _tensor(trace: Trace, entry: Entry) -> Iterator[Text]:
     yield from (plain(INDENT + line) for line in printed.splitlines())
 
 
-def _listing(entries: Sequence[Entry]) -> Iterator[Text]:
-    rows = ([e.step, e.stage, e.label, e.dtype or "absent", list(e.shape)] for e in entries)
-    return table(["step", "stage", "tensor", "type", "shape"], rows, left=5)
+def _listing(trace: Trace, entries: Sequence[Entry]) -> Iterator[Text]:
+    first = 0 if trace.ranks > 1 else 1
+    header = ["rank", "step", "stage", "tensor", "type", "shape"][first:]
+    rows = ([e.rank, e.step, e.stage, e.label, e.dtype or "absent", list(e.shape)] for e in entries)
+    return table(header, (row[first:] for row in rows), left=len(header))
 
 
 def _folder_row(path: Path) -> list[object]:

@@ -11,7 +11,7 @@ from tracediff.trace.arrays import CHUNK_KEY
 from tracediff.trace.chunks import Chunk
 from tracediff.trace.journal import FORMAT_VERSION, Record, journal_key, read_journal
 from tracediff.trace.model import Call, Data, Entry, OptimizerRun, Role, Trace
-from tracediff.trace.placement import Placement
+from tracediff.trace.placement import check_placement
 from tracediff.trace.quantized.decoding import as_decoded
 from tracediff.trace.sketch import Form, Sketch
 from tracediff.trace.stages import Stage
@@ -173,7 +173,7 @@ class _Part:
         if not _is_possible(shape):
             raise ValueError(f"{name!r} has an impossible shape")
         if "placement" in known:
-            Placement.of(known["placement"], shape)
+            check_placement(known["placement"], shape)
         data: Data | None = None
         if (key := known.pop("chunk", None)) is not None:
             data = self._chunk(key, name, known["dtype"], shape, known["checksum"])

@@ -4,26 +4,32 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracediff.align.ranks.holdings import in_step
+from tracediff.align.ranks.devices import unstacked
+from tracediff.align.ranks.holdings import holdings_of, in_step
 from tracediff.align.ranks.inference import Inference
 from tracediff.align.ranks.likeness import Likeness
+from tracediff.align.ranks.micro_batches import in_order_of_rows
 from tracediff.align.ranks.reductions import unsum_what_is_never_reduced
 from tracediff.align.ranks.sharded import Evidence, Sharded
 from tracediff.align.ranks.values import holding
+from tracediff.align.side import grouped
 from tracediff.config.settings import Config
 from tracediff.progress import progress
 from tracediff.text import listed
 from tracediff.trace.model import Role, Trace
+from tracediff.trace.stages import Stage
 
 
 def assembled(reference: Trace, candidate: Trace, config: Config) -> tuple[Trace, Trace]:
-    if not (is_sharded(reference) or is_sharded(candidate)):
-        return reference, candidate
-    ours, theirs = (
-        Sharded(trace, [rule for rule in config.placements if rule.side in ("", side)])
-        for side, trace in (("reference", reference), ("candidate", candidate))
-    )
+    traces = unstacked(reference), unstacked(candidate)
+    if not any(map(is_sharded, traces)):
+        return traces
     likeness = Likeness()
+    holdings = in_order_of_rows(holdings_of(traces[0]), holdings_of(traces[1]), likeness)
+    ours, theirs = (
+        Sharded(trace, held, [rule for rule in config.placements if rule.side in ("", side)])
+        for side, trace, held in zip(("reference", "candidate"), traces, holdings, strict=True)
+    )
     with progress("Joining ranks", len(ours.holdings) + len(theirs.holdings)) as advance:
         for own, other in ((theirs, ours), (ours, theirs)):
             inference = Inference(own, other, likeness)
@@ -34,7 +40,7 @@ def assembled(reference: Trace, candidate: Trace, config: Config) -> tuple[Trace
 
 
 def is_sharded(trace: Trace) -> bool:
-    return bool(trace.missing_ranks) or any(entry.rank or entry.placement for entry in trace)
+    return bool(trace.missing_ranks) or any(entry.rank for entry in trace)
 
 
 def _as_one(side: Sharded) -> Trace:
@@ -50,7 +56,6 @@ def _as_one(side: Sharded) -> Trace:
             holding(each.entry, side.readings[each].whole),
             id=number,
             rank=0,
-            placement=None,
             call=call_ids.get(each.entry.call),
             origin=ids.get(each.entry.origin),
         )
@@ -74,10 +79,15 @@ def _as_one(side: Sharded) -> Trace:
 
 def _steps_not_taken(trace: Trace) -> Iterator[str]:
     """One rank may go on alone to evaluate, but not to train."""
-    present = {(entry.rank, entry.step) for entry in trace}
-    for step in sorted({entry.step for entry in trace if entry.role is Role.LOSS}):
-        if idle := [rank for rank in range(trace.ranks) if (rank, step) not in present]:
-            yield f"step {step} is missing on rank {listed(idle)}"
+    trained = (
+        e
+        for e in trace
+        if e.role is Role.LOSS or (e.stage is Stage.UPDATES and e.role is not Role.NAMED)
+    )
+    moments = grouped(trained, lambda entry: (entry.step, entry.stage))
+    for (step, stage), entries in moments.items():
+        if idle := sorted(set(range(trace.ranks)) - {entry.rank for entry in entries}):
+            yield f"step {step} has no {stage} on rank {listed(idle)}"
 
 
 def _summary(side: Sharded) -> Iterator[str]:
@@ -86,6 +96,6 @@ def _summary(side: Sharded) -> Iterator[str]:
         whole = reading.whole
         counts["summed" if whole.is_sum else "replicated" if whole.is_plain else "split"] += 1
     inferred = sum(reading.evidence is not Evidence.GIVEN for reading in side.readings.values())
-    if counts and side.trace.ranks > 1:
+    if counts:
         ways = ", ".join(f"{count:,} {way}" for way, count in sorted(counts.items()))
         yield f"tensors on {side.trace.ranks} ranks: {ways}; {inferred:,} placements were inferred"

@@ -31,9 +31,9 @@ class Holding:
     """What each rank knows of it: its own tensor, or the whole that its framework declared."""
     is_on_grid: bool
 
-    @property
+    @cached_property
     def entry(self) -> Entry:
-        return self.rows[0][0].entry
+        return next((entry for entry in self.entries if not entry.absent), self.entries[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,7 +108,7 @@ def _identity(entry: Entry) -> Hashable:
 def _parts(trace: Trace, entries: Sequence[Entry]) -> dict[int, Whole]:
     present = [entry for entry in entries if not entry.absent] or entries[:1]
     parts = {entry.rank: Whole.of(entry) for entry in present}
-    shards = [(e, Placement.of(e.placement, e.shape)) for e in present if e.placement is not None]
+    shards = [(e, Placement.of(e.placement or {}, e.shape)) for e in present if _is_shard(e)]
     for group in grouped(shards, lambda shard: shard[1].group).values():
         if (whole := Whole.declared(group)) is None:
             entry = group[0][0]
@@ -116,6 +116,11 @@ def _parts(trace: Trace, entries: Sequence[Entry]) -> dict[int, Whole]:
             raise DamagedTraceError(trace.path, problem)
         parts |= {entry.rank: whole for entry, _ in group}
     return parts
+
+
+def _is_shard(entry: Entry) -> bool:
+    """Not so one that a single process held whole, over its devices."""
+    return entry.placement is not None and "devices" not in entry.placement
 
 
 def _grid(parts: Iterable[Mapping[int, Whole]], ranks: int) -> Grid:

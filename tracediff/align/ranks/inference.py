@@ -5,6 +5,7 @@ The choice is only ever between readings that put every rank's every element bef
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from tracediff.align.ranks.holdings import DIRECTIONS, Holding
 from tracediff.align.ranks.likeness import Likeness
@@ -49,11 +50,12 @@ class Inference:
 
     def _reading(self, holding: Holding) -> Reading:
         namesake = self._other.namesake(holding.entry)
+        namesake = namesake or self._other.in_the_place_of(holding, self._own)
         named = self._tried(holding, self._with_namesake(holding, namesake)) if namesake else []
         if found := _agreeing(named):
             self._other.settle(found[0].counterpart, replace(found[0].theirs, evidence=found[1]))
         elif not (found := _agreeing(self._tried(holding, self._with_lookalikes(holding)))):
-            return self._by_shape(holding, named)
+            return self._by_shape(holding, named) or _misfit(holding, namesake)
         return replace(found[0].ours, evidence=found[1])
 
     def _tried(self, holding: Holding, matches: Iterable[_Match]) -> list[_Match]:
@@ -68,11 +70,11 @@ class Inference:
 
     def _with_namesake(self, holding: Holding, namesake: Holding) -> Iterator[_Match]:
         calls = self._own.repeats(holding.entry) // self._other.repeats(namesake.entry)
-        theirs = list(self._other.possible(namesake))
+        call, theirs = holding.entry.occurrence, list(self._other.possible(namesake))
         for ours in self._own.possible(holding):
             for other in theirs:
                 if not self._hides_replicas(holding, ours, namesake, other):
-                    distances = self._likeness.distances(ours.whole, other.whole, calls)
+                    distances = self._likeness.distances(ours.whole, other.whole, call, calls)
                     yield _Match(ours, namesake, other, distances)
 
     def _with_lookalikes(self, holding: Holding) -> Iterator[_Match]:
@@ -95,7 +97,7 @@ class Inference:
             for d in DIRECTIONS
         )
 
-    def _by_shape(self, holding: Holding, named: Sequence[_Match]) -> Reading:
+    def _by_shape(self, holding: Holding, named: Sequence[_Match]) -> Reading | None:
         """No values agree, as after a fault."""
         named = [match for match in named if not _is_summed_weight(holding, match.ours)]
         if same := [m for m in named if m.ours.whole.shape == m.theirs.whole.shape] or named:
@@ -104,20 +106,29 @@ class Inference:
             return replace(best.ours, evidence=Evidence.SHAPE)
         readings = [r for r in self._own.possible(holding) if not _is_summed_weight(holding, r)]
         readings = readings or list(self._own.possible(holding))
-        if not readings:  # The ranks' shapes fit in no way, and the first will not fit the other's.
-            return Reading(AS_REPLICAS, holding.rows[0][0])
         batches = [self._own.options.batch_way(holding, d) for d in DIRECTIONS]
         kept = [
             r for r in readings if all(b in (None, w) for b, w in zip(batches, r.ways, strict=True))
         ]
         offered = (r for r in kept if self._likeness.is_offered(r.whole, self._other))
-        return next(offered, readings[0])
+        return next(chain(offered, readings), None)
+
+
+def _misfit(holding: Holding, namesake: Holding | None) -> Reading:
+    """The ranks' shapes fit together in no way. One that is wrong is shown, so that it fails."""
+    parts = [part for row in holding.rows for part in row]
+    wrong = (part for part in parts if part.shape != (namesake or holding).shape)
+    return Reading(AS_REPLICAS, next(wrong, parts[0]))
 
 
 def _agreeing(matches: Sequence[_Match]) -> tuple[_Match, Evidence] | None:
     if close := [match for match in matches if match.distance <= _AGREES]:
         return _nearest(close, _CLEARLY_NEARER), Evidence.VALUES
-    partly = (match for match in matches if min(match.distances) <= _AGREES)
+    # Where both sides' ranks differ, one that is right shows nothing: they may be shards.
+    one_sided = (
+        m for m in matches if not (m.ours.whole.is_disputed and m.theirs.whole.is_disputed)
+    )
+    partly = (match for match in one_sided if min(match.distances) <= _AGREES)
     return next(((match, Evidence.ONE_REPLICA) for match in partly), None)
 
 

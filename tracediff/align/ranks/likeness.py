@@ -27,20 +27,22 @@ class Likeness:
         self._known = cache(_known)
         self._ends = cache(self._find_ends)
 
-    def distances(self, ours: Whole, theirs: Whole, calls: int = 1) -> list[float]:
+    def distances(self, ours: Whole, theirs: Whole, call: int = 0, calls: int = 1) -> list[float]:
         """One for each version of either's replicas. None at all if the shapes cannot agree.
 
-        Ours may be one of several `calls`, on micro-batches, that stand for theirs.
+        Ours may be of one `call` of several, on micro-batches, that stand for theirs.
         """
         if ours.entry.absent or theirs.entry.absent:
             return []
         if sketch_of(ours.entry) and not sketch_of(theirs.entry):
             return self.distances(theirs, ours)
         if sketch_of(theirs.entry):
-            views = _views(theirs.entry, ours, calls)
+            views = _views(theirs.entry, ours, call, calls)
             return min((self._from_sketch(ours, view) for view in views), key=min, default=[])
         if theirs.is_plain and not theirs.is_disputed:
-            layouts = [[self._sampler.sample(view)] for view in _views(theirs.entry, ours, calls)]
+            layouts = [
+                [self._sampler.sample(view)] for view in _views(theirs.entry, ours, call, calls)
+            ]
         elif ours.shape == theirs.shape:
             layouts = [list(map(self._sample, theirs.versions()))]
         else:
@@ -96,7 +98,7 @@ def _sizes(shape: Shape) -> list[int]:
     return sorted(size for size in shape if size != 1)
 
 
-def _views(entry: Entry, like: Whole, calls: int) -> Iterator[View]:
+def _views(entry: Entry, like: Whole, call: int, calls: int) -> Iterator[View]:
     view, shape = View(entry), like.shape
     if entry.shape == shape:
         yield view
@@ -106,7 +108,7 @@ def _views(entry: Entry, like: Whole, calls: int) -> Iterator[View]:
         if option.layout:
             yield view.then(*option.layout)
     if calls > 1 and like.size and shape and entry.shape == (calls * shape[0], *shape[1:]):
-        start = like.entry.occurrence % calls * shape[0]
+        start = call % calls * shape[0]
         yield view.then(Slice(0, start, start + shape[0]))
 
 

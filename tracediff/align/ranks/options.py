@@ -4,6 +4,7 @@ What is left out here can never be inferred. So a gradient is never a sum over t
 would explain away the very all-reduce that was forgotten.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import product
 
@@ -27,7 +28,10 @@ class Options:
         self._trace = trace
         self._shows_data = any(h.entry.stage in (Stage.INPUTS, Stage.LOGITS) for h in holdings)
         self._splits_results: set[int] = set()
-        self._split_modules: set[Hashable] = set()
+        self._shares: dict[Hashable, set[int]] = defaultdict(set)
+        """For a direction and a module, how much of a split axis each rank has in its weights."""
+        trained = (holding for holding in holdings if belongs_to_weight(holding.entry))
+        self._weights = grouped(trained, lambda holding: weight_key(holding.entry))
         self._worked: dict[Hashable, Ways] = {}
         inputs = (h for h in holdings if h.entry.role is Role.INPUT)
         self._inputs = grouped(inputs, lambda h: (h.entry.root, h.entry.path))
@@ -46,7 +50,7 @@ class Options:
         for direction in (d for d in DIRECTIONS if ways[d].is_split and holding.is_on_grid):
             way = ways[direction]
             if belongs_to_weight(entry):
-                self._split_modules.add((direction, owner_key(weight_key(entry))))
+                self._shares[direction, owner_key(weight_key(entry))].add(holding.shape[way.axis])
             elif is_of_root or entry.stage is Stage.INPUTS:
                 self._splits_results.add(direction)
                 if entry.stage is Stage.INPUTS and not holding.is_uniform(direction):
@@ -80,7 +84,7 @@ class Options:
             yield SUM if is_of_a_share else REPLICATED
             return
         yield from filter(None, [self.batch_way(holding, direction)])
-        if is_uniform:
+        if self._looks_replicated(holding, direction):
             yield REPLICATED
         elif entry.role is Role.OUTPUT and self._contracts(holding, direction):
             yield SUM
@@ -88,6 +92,18 @@ class Options:
         yield REPLICATED
         if _is_float(entry) and (_is_bias(holding) or (_may_be_partial(entry) and not is_uniform)):
             yield from [SUM] if _is_bias(holding) else [SUM, MEAN]
+
+    def _looks_replicated(self, holding: Holding, direction: int) -> bool:
+        """A weight's gradient looks as the weight does, and a new bias as its split matrix does."""
+        if not belongs_to_weight(holding.entry) or holding.entry.role is Role.BUFFER:
+            return holding.is_uniform(direction)
+        weight = weight_key(holding.entry)
+        if (
+            len(holding.shape) == 1
+            and holding.shape[0] in self._shares[direction, owner_key(weight)]
+        ):
+            return False
+        return self._weights[weight][0].is_uniform(direction)
 
     def _splits(self, holding: Holding, direction: int) -> Iterator[Way]:
         entry, shape = holding.entry, holding.shape
@@ -111,7 +127,7 @@ class Options:
     def _contracts(self, holding: Holding, direction: int) -> bool:
         """Whether a module multiplies a split input by a split weight."""
         module = holding.entry.root, holding.entry.path
-        is_split = (direction, module) in self._split_modules
+        is_split = bool(self._shares[direction, module])
         return is_split and _is_float(holding.entry) and self._has_split_input(module, direction)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from tracediff.align.model import weight_key
-from tracediff.align.ranks.holdings import DIRECTIONS, Holding, Ways, holdings_of
+from tracediff.align.ranks.holdings import DIRECTIONS, Holding, Ways
 from tracediff.align.ranks.options import Options
 from tracediff.align.ranks.whole import Whole
 from tracediff.align.side import belongs_to_weight, grouped
@@ -37,15 +37,19 @@ class Reading:
 
 
 class Sharded:
-    def __init__(self, trace: Trace, rules: Sequence[PlacementRule]) -> None:
+    def __init__(
+        self, trace: Trace, holdings: Sequence[Holding], rules: Sequence[PlacementRule]
+    ) -> None:
         self.trace = trace
-        self.holdings = holdings_of(trace)
+        self.holdings = holdings
         self.options = Options(trace, self.holdings)
         self.readings: dict[Holding, Reading] = {}
         self._rules = rules
         self._averaged: list[int] = []
         self._by_content: dict[Hashable, Reading] = {}
         self._by_name = grouped(self.holdings, lambda holding: _name(holding.entry))
+        self._by_sort = grouped(self.holdings, lambda holding: _sort(holding.entry))
+        self._places = {h: n for alike in self._by_sort.values() for n, h in enumerate(alike)}
         trained = (h for h in self.holdings if belongs_to_weight(h.entry))
         self._families = grouped(trained, _family)
         for holding in self.holdings:
@@ -58,6 +62,11 @@ class Sharded:
         found = [h for h in found if h.entry.root == entry.root] or found
         same = (h for h in found if h.entry.occurrence == entry.occurrence)
         return next(same, next(iter(found), None))
+
+    def in_the_place_of(self, holding: Holding, other: "Sharded") -> Holding | None:
+        """Two runs of one model have as many tensors of each sort, whatever they call them."""
+        ours, theirs = (side._by_sort.get(_sort(holding.entry), []) for side in (self, other))
+        return ours[other._places[holding]] if len(ours) == len(theirs) else None
 
     def repeats(self, entry: Entry) -> int:
         return len(self._by_name.get(_name(entry), ()))
@@ -145,8 +154,12 @@ def read(holding: Holding, ways: Ways) -> Reading | None:
     return None if whole is None else Reading(holding.fixed(ways), whole)
 
 
+def _sort(entry: Entry) -> Hashable:
+    return entry.step, entry.role, entry.stage if entry.call is None else None
+
+
 def _name(entry: Entry) -> Hashable:
-    return entry.step, entry.role, entry.stage if entry.call is None else None, entry.name
+    return _sort(entry), entry.name
 
 
 def _family(holding: Holding) -> Hashable:

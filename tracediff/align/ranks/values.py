@@ -18,7 +18,7 @@ from tracediff.trace.dtypes import Array, HostTensor, as_values
 from tracediff.trace.mapped import release_pages
 from tracediff.trace.model import Entry
 
-_AT_ONCE = 1 << 20
+_AT_ONCE = 1 << 18
 _LARGEST_IN_MEMORY = 1 << 18
 
 Window = tuple[range, ...]
@@ -41,7 +41,7 @@ class Joined:
 
 def holding(entry: Entry, whole: Whole) -> Entry:
     """An entry like this one, with the values of the whole."""
-    own = whole.entry
+    own, entry = whole.entry, replace(entry, placement=None)
     if whole.is_plain:
         data = Joined(whole) if whole.is_disputed else own.data
         return replace(entry, dtype=own.dtype, shape=own.shape, checksum=own.checksum, data=data)
@@ -60,7 +60,9 @@ def whole_of(entry: Entry) -> Whole | None:
 def values_at(whole: Whole, flat: Array, read: Callable[[Entry], Array]) -> Array:
     """Some elements, by their places in C order, as finite floats."""
     if whole.is_plain:
-        return as_plain_floats(read(whole.entry).flat[flat])
+        values = as_plain_floats((source := read(whole.entry)).flat[flat])
+        release_pages(source)
+        return values
     wanted = np.unravel_index(flat, whole.shape) if whole.shape else ()
     total = np.zeros(len(flat))
     for block in (block for block in whole.blocks if block.entry.size):
@@ -68,8 +70,9 @@ def values_at(whole: Whole, flat: Array, read: Callable[[Entry], Array]) -> Arra
         for places, index in zip(block.positions, wanted, strict=True):
             own.append(_count_before(places, index))
             inside &= _count_before(places, index + 1) > own[-1]
-        picked = read(block.entry)[tuple(index[inside] for index in own)]
-        total[inside] += as_plain_floats(np.asarray(picked))
+        source = read(block.entry)
+        total[inside] += as_plain_floats(np.asarray(source[tuple(index[inside] for index in own)]))
+        release_pages(source)
     return total / whole.divisor
 
 
@@ -91,7 +94,7 @@ def _bits(whole: Whole) -> Array:
     is_copied = not whole.is_sum and whole.divisor == 1
     result = _room(whole.shape, dtype)
     for window in _windows(whole.shape):
-        wide = np.result_type(np.complex128 if dtype.kind == "c" else np.float64)
+        wide = np.complex128 if dtype.kind == "c" else np.float64
         values = np.zeros(tuple(map(len, window)), dtype if is_copied else wide)
         with np.errstate(all="ignore"):
             for block in whole.blocks:

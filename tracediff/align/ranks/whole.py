@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -28,7 +29,7 @@ class Block:
     def entry(self) -> Entry:
         return self.replicas[0]
 
-    @property
+    @cached_property
     def versions(self) -> list[list[Entry]]:
         """The replicas, grouped by their bits."""
         return list(grouped(self.replicas, lambda entry: entry.checksum).values())
@@ -87,7 +88,7 @@ class Whole:
         """Whether some replicas differ in their bits."""
         return any(len(block.versions) > 1 for block in self.blocks)
 
-    @property
+    @cached_property
     def content(self) -> tuple[object, ...]:
         return self.shape, self.divisor, *(block.entry.checksum for block in self.blocks)
 
