@@ -246,6 +246,17 @@ def test_a_choice_that_rounding_tips_raises_no_alarm(tmp_path, middle):
     assert tracediff.compare(sketch, sketched(port)).verdict == expected
 
 
+@pytest.mark.parametrize(("rounding", "passes"), [(torch.round, True), (torch.floor, False)])
+def test_integer_codes_may_be_tipped_but_not_rounded_down(tmp_path, rounding, passes):
+    reference, port = model(nn.Identity), model(nn.Identity)
+    reference[1].forward = lambda x: torch.round(8 * x).to(torch.int8)
+    port[1].forward = lambda x: rounding(8 * x).to(torch.int8)
+    sketch = sketched(toys.run(tmp_path / "a", reference, X))
+    report = tracediff.compare(sketch, toys.run(tmp_path / "b", port.half(), X.half()))
+    assert report.passed is passes
+    assert ("edge of a quantised step" in str(report)) is passes
+
+
 def trained(path, net, optimizer=torch.optim.AdamW, **settings):
     optimizer = optimizer(net.parameters(), **settings)
     with tracediff.record(path):

@@ -57,10 +57,10 @@ def excuse(
             reason = _tipped_experts(
                 pair, measured, allowed, source, is_inner=block is not lineage[0]
             )
-        if not reason and pair.is_sketched:
-            reason = _tipped_steps_in_sketch(pair, measured, source)
-        elif not reason and _is_readable(pair):
+        if not (reason or pair.is_sketched) and _is_readable(pair):
             reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed, source)
+        if not reason and (pair.is_sketched or source.pair.is_sketched):
+            reason = _tipped_steps_in_sketch(pair, measured, source)
         if reason:
             return reason
     return ""
@@ -159,16 +159,19 @@ def _tipped_steps_in_sketch(pair: Pair, measured: Measurement, source: Ruling) -
     """The sample shows a quantiser, and the error is what its steps make of the source's."""
     if not pair.is_measurable or source.pair.reference.shape != pair.reference.shape:
         return ""
-    views = pair.reference, pair.candidate, source.pair.reference
-    ours, theirs, given = map(finite_floats, known_values(*views))
-    levels = ours[ours != 0]
-    step = 2 * float(np.abs(ours - given).max(initial=0))
+    views = pair.reference, pair.candidate, source.pair.reference, source.pair.candidate
+    ours, theirs, given, _ = map(finite_floats, known_values(*views))
+    levels, unit, offset = ours[ours != 0], 1.0, 0.0
+    if pair.reference.dtype.is_exact and levels.size and ours.std():
+        unit = float(given.std() / ours.std())
+        offset = float(given.mean() - unit * ours.mean())
+    step = 2 * float(np.abs(unit * ours + offset - given).max(initial=0))
     is_quantiser = 0 < np.unique(levels).size <= _MOST_DISTINCT * levels.size
     if not is_quantiser or step > np.ptp(given) / 4 or np.mean(ours != theirs) > _MOST_TIPPED:
         return ""
     # A value is tipped with the chance that its error has of spanning a threshold.
     expected = step * source.measurement.error_size + step**2 / pair.reference.size
-    if measured.error_size > _TIPPED_ERROR * math.sqrt(expected):
+    if unit * measured.error_size > _TIPPED_ERROR * math.sqrt(expected):
         return ""
     return f"values of {source.entry.name} at the edge of a quantised step can account for it"
 

@@ -67,8 +67,9 @@ def explicit_checks(pair: Pair, measured: Measurement, tolerance: Tolerance) -> 
     if tolerance.max_abs is not None:
         yield Check("max_abs", measured.max_abs, tolerance.max_abs)
     if pair.is_sketched:
-        # No row can be read, so the rest is left open. A ruling needs some check all the same.
-        yield Check("estimate", 0, 0, f"the error is about {measured.relative_error:.1e}")
+        if tolerance.argmax or (tolerance.kl, tolerance.top1) != (None, None):
+            # Unless the bits are equal, this is reported as an open question.
+            yield Check("rows", 0, 0, "a sketch has no rows to check")
         return
     if tolerance.kl is not None:
         divergence = kl_divergence(pair.reference, pair.candidate, pair.keep)
