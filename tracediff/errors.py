@@ -26,3 +26,8 @@ def unknown(kind: str, given: object, choices: Iterable[str]) -> TracediffError:
     nearest = [spellings[name] for name in get_close_matches(str(given).lower(), spellings, n=1)]
     way_out = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(valid)}."
     return TracediffError(f"unknown {kind} {given!r}. {way_out}")
+
+
+def install_command(*extras: str) -> str:
+    """It works wherever tracediff came from: pip reads the extras of the installed copy."""
+    return f"pip install 'tracediff-ml[{','.join(extras)}]'"

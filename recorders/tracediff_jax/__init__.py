@@ -1,6 +1,7 @@
 """The JAX recorder, for Flax linen, Flax NNX, Equinox and optax."""
 
 from tracediff.capture.recorder import Recorder
+from tracediff.errors import install_command
 
 RECORDER = Recorder(
     hooks={
@@ -9,5 +10,7 @@ RECORDER = Recorder(
         "flax.nnx": "tracediff_jax.nnx_modules:install",
         "equinox": "tracediff_jax.equinox_modules:install",
         "optax": "tracediff_jax.optimizers:install",
-    }
+    },
+    checks="tracediff_jax.checkup:checks",
+    how_to_install=install_command("jax"),
 )

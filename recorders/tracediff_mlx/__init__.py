@@ -1,6 +1,7 @@
 """The MLX recorder."""
 
 from tracediff.capture.recorder import Recorder
+from tracediff.errors import install_command
 
 RECORDER = Recorder(
     hooks={
@@ -9,4 +10,6 @@ RECORDER = Recorder(
         "mlx.optimizers": "tracediff_mlx.optimizers:install",
     },
     pretrained="tracediff_mlx.pretrained:load",
+    checks="tracediff_mlx.checkup:checks",
+    how_to_install=install_command("mlx"),
 )

@@ -7,5 +7,7 @@ RECORDER = Recorder(
         "nki": "tracediff_nki.hooks:install",
         "nki.simulator": "tracediff_nki.hooks:install_for_simulator",
         "torch_neuronx": "tracediff_nki.hooks:install_for_torch",
-    }
+    },
+    checks="tracediff_nki.checkup:checks",
+    how_to_install="it comes with the AWS Neuron SDK",
 )

@@ -1,6 +1,7 @@
 """The PyTorch recorder."""
 
 from tracediff.capture.recorder import Recorder
+from tracediff.errors import install_command
 
 RECORDER = Recorder(
     hooks={
@@ -8,6 +9,8 @@ RECORDER = Recorder(
         "torch._dynamo": "tracediff_torch.compiled:install",
     },
     pretrained="tracediff_torch.pretrained:load",
+    checks="tracediff_torch.checkup:checks",
+    how_to_install=install_command("torch"),
     ranks={"torch.distributed": "tracediff_torch.workers:own_rank"},
     launchers={"torch.distributed.run": "tracediff_torch.workers:start"},
 )

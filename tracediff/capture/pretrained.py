@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
 from tracediff.capture.recorder import installed_recorders
-from tracediff.errors import TracediffError, unknown
+from tracediff.errors import TracediffError, install_command, unknown
 
 DEFAULT_PROMPT = (
     "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
@@ -41,7 +41,7 @@ def load(backend: str, run: PretrainedRun) -> Forward:
     except ImportError as error:
         raise TracediffError(
             f"--backend {backend} needs {error.name or error}, which is not installed. "
-            f"In tracediff's folder, run: pip install '.[{backend},hf]'"
+            f"Run: {install_command(backend, 'hf')}"
         ) from None
     what = f"{run.model} with --backend {backend}"
     with _as_bad_input(f"cannot load {what}", "--model and --device"):

@@ -29,6 +29,10 @@ class Recorder:
     """
     pretrained: str | None = None
     """The `module:function` that serves `--model`. It takes a PretrainedRun."""
+    checks: str | None = None
+    """The `module:function` that gives `tracediff doctor` a Check for each device that it finds."""
+    how_to_install: str = ""
+    """What `tracediff doctor` says if the framework is missing."""
     ranks: Mapping[str, str] = field(default_factory=dict)
     """For a module, the `module:function` that gives this process's rank and the number of ranks.
 

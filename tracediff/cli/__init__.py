@@ -8,6 +8,7 @@ import click
 from tracediff.cli.align import align
 from tracediff.cli.archive import archive
 from tracediff.cli.compare import compare
+from tracediff.cli.doctor import doctor
 from tracediff.cli.extract import extract
 from tracediff.cli.output import COULD_NOT_TELL, print_error
 from tracediff.cli.record import record
@@ -48,5 +49,5 @@ def main() -> None:
     """
 
 
-for command in (record, compare, align, replay, extract, archive, verify, show):
+for command in (record, compare, align, replay, extract, archive, verify, show, doctor):
     main.add_command(command)

@@ -4,16 +4,17 @@ from pathlib import Path
 
 import click
 
+from tracediff.cli.completion import PATH, PATH_OR_URL
 from tracediff.cli.output import write_file
 from tracediff.errors import TracediffError
 from tracediff.text import counted, printable
 
 
 @click.command()
-@click.argument("reference")
-@click.argument("candidate")
-@click.option("-o", "--output", required=True, type=Path, metavar="FILE", help="- for stdout.")
-@click.option("--config", type=Path, metavar="FILE", help="Pairing rules to start from.")
+@click.argument("reference", type=PATH_OR_URL)
+@click.argument("candidate", type=PATH_OR_URL)
+@click.option("-o", "--output", required=True, type=PATH, metavar="FILE", help="- for stdout.")
+@click.option("--config", type=PATH, metavar="FILE", help="Pairing rules to start from.")
 @click.option("--force", is_flag=True, help="Replace FILE if it is already there.")
 def align(reference: str, candidate: str, output: Path, config: Path | None, force: bool) -> None:
     """Write which tensor is which, as a config file that you can edit."""

@@ -4,16 +4,22 @@ from typing import Any
 
 import click
 
+from tracediff.cli.completion import PATH_OR_URL, STAGE
 from tracediff.text import byte_size, counted, printable
 
 
 @click.command()
-@click.argument("trace")
-@click.argument("destination")
-@click.option("--stage", "stages", multiple=True, metavar="STAGE", help="Keep only these stages.")
+@click.argument("trace", type=PATH_OR_URL)
+@click.argument("destination", type=PATH_OR_URL)
+@click.option("--stage", "stages", multiple=True, type=STAGE, help="Keep only these stages.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Keep only these modules.")
 @click.option("--sketch", is_flag=True, help="Keep only a small sketch of each large tensor.")
-@click.option("--baseline", metavar="TRACE", help="Store the noise that this baseline shows.")
+@click.option(
+    "--baseline",
+    type=PATH_OR_URL,
+    metavar="TRACE",
+    help="Store the noise that this baseline shows.",
+)
 @click.option("--anonymous", is_flag=True, help="Drop the host, paths, command line and time.")
 @click.option("--force", is_flag=True, help="Replace the archive that is already there.")
 def archive(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from tracediff.cli.completion import PATH, PATH_OR_URL, STAGE
 from tracediff.cli.output import COULD_NOT_TELL, print_error, write_file
 from tracediff.errors import TracediffError
 
@@ -13,21 +14,23 @@ _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": COULD_NOT_TELL}
 
 
 @click.command()
-@click.argument("reference")
-@click.argument("candidates", nargs=-1, required=True, metavar="CANDIDATE...")
-@click.option("--config", type=Path, metavar="FILE", help="Tolerances and pairing rules, in TOML.")
+@click.argument("reference", type=PATH_OR_URL)
+@click.argument("candidates", type=PATH_OR_URL, nargs=-1, required=True, metavar="CANDIDATE...")
+@click.option("--config", type=PATH, metavar="FILE", help="Tolerances and pairing rules, in TOML.")
 @click.option("--tol", multiple=True, metavar="STAGE:KEY=VALUE,...", help="Give a tolerance.")
-@click.option("--stage", "stages", multiple=True, metavar="STAGE", help="Compare only this stage.")
+@click.option("--stage", "stages", multiple=True, type=STAGE, help="Compare only this stage.")
 @click.option(
     "--strict/--no-strict",
     default=None,
     help="Fail if any tensor of the reference has no partner. [only those named by hand]",
 )
-@click.option("--baseline", metavar="TRACE", help="The reference at another precision.")
-@click.option("--json", type=Path, metavar="FILE", help="Write JSON.")
-@click.option("--markdown", type=Path, metavar="FILE", help="Write a pull-request comment.")
-@click.option("--junit", type=Path, metavar="FILE", help="Write JUnit XML.")
-@click.option("--html", type=Path, metavar="FILE", help="Write a page that works offline.")
+@click.option(
+    "--baseline", type=PATH_OR_URL, metavar="TRACE", help="The reference at another precision."
+)
+@click.option("--json", type=PATH, metavar="FILE", help="Write JSON.")
+@click.option("--markdown", type=PATH, metavar="FILE", help="Write a pull-request comment.")
+@click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
+@click.option("--html", type=PATH, metavar="FILE", help="Write a page that works offline.")
 @click.option("--tensor", metavar="NAME", help="Show one pair of tensors in full.")
 @click.option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster.")
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")

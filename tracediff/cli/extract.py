@@ -4,13 +4,14 @@ from pathlib import Path
 
 import click
 
+from tracediff.cli.completion import PATH, PATH_OR_URL
 from tracediff.text import byte_size, printable
 
 
 @click.command()
-@click.argument("trace")
+@click.argument("trace", type=PATH_OR_URL)
 @click.argument("module")
-@click.option("-o", "--output", required=True, type=Path, metavar="TRACE", help="Where to write.")
+@click.option("-o", "--output", required=True, type=PATH, metavar="TRACE", help="Where to write.")
 @click.option("--step", type=click.IntRange(0), help="The step to take it from. [the first]")
 @click.option("--force", is_flag=True, help="Replace the trace that is already there.")
 def extract(trace: str, module: str, output: Path, step: int | None, force: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tracediff.capture.options import Options
+from tracediff.cli.completion import BACKEND, DTYPE, PATH
 from tracediff.errors import TracediffError
 from tracediff.text import byte_size, counted, printable
 
@@ -17,13 +18,13 @@ _INTERRUPTED = 130
 _MODEL_OPTIONS = ("model", "backend", "dtype", "device", "prompt", "generate")
 _OPTIONS = (
     click.option(
-        "-o", "--output", required=True, type=Path, metavar="TRACE", help="Where to write."
+        "-o", "--output", required=True, type=PATH, metavar="TRACE", help="Where to write."
     ),
     click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`."),
     click.option("--force", is_flag=True, help="Replace the trace that is already there."),
     click.option("--model", metavar="NAME_OR_DIR", help="Run a pretrained model, not a script."),
-    click.option("--backend", metavar="torch|mlx", help="The framework that runs --model."),
-    click.option("--dtype", metavar="DTYPE", help="The type that --model runs in. [float32]"),
+    click.option("--backend", type=BACKEND, help="What runs --model: torch or mlx."),
+    click.option("--dtype", type=DTYPE, help="The type that --model runs in. [float32]"),
     click.option("--device", metavar="DEVICE", help="The device that --model runs on."),
     click.option("--prompt", metavar="TEXT", help="The text that --model is given."),
     click.option("--generate", type=click.IntRange(0), metavar="N", help="Decode N greedy tokens."),

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tracediff.capture.options import Options
+from tracediff.cli.completion import PATH_OR_URL, STAGE
 from tracediff.cli.program import Program, program_options
 
 
@@ -15,12 +16,12 @@ from tracediff.cli.program import Program, program_options
 @program_options
 @click.option("--include", multiple=True, metavar="GLOB", help="Keep only these modules.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these modules.")
-@click.option("--stage", "stages", multiple=True, metavar="STAGE", help="Keep only these stages.")
+@click.option("--stage", "stages", multiple=True, type=STAGE, help="Keep only these stages.")
 @click.option("--depth", type=int, help="Keep calls at most this far below the model.")
 @click.option("--steps", metavar="STEPS", help="The steps to keep in full: 0:5,100 or all. [0:3]")
 @click.option("--activation-grads", is_flag=True, help="Keep the gradients of activations too.")
 @click.option("--no-dropout", is_flag=True, help="Turn dropout off.")
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[SCRIPT [ARGS]...]")
+@click.argument("words", nargs=-1, type=PATH_OR_URL, metavar="[SCRIPT [ARGS]...]")
 def record(output: Path, words: tuple[str, ...], force: bool, **given: Any) -> None:
     """Run a script, unchanged, and record its tensors. All after SCRIPT belongs to the script."""
     from tracediff.capture.launcher import starter_of_workers

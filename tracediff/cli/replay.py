@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracediff.capture.launcher import starter_of_workers
+from tracediff.cli.completion import PATH, PATH_OR_URL
 from tracediff.cli.output import COULD_NOT_TELL, print_error
 from tracediff.cli.program import Program, program_options
 from tracediff.errors import TracediffError
@@ -37,9 +38,9 @@ class _ReferenceAmongOptions(click.Command):
 @click.option("--isolate", is_flag=True, help="Give every module the reference's inputs.")
 @click.option("--upcast", is_flag=True, help="Run a half-precision port in float32.")
 @click.option("--stress", is_flag=True, help="Also run each module on variants of its input.")
-@click.option("--config", type=Path, metavar="FILE", help="Pairing rules, such as a saved map.")
+@click.option("--config", type=PATH, metavar="FILE", help="Pairing rules, such as a saved map.")
 @program_options
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="REFERENCE [SCRIPT [ARGS]...]")
+@click.argument("words", nargs=-1, type=PATH_OR_URL, metavar="REFERENCE [SCRIPT [ARGS]...]")
 def replay(
     reference: str | None,
     output: Path,

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import click
 
+from tracediff.cli.completion import PATH_OR_URL
+
 
 @click.command()
-@click.argument("path", metavar="TRACE_OR_FOLDER")
+@click.argument("path", type=PATH_OR_URL, metavar="TRACE_OR_FOLDER")
 @click.argument("name", required=False)
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
 def show(path: str, name: str | None, verbose: bool) -> None:

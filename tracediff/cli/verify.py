@@ -2,12 +2,13 @@
 
 import click
 
+from tracediff.cli.completion import PATH_OR_URL
 from tracediff.errors import TracediffError
 from tracediff.text import counted, printable
 
 
 @click.command()
-@click.argument("trace")
+@click.argument("trace", type=PATH_OR_URL)
 def verify(trace: str) -> None:
     """Check every checksum of TRACE. Exit status 2 if it is damaged or incomplete."""
     from tracediff.measure.verification import audit

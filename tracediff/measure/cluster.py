@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tracediff.errors import TracediffError
+from tracediff.errors import TracediffError, install_command
 from tracediff.measure.executor import Batch, executing_on, run_batch
 from tracediff.version import VERSION
 
@@ -27,7 +27,7 @@ def on_cluster(address: str) -> Iterator[None]:
         from distributed import Client
     except ImportError:
         raise TracediffError(
-            "comparing on a cluster needs Dask. Install it with `pip install '.[dask]'`."
+            f"comparing on a cluster needs Dask. Run: {install_command('dask')}"
         ) from None
     try:
         # Given no address, Dask would start a cluster of its own.

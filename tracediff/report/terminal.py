@@ -15,7 +15,7 @@ from tracediff.report.pieces import Lines, Listing, Piece, Rank, Summary
 from tracediff.report.result import Result
 from tracediff.report.summary import summary_of
 
-_COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCONCLUSIVE: "yellow", None: ""}
+COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCONCLUSIVE: "yellow", None: ""}
 _ROW_LIMITS = (8, 6, 4, 2, 1, 0)
 
 
@@ -53,11 +53,11 @@ def in_full(summaries: Iterable[Summary]) -> list[Text]:
 
 def piece_lines(piece: Piece) -> Iterator[Text]:
     if isinstance(piece, Lines):
-        yield from (labelled(line.label, line.text, _COLOURS[line.tone]) for line in piece.rows)
+        yield from (labelled(line.label, line.text, COLOURS[line.tone]) for line in piece.rows)
     elif isinstance(piece, Listing):
         yield from (plain(INDENT + line) for line in piece.rows)
     elif piece.rows:
-        rows = ([plain(cell.text, _COLOURS[cell.tone]) for cell in row] for row in piece.cells)
+        rows = ([plain(cell.text, COLOURS[cell.tone]) for cell in row] for row in piece.cells)
         yield from table(piece.header, rows, piece.left)
     if piece.left_out:
         more = f"{piece.left_out:,} {'more' if piece.rows else 'lines'}"
@@ -70,7 +70,7 @@ def _named(findings: Findings) -> Summary:
 
 
 def _blocks(summary: Summary, most: int | None = None) -> Iterator[Iterable[Text]]:
-    verdict = summary.verdict.upper(), f"bold {_COLOURS[summary.verdict]}"
+    verdict = summary.verdict.upper(), f"bold {COLOURS[summary.verdict]}"
     yield [Text.assemble(verdict, "  ", plain(summary.headline))]
     if most is None:
         yield from map(piece_lines, summary.ranked(*Rank))

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
-from tracediff.errors import TracediffError
+from tracediff.errors import TracediffError, install_command
 from tracediff.trace.stores.store import UnreachableError
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+::)*[A-Za-z][A-Za-z0-9+]+://")
@@ -39,7 +39,7 @@ class Remote:
         except Exception as error:
             way_out = "Check the URL"
             if isinstance(error, ImportError):
-                way_out = "S3 needs `pip install '.[remote]'`; other schemes, fsspec's own package"
+                way_out = f"S3 needs `{install_command('remote')}`; others, their fsspec package"
             raise TracediffError(
                 f"cannot reach {shown(url)}: {self._reason(error)}. {way_out}."
             ) from None

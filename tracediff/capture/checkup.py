@@ -1,0 +1,34 @@
+"""What a recorder offers `tracediff doctor`, and a tiny model whose right answers are known."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracediff.capture.api import log
+
+_random = np.random.default_rng(0)
+INPUT = _random.standard_normal((8, 64), np.float32)
+HIDDEN = _random.standard_normal((32, 64), np.float32) / 8
+HEAD = _random.standard_normal((16, 32), np.float32) / 6
+
+
+def tiny_model_in_numpy() -> None:
+    """Two linear layers, `hidden` and `head`, with a tanh between. The loss is the mean square."""
+    before = INPUT @ HIDDEN.T
+    after = np.tanh(before)
+    output = after @ HEAD.T
+    gradient = 2 * output / output.size
+    log("hidden:output", before)
+    log("head:output", output)
+    log("loss", np.square(output).mean(), "loss")
+    log("head.weight", gradient.T @ after, "gradients")
+    log("hidden.weight", (gradient @ HEAD * (1 - after**2)).T @ INPUT, "gradients")
+
+
+@dataclass(frozen=True)
+class Check:
+    device: str
+    run: Callable[[], object]
+    reference: Callable[[], object] = tiny_model_in_numpy
+    """Each of the two is called inside a recording, and the traces must agree."""
