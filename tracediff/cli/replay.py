@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracediff.capture.launcher import starter_of_workers
 from tracediff.cli.completion import PATH, PATH_OR_URL
 from tracediff.cli.output import COULD_NOT_TELL, print_error
 from tracediff.cli.program import Program, program_options
@@ -50,6 +49,7 @@ def replay(
     **given: Any,
 ) -> None:
     """Record a script, unchanged, while feeding its model the values in REFERENCE."""
+    from tracediff.capture.launcher import starter_of_workers
     from tracediff.replay import passes
     from tracediff.trace.destination import claim
     from tracediff.trace.stores.urls import is_url
