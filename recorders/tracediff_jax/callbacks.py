@@ -58,7 +58,9 @@ def when_computed(
         else:
             shardings: dict[int, Any] = {}
             for i, array in enumerate(arrays):
-                jax.debug.inspect_array_sharding(array, callback=partial(shardings.__setitem__, i))
+                # Outside jit this may be run on a NumPy value, whose copy is JAX's own.
+                own = jax.numpy.copy(array)
+                jax.debug.inspect_array_sharding(own, callback=partial(shardings.__setitem__, i))
             # Only this kind keeps its order in a program that is split over several devices.
             io_callback(partial(receive, shardings), None, *arrays, ordered=True)
 

@@ -53,6 +53,7 @@ for name, result in {
 }.items():
     with tracediff.record(name):
         tracediff.log("y", result)
+        jax.grad(lambda a, b: (a * b).sum(), (0, 1))(x[0], x[1])  # Traced, on NumPy's values.
 """
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import tracediff
 from tests.trace.building import add
+from tracediff.pipeline import judged
 from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
@@ -60,6 +61,12 @@ def test_a_split_is_inferred_and_one_wrong_element_on_any_rank_is_found(write, p
         assert (
             tracediff.compare(reference, write(x=wrong, other=grid)).first_divergence.rank == rank
         )
+
+
+def test_heads_are_joined_on_their_own_axis_beside_one_of_length_one(write):
+    heads = X.reshape(3, 4, 1, 24)
+    judgement = judged(write(x=[heads]), write(x=np.split(heads, 2, axis=1)))
+    assert [entry.shape for entry in judgement.alignment.candidate] == [heads.shape]
 
 
 def test_a_partial_sum_stands_only_if_a_whole_follows(write):

@@ -15,7 +15,9 @@ from tracediff.trace.dtypes import dtype_named
 
 _AGREES = 0.1
 _ROUNDING = 1e-4
-_CLEARLY_NEARER = 2
+_NEARER, _CLEARLY_NEARER = 1.2, 2
+
+_Both = tuple[Reading, Reading]
 
 
 @dataclass(frozen=True)
@@ -71,21 +73,23 @@ class Inference:
     def _with_namesake(self, holding: Holding, namesake: Holding) -> Iterator[_Match]:
         calls = self._own.repeats(holding.entry) // self._other.repeats(namesake.entry)
         call, theirs = holding.entry.occurrence, list(self._other.possible(namesake))
-        for ours in self._own.possible(holding):
-            for other in theirs:
-                if not self._hides_replicas(holding, ours, namesake, other):
-                    distances = self._likeness.distances(ours.whole, other.whole, call, calls)
-                    yield _Match(ours, namesake, other, distances)
+        both = ((ours, other) for ours in self._own.possible(holding) for other in theirs)
+        for ours, other in _same_shapes_first(both):
+            if not self._hides_replicas(holding, ours, namesake, other):
+                distances = self._likeness.distances(ours.whole, other.whole, call, calls)
+                yield _Match(ours, namesake, other, distances)
 
     def _with_lookalikes(self, holding: Holding) -> Iterator[_Match]:
-        readings = list(self._own.possible(holding))
-        # Too many tensors would be found in one that is all the same, or a single number.
-        for ours in () if self._likeness.is_constant(holding) or not holding.shape else readings:
-            for other in self._likeness.lookalikes(ours.whole, self._other):
-                theirs = Reading(AS_REPLICAS, other.rows[0][0])
-                yield _Match(
-                    ours, other, theirs, self._likeness.distances(ours.whole, theirs.whole)
-                )
+        if self._likeness.is_constant(holding) or not holding.shape:
+            return  # Too many tensors would be found to be like it.
+        holders = {
+            (ours, Reading(AS_REPLICAS, other.rows[0][0])): other
+            for ours in self._own.possible(holding)
+            for other in self._likeness.lookalikes(ours.whole, self._other)
+        }
+        for ours, theirs in _same_shapes_first(holders):
+            distances = self._likeness.distances(ours.whole, theirs.whole)
+            yield _Match(ours, holders[ours, theirs], theirs, distances)
 
     def _hides_replicas(self, a: Holding, ours: Reading, b: Holding, theirs: Reading) -> bool:
         """Two runs that are sharded alike also fit with their replicas side by side."""
@@ -101,7 +105,7 @@ class Inference:
         """No values agree, as after a fault."""
         named = [match for match in named if not _is_summed_weight(holding, match.ours)]
         if same := [m for m in named if m.ours.whole.shape == m.theirs.whole.shape] or named:
-            best = _nearest([match for match in same if match.kinds == same[0].kinds], 1.2)
+            best = _nearest([match for match in same if match.kinds == same[0].kinds], _NEARER)
             self._other.settle(best.counterpart, replace(best.theirs, evidence=Evidence.SHAPE))
             return replace(best.ours, evidence=Evidence.SHAPE)
         readings = [r for r in self._own.possible(holding) if not _is_summed_weight(holding, r)]
@@ -112,6 +116,17 @@ class Inference:
         ]
         offered = (r for r in kept if self._likeness.is_offered(r.whole, self._other))
         return next(chain(offered, readings), None)
+
+
+def _same_shapes_first(both: Iterable[_Both]) -> Iterator[_Both]:
+    """Joined along a wrong axis, shards may still be the other tensor in some layout."""
+    later = []
+    for ours, theirs in both:
+        if ours.whole.shape == theirs.whole.shape:
+            yield ours, theirs
+        else:
+            later.append((ours, theirs))
+    yield from later
 
 
 def _misfit(holding: Holding, namesake: Holding | None) -> Reading:

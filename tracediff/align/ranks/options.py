@@ -68,10 +68,8 @@ class Options:
         if way.axis >= len(holding.shape) or holding.shape[way.axis] % max(share, 1):
             return None
         # A first axis of one may be there only to be broadcast.
-        is_shared = holding.is_uniform(direction) and (
-            share == 1 or holding.shape[way.axis] > share
-        )
-        return None if is_shared else way
+        is_doubtful = share == 1 or holding.shape[way.axis] > share
+        return None if is_doubtful and holding.is_uniform(direction) else way
 
     def _along(self, holding: Holding, direction: int) -> Iterator[Way]:
         entry, is_uniform = holding.entry, holding.is_uniform(direction)
@@ -98,12 +96,9 @@ class Options:
         if not belongs_to_weight(holding.entry) or holding.entry.role is Role.BUFFER:
             return holding.is_uniform(direction)
         weight = weight_key(holding.entry)
-        if (
-            len(holding.shape) == 1
-            and holding.shape[0] in self._shares[direction, owner_key(weight)]
-        ):
-            return False
-        return self._weights[weight][0].is_uniform(direction)
+        shares = self._shares[direction, owner_key(weight)]
+        is_like_its_matrix = len(holding.shape) == 1 and holding.shape[0] in shares
+        return self._weights[weight][0].is_uniform(direction) and not is_like_its_matrix
 
     def _splits(self, holding: Holding, direction: int) -> Iterator[Way]:
         entry, shape = holding.entry, holding.shape
