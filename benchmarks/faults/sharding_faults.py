@@ -50,8 +50,31 @@ def cases() -> Iterator[Case]:
                 "blocks.1.norm2",
                 ["all-reduce"],
             ),
+            _fault(
+                "averaged-partial-sums",
+                text("summed(partial) +", "summed(partial) / ranks +"),
+                "activations",
+                first,
+                ["factor", "reduction"],
+                held_out=True,
+            ),
+            _fault(
+                "another-rank-s-columns",
+                text("share(whole.weight, 1)", "share(whole.weight.roll(WIDTH // 2, 1), 1)"),
+                "parameters",
+                first,
+                ["permutation", "shift"],
+                held_out=True,
+            ),
         ],
         "by-hand": [
+            _fault(
+                "gradients-divided-twice",
+                text("parameter.grad /= ranks", "parameter.grad /= ranks * ranks"),
+                "gradients",
+                _ANY,
+                ["reduction"],
+            ),
             _fault(
                 "summed-gradients",
                 text("parameter.grad /= ranks", "pass"),
