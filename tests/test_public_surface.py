@@ -50,8 +50,7 @@ SIGNATURES = {
 }
 ATTRIBUTES = {
     "report": "passed verdict first_divergence odd_one_out comparisons to_dict",
-    "divergence": "stage step reference candidate cause kind evidence where source rank ranks "
-    "block",
+    "divergence": "stage step reference candidate cause kind evidence where source ranks block",
     "trace": "path complete notes environment",
     "entry": "name stage step dtype shape rank absent read",
     "call": "inputs parameters outputs settings",

@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
 from tracediff.capture.api import record
-from tracediff.capture.checkup import Check
+from tracediff.capture.checkup import DeviceCheck
 from tracediff.capture.recorder import Recorder, installed_recorders
 from tracediff.judge.model import Verdict
 from tracediff.pipeline import result_of
@@ -44,7 +44,7 @@ def _outcomes_of(name: str, recorder: Recorder) -> list[Outcome]:
     if recorder.checks is None:
         return [Outcome(name, "", None, "this recorder has no check")]
     try:
-        checks: list[Check] = list(resolve_name(recorder.checks)())
+        checks: list[DeviceCheck] = list(resolve_name(recorder.checks)())
     except ModuleNotFoundError as error:
         return [Outcome(name, "", None, f"no {error.name}: {recorder.how_to_install}")]
     except Exception as error:
@@ -52,7 +52,7 @@ def _outcomes_of(name: str, recorder: Recorder) -> list[Outcome]:
     return [Outcome(name, check.device, *_tried(name, check)) for check in checks]
 
 
-def _tried(name: str, check: Check) -> tuple[Verdict, str]:
+def _tried(name: str, check: DeviceCheck) -> tuple[Verdict, str]:
     with TemporaryDirectory() as folder:
         reference, candidate = Path(folder, "reference"), Path(folder, "candidate")
         try:

@@ -10,13 +10,13 @@ from tracediff.align.model import Alignment
 from tracediff.config.settings import Config, load_config
 from tracediff.errors import TracediffError
 from tracediff.judge.baseline import Baseline
-from tracediff.judge.model import Judgement
 from tracediff.judge.verdict import judge
 from tracediff.measure.verification import verify
 from tracediff.peers import judge_peers
 from tracediff.report.findings import Findings
 from tracediff.report.report import Report
 from tracediff.report.result import Result
+from tracediff.text import several
 from tracediff.trace.model import Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
@@ -49,7 +49,15 @@ def assert_close(
 ) -> None:
     """Raise AssertionError, with the report as its text, unless every candidate agrees."""
     __tracebackhide__ = True
-    report = Report(result_of(reference, candidates, config, tol, stages, strict, baseline))
+    report = compare(
+        reference,
+        *candidates,
+        config=config,
+        tol=tol,
+        stages=stages,
+        strict=strict,
+        baseline=baseline,
+    )
     if not report.passed:
         raise AssertionError(str(report))
 
@@ -65,8 +73,8 @@ def result_of(
 ) -> Result:
     if not candidates:
         raise TracediffError("there is nothing to compare. Give a candidate after the reference.")
-    settings = load_config(None if config is None else Path(config), _several(tol), strict)
-    selected = {Stage.parse(stage) for stage in _several(stages)}
+    settings = load_config(None if config is None else Path(config), tol, strict)
+    selected = {Stage.parse(stage) for stage in several(stages)}
     ours, *theirs = _opened([reference, *candidates, *([] if baseline is None else [baseline])])
     given = None if baseline is None else calibrated(ours, theirs.pop(), settings, selected)
     alignments = [align(ours, candidate, settings) for candidate in theirs]
@@ -78,19 +86,6 @@ def result_of(
             for (i, one), (j, other) in combinations(enumerate(alignments, start=1), 2)
         },
     )
-
-
-def judged(
-    reference: Source,
-    candidate: Source,
-    config: PathLike | None = None,
-    tol: Iterable[str] = (),
-    stages: Iterable[str] = (),
-    strict: bool | None = None,
-    baseline: Source | None = None,
-) -> Judgement:
-    result = result_of(reference, [candidate], config, tol, stages, strict, baseline)
-    return result.comparisons[0].judgement
 
 
 def aligned(reference: Source, candidate: Source, config: Config) -> Alignment:
@@ -108,12 +103,14 @@ def calibrated(
 
 def _opened(sources: Sequence[Source]) -> list[Trace]:
     """Each trace is opened and checked once, however often it is named."""
+    for source in sources:
+        if not isinstance(source, Trace | str | os.PathLike):
+            raise TracediffError(
+                f"a trace is given by its path, not as a {type(source).__name__}. Several "
+                "candidates are separate arguments, and arrays must be recorded or saved first."
+            )
     keys = [source if isinstance(source, Trace) else os.fspath(source) for source in sources]
     traces = {x: x if isinstance(x, Trace) else open_trace(x) for x in dict.fromkeys(keys)}
     # Every tensor, paired or not: a damaged trace must never pass.
     verify(entry for trace in traces.values() for entry in trace)
     return [traces[key] for key in keys]
-
-
-def _several(values: Iterable[str]) -> Iterable[str]:
-    return [values] if isinstance(values, str) else values

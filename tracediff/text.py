@@ -1,6 +1,7 @@
-"""Small helpers for text that people read."""
+"""Small helpers for text that people read and write."""
 
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 
 def printable(text: str) -> str:
@@ -38,3 +39,19 @@ def byte_size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def several(values: Iterable[str]) -> tuple[str, ...]:
+    """One string stands for a list of one, not for its letters."""
+    return (values,) if isinstance(values, str) else tuple(values)
+
+
+def selects(pattern: str, name: str) -> bool:
+    """A glob selects a name that it matches, and all that is inside a module that it matches."""
+    # Also as plain text, because a glob would read the brackets of `layers[0]` as a choice.
+    return (
+        name == pattern
+        or name.startswith((f"{pattern}.", f"{pattern}/"))
+        or fnmatchcase(name, pattern)
+        or fnmatchcase(name, f"{pattern}[./]*")
+    )

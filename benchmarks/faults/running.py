@@ -22,8 +22,8 @@ from benchmarks.faults.model import Case
 from benchmarks.faults.rivals import RIVALS, final_error
 from benchmarks.ports.port import Port
 from tracediff.golden.archive import write_archive
-from tracediff.pipeline import judged
-from tracediff.report.findings import Divergence, Findings
+from tracediff.pipeline import result_of
+from tracediff.report.findings import Divergence
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def run(
 
 
 def _outcome(case: Case, reference: Path, candidate: Path, *, rivals: bool) -> Outcome:
-    findings = Findings(judged(reference, candidate))
+    findings = result_of(reference, [candidate]).worst
     judgement, closest = findings.judgement, findings.closest_call
     return Outcome(
         case,

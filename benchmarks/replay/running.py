@@ -7,7 +7,7 @@ from benchmarks.faults.model import Case
 from benchmarks.faults.running import traces_of
 from benchmarks.ports import pretrained
 from benchmarks.ports.replaying import replayed
-from tracediff.pipeline import judged
+from tracediff.pipeline import result_of
 
 _TOO_SLOW_TO_STRESS = {"smollm2", *pretrained.MODELS}
 
@@ -22,7 +22,7 @@ def blamed(case: Case, folder: Path, *, stress: bool = False) -> list[str]:
         if not stressed.exists():
             replayed(reference, case.subject.reference, stressed, reference, **mode)
         reference = stressed
-    judgement = judged(reference, candidate)
+    judgement = result_of(reference, [candidate]).worst.judgement
     found = [fault.reference for fault in judgement.faults] + [
         gap.problem for gap in judgement.gaps
     ]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import linen
 
-from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, Check
+from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
 
 
 class _Linear(linen.Module):  # type: ignore[misc]
@@ -23,9 +23,11 @@ class _Model(linen.Module):  # type: ignore[misc]
         return self.head(jax.nn.tanh(self.hidden(x)))
 
 
-def checks() -> Iterator[Check]:
+def checks() -> Iterator[DeviceCheck]:
     devices = dict.fromkeys([*jax.local_devices(backend="cpu"), *jax.local_devices()])
-    return (Check(f"{device.platform}:{device.id}", partial(_run, device)) for device in devices)
+    return (
+        DeviceCheck(f"{device.platform}:{device.id}", partial(_run, device)) for device in devices
+    )
 
 
 def _run(device: Any) -> None:

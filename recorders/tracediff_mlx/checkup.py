@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, Check
+from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
 
 
 class _Model(nn.Module):  # type: ignore[misc]
@@ -20,9 +20,11 @@ class _Model(nn.Module):  # type: ignore[misc]
         return self.head(mx.tanh(self.hidden(x)))
 
 
-def checks() -> Iterator[Check]:
+def checks() -> Iterator[DeviceCheck]:
     devices = {"cpu": mx.Device(mx.cpu), "gpu": mx.Device(mx.gpu)}
-    return (Check(name, partial(_run, at)) for name, at in devices.items() if mx.is_available(at))
+    return (
+        DeviceCheck(name, partial(_run, at)) for name, at in devices.items() if mx.is_available(at)
+    )
 
 
 def _run(device: Any) -> None:

@@ -8,7 +8,7 @@ import nki
 import nki.language as nl
 import numpy as np
 
-from tracediff.capture.checkup import HIDDEN, Check
+from tracediff.capture.checkup import HIDDEN, DeviceCheck
 from tracediff.capture.kernel import kernel
 
 _OPERANDS = HIDDEN, np.square(HIDDEN)
@@ -20,10 +20,10 @@ def add(a: Any, b: Any) -> Any:
     return out
 
 
-def checks() -> Iterator[Check]:
-    yield Check("simulator", lambda: nki.simulate(nki.jit(add))(*_OPERANDS), _in_numpy)
+def checks() -> Iterator[DeviceCheck]:
+    yield DeviceCheck("simulator", lambda: nki.simulate(nki.jit(add))(*_OPERANDS), _in_numpy)
     if Path("/dev/neuron0").exists():
-        yield Check("neuron", lambda: nki.jit(add)(*_OPERANDS), _in_numpy)
+        yield DeviceCheck("neuron", lambda: nki.jit(add)(*_OPERANDS), _in_numpy)
 
 
 def _in_numpy() -> None:

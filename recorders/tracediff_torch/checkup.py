@@ -8,14 +8,14 @@ from importlib.util import find_spec
 
 import torch
 
-from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, Check
+from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
 
 # These packages add a device when they are imported.
 _PLUGINS = ("torch_neuronx", "torch_xla")
 
 
-def checks() -> Iterator[Check]:
-    return (Check(device, partial(_run, device)) for device in _devices())
+def checks() -> Iterator[DeviceCheck]:
+    return (DeviceCheck(device, partial(_run, device)) for device in _devices())
 
 
 def _devices() -> list[str]:

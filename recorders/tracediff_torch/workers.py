@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import distributed
 
 from tracediff.capture.launcher import check_script
-from tracediff.capture.tape import warn
 from tracediff.errors import TracediffError
+from tracediff.streams import warn
 
 
 def own_rank() -> tuple[int, int] | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tracediff import doctor
-from tracediff.capture.checkup import Check, tiny_model_in_numpy
+from tracediff.capture.checkup import DeviceCheck, tiny_model_in_numpy
 from tracediff.capture.recorder import Recorder
 
 NKI_DOUBLE = Path(__file__).parents[1] / "recorders" / "nki_recorder" / "double"
@@ -26,9 +26,9 @@ def test_every_framework_agrees_on_the_cpu():
 
 
 def bad_devices():
-    yield Check("silent", lambda: None)
-    yield Check("raising", lambda: 1 / 0)
-    yield Check("sound", tiny_model_in_numpy)
+    yield DeviceCheck("silent", lambda: None)
+    yield DeviceCheck("raising", lambda: 1 / 0)
+    yield DeviceCheck("sound", tiny_model_in_numpy)
 
 
 def crashing():

@@ -43,7 +43,7 @@ def test_a_whole_file(load):
     assert (config.strict, config.stages) == (True, {"feat*": "logits"})
     assert config.mask == MaskRule(lengths=(3, 5), left=True)
     assert [rule.candidate for rule in config.pairs] == ["b"]
-    assert config.source.name == "tracediff.toml"
+    assert config.found_at.name == "tracediff.toml"
 
 
 def test_a_file_from_windows_in_another_hand(load):

@@ -141,9 +141,8 @@ def test_the_configs_load(page, folder):
 
 @each_page
 def test_the_links_lead_somewhere(page):
-    for target, anchor in re.findall(
-        r"\]\((?!https?:)([^)#.][^)#]*|\.\./[^)#]*|)#?([^)]*)\)", prose(page)
-    ):
+    text = re.sub("`.*?`", "", prose(page))
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / target if target else page
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"

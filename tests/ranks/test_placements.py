@@ -8,7 +8,7 @@ import pytest
 
 import tracediff
 from tests.trace.building import add
-from tracediff.pipeline import judged
+from tracediff.pipeline import result_of
 from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
@@ -58,14 +58,14 @@ def test_a_split_is_inferred_and_one_wrong_element_on_any_rank_is_found(write, p
     for rank in ranks:
         wrong = [part.copy() for part in parts]
         wrong[rank][1, 2] += 0.1
-        assert (
-            tracediff.compare(reference, write(x=wrong, other=grid)).first_divergence.rank == rank
+        assert tracediff.compare(reference, write(x=wrong, other=grid)).first_divergence.ranks == (
+            rank,
         )
 
 
 def test_heads_are_joined_on_their_own_axis_beside_one_of_length_one(write):
     heads = X.reshape(3, 4, 1, 24)
-    judgement = judged(write(x=[heads]), write(x=np.split(heads, 2, axis=1)))
+    judgement = result_of(write(x=[heads]), [write(x=np.split(heads, 2, axis=1))]).worst.judgement
     assert [entry.shape for entry in judgement.alignment.candidate] == [heads.shape]
 
 
@@ -78,7 +78,7 @@ def test_a_partial_sum_stands_only_if_a_whole_follows(write):
 
 def test_a_term_that_is_scaled_names_its_rank(write):
     faulty = write(product=[X - Y, 1.01 * Y], reduced=[X + 0.01 * Y] * 2)
-    assert tracediff.compare(write(product=[X], reduced=[X]), faulty).first_divergence.rank == 1
+    assert tracediff.compare(write(product=[X], reduced=[X]), faulty).first_divergence.ranks == (1,)
 
 
 def test_gradients_are_partial_only_where_the_config_says_so(write, tmp_path):
@@ -123,7 +123,7 @@ def test_replicas_may_differ_by_rounding_but_not_by_all_that_the_other_side_may(
     coarse = write(x=[X.astype(np.float16)])
     tracediff.assert_close(coarse, write(x=[X + 1e-4 * Y]))
     first = tracediff.compare(coarse, write(x=[X, X, X + 1e-4 * Y])).first_divergence
-    assert (first.kind, first.rank) == ("replicas", 2)
+    assert (first.kind, first.ranks) == ("replicas", (2,))
 
 
 def test_ranks_whose_shapes_fit_together_in_no_way_fail(write):

@@ -73,7 +73,7 @@ def test_a_fault_on_one_rank_names_the_rank(recorded, single, way):
     for reference in (single, recorded(way)):
         report = tracediff.compare(reference, recorded(way, *ON_RANK_1))
         first = report.first_divergence
-        assert (first.reference, first.rank) == ("blocks.0.mlp", 1)
+        assert (first.reference, first.ranks) == ("blocks.0.mlp", (1,))
         assert "(activations, step 0, rank 1)" in str(report)
 
 
@@ -140,7 +140,7 @@ def test_the_other_commands(recorded, single, tmp_path):
     command("archive", trace, archive)
     faulty, results = recorded("megatron", *ON_RANK_1), tmp_path / "report.json"
     command("compare", archive, faulty, "--json", results, "--html", tmp_path / "a.html", status=1)
-    assert json.loads(results.read_text())["first_divergence"]["rank"] == 1
+    assert json.loads(results.read_text())["first_divergence"]["ranks"] == [1]
     for words in (
         ("extract", trace, "head", "-o", out),
         ("replay", trace, "-o", out, __file__),

@@ -44,7 +44,11 @@ def test_what_the_failing_cases_share(tmp_path, is_wrong, shared):
     data = validate(report.to_dict())
     failing = [tuple(c["labels"].values()) for c in data["cases"] if c["verdict"] == "fail"]
     assert failing == [case for case in GRID if is_wrong(*case)]
-    assert data["failures_share"].startswith(shared) if shared else data["failures_share"] is None
+    assert (
+        data["failing_cases_have"].startswith(shared)
+        if shared
+        else data["failing_cases_have"] is None
+    )
     assert f"{len(failing)} of 24 fail" in str(report)
     assert "rows={}, columns={}, seed={}".format(*failing[0]) in str(report)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tracediff.pipeline import judged
+from tracediff.pipeline import result_of
 from tracediff.report.heat import LEVELS, MASKED, Resolution
 from tracediff.report.inspection import inspect
 
@@ -15,7 +15,7 @@ RANDOM = np.random.default_rng(0)
 def ruling_on(folder, reference, candidate):
     for name, values in (("a", reference), ("b", candidate)):
         np.save(folder / f"{name}.npy", values)
-    judgement = judged(folder / "a.npy", folder / "b.npy")
+    judgement = result_of(folder / "a.npy", [folder / "b.npy"]).worst.judgement
     return judgement.rulings[0], judgement.alignment.reference
 
 

@@ -57,7 +57,7 @@ class Parting:
     margin: float | None
     """How far apart the reference scored the two tokens."""
     noise: float | None
-    """The largest difference between the two sides' scores at that point."""
+    """The largest difference between the two sides' scores for those two tokens."""
 
     @property
     def is_near_tie(self) -> bool:

@@ -24,7 +24,7 @@ def record(
     exclude: Iterable[str] = (),
     stages: Iterable[str] = (),
     depth: int | None = None,
-    steps: str | None = None,
+    steps: str | Iterable[int] | None = None,
     activation_grads: bool = False,
     no_dropout: bool = False,
 ) -> Iterator[None]:

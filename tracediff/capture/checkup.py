@@ -27,7 +27,7 @@ def tiny_model_in_numpy() -> None:
 
 
 @dataclass(frozen=True)
-class Check:
+class DeviceCheck:
     device: str
     run: Callable[[], object]
     reference: Callable[[], object] = tiny_model_in_numpy

@@ -15,8 +15,8 @@ from tracediff.capture.options import Options
 from tracediff.capture.recorder import installed_recorders
 from tracediff.capture.seating import own_seat
 from tracediff.capture.session import Session
-from tracediff.capture.tape import warn
 from tracediff.errors import TracediffError
+from tracediff.streams import warn
 from tracediff.text import listed
 from tracediff.trace.destination import Destination, claim
 
@@ -40,6 +40,7 @@ def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Sessi
 def _start(session: Session) -> None:
     session.deliver(partial(session.tape.writer.add_environment, machine_facts()))
     if session.options.no_dropout:
+        session.tape.writer.add_environment({"no_dropout": True})
         session.tape.writer.add_note("dropout was turned off for this recording")
     watcher = ImportWatcher()
     session.patches.on_undo(watcher.stop)

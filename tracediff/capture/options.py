@@ -4,11 +4,10 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from tracediff.errors import TracediffError
+from tracediff.text import selects, several
 from tracediff.trace.stages import Stage
 
 if TYPE_CHECKING:
@@ -37,16 +36,18 @@ class Options:
         exclude: Iterable[str],
         stages: Iterable[str],
         depth: int | None,
-        steps: str | None,
+        steps: str | Iterable[int] | None,
         activation_grads: bool,
         no_dropout: bool,
     ) -> "Options":
-        if depth is not None and depth < 0:
-            raise TracediffError(f"a depth of {depth} is impossible. Give 0 for the model alone.")
+        if not (depth is None or (isinstance(depth, int) and depth >= 0)):
+            raise TracediffError(f"a depth of {depth!r} is impossible. Give 0 for the model alone.")
+        if isinstance(steps, Iterable) and not isinstance(steps, str):
+            steps = ",".join(map(str, steps))
         return cls(
-            include=_several(include),
-            exclude=_several(exclude),
-            stages=frozenset(map(Stage.parse, _several(stages))) or frozenset(Stage),
+            include=several(include),
+            exclude=several(exclude),
+            stages=frozenset(map(Stage.parse, several(stages))) or frozenset(Stage),
             depth=depth,
             full_steps=_FIRST_STEPS if steps is None else _parse_steps(str(steps)),
             activation_grads=activation_grads,
@@ -54,15 +55,8 @@ class Options:
         )
 
     def keeps_path(self, path: str) -> bool:
-        """A pattern that matches a module also selects everything inside that module."""
-        if not (self.include or self.exclude):
-            return True
-        lineage = list(accumulate(path.split("."), "{}.{}".format))
-
-        def matches(patterns: tuple[str, ...]) -> bool:
-            return any(fnmatchcase(name, pattern) for name in lineage for pattern in patterns)
-
-        return (not self.include or matches(self.include)) and not matches(self.exclude)
+        is_included = not self.include or any(selects(glob, path) for glob in self.include)
+        return is_included and not any(selects(glob, path) for glob in self.exclude)
 
     def keeps_depth(self, depth: int) -> bool:
         return self.depth is None or depth <= self.depth
@@ -73,10 +67,6 @@ class Options:
 
     def keeps_step(self, step: int) -> bool:
         return any(step in steps for steps in self.full_steps)
-
-
-def _several(values: Iterable[str]) -> tuple[str, ...]:
-    return (values,) if isinstance(values, str) else tuple(values)
 
 
 def _parse_steps(text: str) -> tuple[range, ...]:

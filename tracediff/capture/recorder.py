@@ -18,7 +18,7 @@ from tracediff.trace.model import Role
 ENTRY_POINT_GROUP = "tracediff.recorders"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recorder:
     """The object that an entry point names. It only refers to code, so it imports no framework."""
 
@@ -30,7 +30,7 @@ class Recorder:
     pretrained: str | None = None
     """The `module:function` that serves `--model`. It takes a PretrainedRun."""
     checks: str | None = None
-    """The `module:function` that gives `tracediff doctor` a Check for each device that it finds."""
+    """The `module:function` that gives `tracediff doctor` a DeviceCheck for each device."""
     how_to_install: str = ""
     """What `tracediff doctor` says if the framework is missing."""
     ranks: Mapping[str, str] = field(default_factory=dict)

@@ -22,9 +22,10 @@ from tracediff.capture.packer import pack
 from tracediff.capture.patches import Patches
 from tracediff.capture.quantized import Quantized, emptied, refilled, tensors_in
 from tracediff.capture.recorder import Tensors
-from tracediff.capture.tape import Tape, warn
+from tracediff.capture.tape import Tape
 from tracediff.capture.training import Training
 from tracediff.errors import TracediffError
+from tracediff.streams import warn
 from tracediff.text import dotted
 from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.model import Entry, Role

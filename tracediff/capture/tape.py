@@ -1,7 +1,6 @@
 """The write head of a recording: it knows the current step and stores tensors in it."""
 
 import shutil
-import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,8 @@ from typing import Any
 
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import UnreadableError
-from tracediff.text import byte_size, printable
+from tracediff.streams import warn
+from tracediff.text import byte_size
 from tracediff.trace import arrays
 from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.model import Entry
@@ -166,8 +166,3 @@ class Tape:
                 f"the trace has reached {byte_size(size)} and its disk has only "
                 f"{byte_size(free)} free. Record less with --steps, --stage, --include or --depth."
             )
-
-
-def warn(text: str) -> None:
-    # Not `warnings`: the recorded program may have turned those into errors, or off.
-    print(f"tracediff: {printable(text)}", file=sys.stderr)

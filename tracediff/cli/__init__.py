@@ -10,7 +10,7 @@ from tracediff.cli.archive import archive
 from tracediff.cli.compare import compare
 from tracediff.cli.doctor import doctor
 from tracediff.cli.extract import extract
-from tracediff.cli.output import COULD_NOT_TELL, print_error
+from tracediff.cli.output import COULD_NOT_TELL, INTERRUPTED, print_error
 from tracediff.cli.record import record
 from tracediff.cli.replay import replay
 from tracediff.cli.show import show
@@ -18,8 +18,6 @@ from tracediff.cli.verify import verify
 from tracediff.errors import TracediffError
 from tracediff.measure.native import engine_in_use
 from tracediff.version import VERSION
-
-_INTERRUPTED = 130
 
 
 class _Commands(click.Group):
@@ -33,7 +31,7 @@ class _Commands(click.Group):
             raise
         # Left alone, these two would end with status 1, which says that the traces differ.
         except KeyboardInterrupt:
-            ctx.exit(_INTERRUPTED)
+            ctx.exit(INTERRUPTED)
         except Exception:
             traceback.print_exc()
             ctx.exit(COULD_NOT_TELL)

@@ -5,9 +5,11 @@ from pathlib import Path
 import click
 
 from tracediff.errors import TracediffError
+from tracediff.streams import until_reader_leaves
 from tracediff.text import printable
 
 COULD_NOT_TELL = 2
+INTERRUPTED = 130
 
 
 def print_error(error: TracediffError) -> None:
@@ -17,7 +19,8 @@ def print_error(error: TracediffError) -> None:
 def write_file(path: Path, text: str) -> None:
     """`-` is standard output."""
     if path == Path("-"):
-        click.echo(text, nl=False)
+        with until_reader_leaves():
+            click.echo(text, nl=False)
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,10 +11,10 @@ import click
 
 from tracediff.capture.options import Options
 from tracediff.cli.completion import BACKEND, DTYPE, PATH
+from tracediff.cli.output import INTERRUPTED
 from tracediff.errors import TracediffError
 from tracediff.text import byte_size, counted, printable
 
-_INTERRUPTED = 130
 _MODEL_OPTIONS = ("model", "backend", "dtype", "device", "prompt", "generate")
 _OPTIONS = (
     click.option(
@@ -53,12 +53,13 @@ class Program:
         """Returns the program's exit status."""
         from tracediff.capture import launcher
         from tracediff.capture.api import recording
+        from tracediff.capture.environment import without_secrets
 
         run, process = self._loaded(), os.getpid()
         status: str | int | None = 0
         try:
             with recording(output, options, force=force) as session:
-                session.tape.writer.add_environment({"program": self._as_words()})
+                session.tape.writer.add_environment({"program": without_secrets(self._as_words())})
                 run()
         except TracediffError:
             raise
@@ -66,7 +67,7 @@ class Program:
             status = stop.code
         except BaseException as error:
             launcher.print_program_error(error)
-            status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+            status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         if not status and os.getpid() == process and not quiet:  # A forked child ends here too.
             tape = session.tape
             size = f"{counted(tape.entry_count, 'tensor')} ({byte_size(tape.writer.bytes_written)})"

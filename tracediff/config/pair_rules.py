@@ -12,7 +12,9 @@ from tracediff.measure.view import Flip, Layout, Permute, Reshape, Slice, Step
 
 _KEYS = ("reference", "candidate", "reference_layout", "candidate_layout")
 _PLACEHOLDER = re.compile(r"\*|\{ *(?:(\d+) *\* *)?([A-Za-z]\w*) *([+-] *\d+)? *\}", re.ASCII)
-_STEP_HELP = "{permute = [1, 0]}, {reshape = [8, -1]} or {slice = [AXIS, START, STOP]}"
+_STEP_HELP = (
+    "{permute = [1, 0]}, {reshape = [8, -1]}, {flip = [2]} or {slice = [AXIS, START, STOP]}"
+)
 
 RawLayout = tuple[tuple[str, tuple[int | str, ...]], ...]
 

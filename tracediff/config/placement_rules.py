@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from tracediff.config import tables
 from tracediff.errors import TracediffError
-from tracediff.text import dotted
+from tracediff.text import dotted, selects
 
 _SIDES = ("reference", "candidate")
 _SPLIT = re.compile(r"split (-?\d{1,2})(?: in ([1-9]\d{0,8}))?")
@@ -58,7 +57,7 @@ class PlacementRule:
     """The only side that it is for, if any."""
 
     def covers(self, name: str) -> bool:
-        return name == self.pattern or fnmatchcase(name, self.pattern)
+        return selects(self.pattern, name)
 
 
 def placement_rules(section: Any) -> Iterator[PlacementRule]:

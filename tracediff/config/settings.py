@@ -1,5 +1,6 @@
 """The whole configuration, and where it is read from."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from tracediff.config.pair_rules import PairRule
 from tracediff.config.placement_rules import PlacementRule, placement_rules
 from tracediff.config.tolerances import ALL_STAGES, KEYS, ToleranceRule, tolerance_for
 from tracediff.errors import TracediffError
-from tracediff.text import dotted
+from tracediff.text import dotted, several
 from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 
@@ -40,7 +41,8 @@ class Config:
     mask: MaskRule = MaskRule()
     placements: tuple[PlacementRule, ...] = ()
     strict: bool | None = None
-    source: Path | None = None
+    found_at: Path | None = None
+    """The file that was read without being named, which the report must therefore name."""
 
     def keeps_key(self, entry: Entry) -> bool:
         """Whether a tensor is part of a round trip, which must keep names as well as bits."""
@@ -53,8 +55,7 @@ def load_config(
     """Read the given file, or else the nearest one, and put the other arguments over it."""
     config = _read(Path(path), required=True) if path else _nearest()
     config = config or Config()
-    options = [tolerances] if isinstance(tolerances, str) else tolerances
-    given = tuple(map(ToleranceRule.parse, options))
+    given = tuple(map(ToleranceRule.parse, several(tolerances)))
     strict = config.strict if strict is None else strict
     return replace(config, tolerances=config.tolerances + given, strict=strict)
 
@@ -64,7 +65,8 @@ def _nearest() -> Config | None:
     for folder in (Path.cwd(), *Path.cwd().parents):
         for path in (folder / CONFIG_FILE, folder / PROJECT_FILE):
             if path.is_file():
-                return _read(path, required=False)
+                config = _read(path, required=False)
+                return config and replace(config, found_at=Path(os.path.relpath(path)))
         if (folder / ".git").exists():
             break
     return None
@@ -81,11 +83,11 @@ def _read(path: Path, *, required: bool) -> Config | None:
         raise TracediffError(f"{path} is not valid TOML: {error}.") from None
     try:
         if path.name != PROJECT_FILE and "tool" not in document:
-            return _parse(document, path)
+            return _parse(document)
         section = _own_section(document)
         if section is None and (required or path.name != PROJECT_FILE):
             raise TracediffError("it has no [tool.tracediff] table.")
-        return None if section is None else _parse(section, path)
+        return None if section is None else _parse(section)
     except TracediffError as error:
         raise TracediffError(f"in {path}: {error}") from None
 
@@ -98,7 +100,7 @@ def _own_section(document: Mapping[str, Any]) -> Any:
     return section
 
 
-def _parse(document: Any, path: Path) -> Config:
+def _parse(document: Any) -> Config:
     given = tables.table(document, "the config", _KEYS)
     ignored = (tables.text(item, "`ignore`") for item in tables.several(given.get("ignore", [])))
     stages = tables.nested(tables.table(given.get("stages", {}), "[stages]"))
@@ -116,7 +118,6 @@ def _parse(document: Any, path: Path) -> Config:
         mask=_mask_rule(given.get("mask", {})),
         placements=tuple(placement_rules(given.get("placement", {}))),
         strict=tables.flag(given["strict"], "`strict`") if "strict" in given else None,
-        source=path,
     )
 
 

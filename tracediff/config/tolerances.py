@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 from typing import Any
 
 from tracediff.config import tables
 from tracediff.errors import TracediffError, unknown
+from tracediff.text import selects
 from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
@@ -91,14 +91,7 @@ class ToleranceRule:
 
 def name_matches(entry: Entry, pattern: str) -> bool:
     """A pattern may match a tensor's name, its module's path, or a module that contains it."""
-    # Also as plain text, because a glob would read the brackets of `layers[0]` as a choice.
-    return any(
-        name == pattern
-        or name.startswith((f"{pattern}.", f"{pattern}/"))
-        or fnmatchcase(name, pattern)
-        or fnmatchcase(name, f"{pattern}[./]*")
-        for name in (entry.name, entry.path)
-    )
+    return selects(pattern, entry.name) or selects(pattern, entry.path)
 
 
 def tolerance_for(rules: Iterable[ToleranceRule], *sides: Entry) -> Tolerance:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from tracediff.align.model import Pair
 from tracediff.errors import TracediffError
-from tracediff.judge.model import Judgement, Status
-from tracediff.judge.noise import Noise, least_noise
-from tracediff.judge.precision import Precisions, is_low
+from tracediff.judge.model import Judgement, Ruling, Status
+from tracediff.judge.noise import ERROR, Noise, after_many_calls, least_noise
+from tracediff.judge.precision import BFLOAT16_EPS, Precisions, is_low
 from tracediff.trace.model import Trace
 from tracediff.trace.stages import Stage
 
@@ -28,6 +28,11 @@ class Baseline:
             if is_given and ruling.status is Status.FAIL:
                 raise TracediffError(
                     f"the baseline {path} has another {ruling.entry.name!r}. {way_out}"
+                )
+            if _is_no_rounding(ruling):
+                raise TracediffError(
+                    f"the baseline {path} differs from the reference by more than any precision "
+                    f"explains, in {ruling.entry.name!r}: {ruling.check}. {way_out}"
                 )
         precisions = Precisions(judgement.alignment)
         in_eps = {
@@ -52,3 +57,14 @@ class Baseline:
     def at_most(self, pair: Pair, eps: float) -> Noise | None:
         seen = self.in_eps.get(pair.reference.entry.id)
         return seen and (seen * eps | least_noise(eps) * (1 if is_low(eps) else 4)) * _MOST
+
+
+def _is_no_rounding(ruling: Ruling) -> bool:
+    """A baseline may exceed the estimates, which is its use. A faulty one would excuse a bug."""
+    check = ruling.checks[0]
+    is_first_pass = (
+        ruling.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS) and not ruling.entry.step
+    )
+    limit = max(after_many_calls(BFLOAT16_EPS).typical, 3 * check.allowed)
+    is_origin = ruling.status is Status.FAIL and check.quantity == ERROR
+    return is_first_pass and is_origin and check.observed > limit

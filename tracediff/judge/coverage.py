@@ -1,6 +1,6 @@
 """No silent pass: finds what should have been compared and was not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tracediff.align.kernels import case_text
 from tracediff.align.model import Alignment, Pair, Unpaired
@@ -19,15 +19,14 @@ def gaps(
     pairs: Sequence[Pair],
     unpaired: Sequence[Unpaired],
     config: Config,
-    *,
-    needs_output: bool,
+    selected: Collection[Stage],
 ) -> list[Gap]:
     if stopped := list(_stopped_early(alignment)):
         return stopped  # That explains whatever is missing.
     lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
     found = [*_missing_stages(alignment, pairs, lost), *_shortfalls(alignment)]
     found = found or list(_idle_kernels(alignment, lost))
-    if not any(is_output(pair) or not needs_output for pair in _with_elements(pairs)):
+    if not any(is_output(pair) or selected for pair in _with_elements(pairs)):
         what = "no output" if _with_elements(pairs) else "nothing"
         way_out = "Check the names with `tracediff show`, or pair them in the config"
         found.append(Gap(f"{what} could be compared. {way_out}", entry=next(iter(lost), None)))
@@ -54,13 +53,21 @@ def gaps(
     if extra and config.strict is not False:
         names = listed(entry.name for entry in extra)
         found.append(Gap(f"only the candidate has {names}", entry=extra[0]))
-    return found + list(_partings(alignment))
+    return found + list(_partings(alignment)) + list(_unrecorded(alignment, selected))
 
 
 def _stopped_early(alignment: Alignment) -> Iterator[Gap]:
     for side, trace in (("reference", alignment.reference), ("candidate", alignment.candidate)):
         if not trace.complete:
             yield Gap(f"the {side} is incomplete: {trace.ending}", Verdict.INCONCLUSIVE)
+
+
+def _unrecorded(alignment: Alignment, selected: Collection[Stage]) -> Iterator[Gap]:
+    traces = (alignment.reference, alignment.candidate) if selected else ()
+    recorded = {stage for trace in traces for _, stage in _moments(trace)}
+    for stage in Stage:
+        if stage in selected and stage not in recorded:
+            yield Gap(f"neither trace has {stage}, which was asked for", Verdict.INCONCLUSIVE)
 
 
 def _missing_stages(

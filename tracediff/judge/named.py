@@ -49,6 +49,7 @@ class NamedRule:
             allowed = Noise.even(stored_eps(pair))
         if self._history.alignment.calls:
             allowed |= after_one_call(sources.noise, eps)
+        allowed |= self._history.baseline.at_least(pair, eps)
         if self._trains:
             allowed |= Noise(1, 4, 1) * self._losses.allowed_drift(entry.step)
         is_accounted_for = first and (first.entry.role is not Role.NAMED or _is_given(first.pair))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracediff.align.model import Pair
 from tracediff.judge.model import Check
-from tracediff.judge.precision import FLOAT32_EPS, is_low, underflow
+from tracediff.judge.precision import BFLOAT16_EPS, FLOAT32_EPS, is_low, underflow
 from tracediff.measure.measurement import Measurement
 
 ERROR = "error"
@@ -49,6 +49,10 @@ class Noise:
         return Noise(self.typical * by.typical, self.worst * by.worst, self.scale * by.scale)
 
 
+_NARROW_ROUNDING = Noise(1, 2, 0.5)
+"""Nothing is summed in 8 bits or fewer, so only the operands and the result are rounded so far."""
+
+
 def scale_error(measured: Measurement) -> float:
     gap = abs(measured.candidate_size - measured.reference_size)
     return gap / measured.size if gap else 0.0
@@ -61,6 +65,8 @@ def least_noise(eps: float) -> Noise:
 
 def after_one_call(given: Noise, eps: float) -> Noise:
     """The most that one call may make of the error in what it was given."""
+    if eps > BFLOAT16_EPS:
+        return after_one_call(given, BFLOAT16_EPS) | _NARROW_ROUNDING * eps
     return (given | least_noise(eps)) * (Noise(5, 8, 5) if is_low(eps) else Noise(16, 24, 16))
 
 
@@ -73,6 +79,8 @@ def after_quantized_call(given: Noise, eps: float) -> Noise:
 
 def after_many_calls(eps: float) -> Noise:
     """The most that a whole model may build up, where nothing shows how it got there."""
+    if eps > BFLOAT16_EPS:
+        return after_many_calls(BFLOAT16_EPS) | _NARROW_ROUNDING * eps
     if is_low(eps):
         return Noise(10, 40, 4) * eps
     # float64 ports often keep a float32 constant or table.
@@ -81,7 +89,7 @@ def after_many_calls(eps: float) -> Noise:
 
 def after_one_kernel(eps: float) -> Noise:
     """A kernel may fuse several operations, each of which rounds, but is no whole model."""
-    return Noise(4, 12, 3) * eps if is_low(eps) else after_many_calls(eps)
+    return Noise(4, 12, 3) * eps if is_low(eps) and eps <= BFLOAT16_EPS else after_many_calls(eps)
 
 
 def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Check]:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tracediff.align.model import Pair
 from tracediff.config.tolerances import Tolerance
 from tracediff.judge.model import Check
 from tracediff.measure.distributions import kl_divergence
 from tracediff.measure.engine import same_argmax
+from tracediff.measure.floats import finite_floats
 from tracediff.measure.measurement import Closeness, Measurement
 from tracediff.text import counted
 from tracediff.trace.stages import Stage
@@ -25,8 +27,14 @@ def is_discrete(pair: Pair) -> bool:
 
 
 def is_counter(pair: Pair) -> bool:
+    """One count, or one for each parameter. A `time_step` of 0.01 is none."""
     entry = pair.reference.entry
-    return entry.stage is Stage.OPTIMIZER and entry.name.endswith(("step", "steps", "count"))
+    if entry.stage is not Stage.OPTIMIZER or not entry.name.endswith(("step", "steps", "count")):
+        return False
+    if entry.absent or len(entry.shape) > 1 or pair.is_sketched:
+        return entry.absent
+    values = finite_floats(pair.reference.read())
+    return bool((values == values.round()).all())
 
 
 def blatant_fault(pair: Pair, measured: Measurement, tolerance: Tolerance) -> Check | None:
@@ -47,7 +55,10 @@ def blatant_fault(pair: Pair, measured: Measurement, tolerance: Tolerance) -> Ch
 
 def discrete_check(pair: Pair, measured: Measurement, tolerance: Tolerance) -> Check:
     share = 0.0 if is_counter(pair) else tolerance.mismatch_fraction or 0.0
-    return Check("unequal elements", measured.outside, share_of(measured.elements, share))
+    check = Check("unequal elements", measured.outside, share_of(measured.elements, share))
+    if check.holds or not (tolerance.atol or tolerance.rtol or tolerance.max_abs):
+        return check
+    return replace(check, wording=f"{check} (integers are held to mismatch_fraction alone)")
 
 
 def explicit_checks(pair: Pair, measured: Measurement, tolerance: Tolerance) -> Iterator[Check]:

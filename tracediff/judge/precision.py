@@ -8,10 +8,11 @@ from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role, Trace
 
 FLOAT32_EPS = dtype_named("float32").eps
+BFLOAT16_EPS = dtype_named("bfloat16").eps
 _HALF_EPS = dtype_named("float16").eps
 _MATMUL_EPS = {
     **dict.fromkeys(["high", "tensorfloat32"], _HALF_EPS),
-    **dict.fromkeys(["medium", "bfloat16"], dtype_named("bfloat16").eps),
+    **dict.fromkeys(["medium", "bfloat16"], BFLOAT16_EPS),
 }
 
 

@@ -8,7 +8,7 @@ from tracediff.align.ranks.values import holding, whole_of
 from tracediff.align.side import belongs_to_weight
 from tracediff.config.tolerances import Tolerance
 from tracediff.judge.model import Check
-from tracediff.judge.noise import Noise, after_one_call
+from tracediff.judge.noise import ERROR, WORST_ROW, Noise, after_one_call
 from tracediff.judge.precision import is_low
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Closeness, Measurement
@@ -61,15 +61,17 @@ def replica_checks(pair: Pair, tolerance: Tolerance) -> Iterator[Check]:
 def _check(view: View, apart: Measurement, tolerance: Tolerance) -> Check | None:
     if view.dtype.is_exact or tolerance.exact or tolerance.is_elementwise:
         checks = [Check("unequal elements", apart.outside, 0)]
-    elif tolerance.is_explicit:
-        checks = [Check("error", apart.relative_error, tolerance.rel_l2 or float("inf"))]
+    elif tolerance.rel_l2 is not None:
+        checks = [Check(ERROR, apart.relative_error, tolerance.rel_l2)]
+    elif tolerance.max_abs is not None:
+        checks = [Check("max_abs", apart.max_abs, tolerance.max_abs)]
     else:
         eps = view.dtype.eps
         is_copied = belongs_to_weight(view.entry) and is_low(eps)
         allowed = Noise(0.5, 1, 0) * eps if is_copied else after_one_call(Noise(), eps)
         checks = [
             Check("NaN or infinite", apart.unequal_non_finite, 0),
-            Check("error", apart.typical_row, allowed.typical),
-            Check("worst row's error", apart.worst_row, allowed.worst),
+            Check(ERROR, apart.typical_row, allowed.typical),
+            Check(WORST_ROW, apart.worst_row, allowed.worst),
         ]
     return next((check for check in checks if not check.holds), None)

@@ -29,5 +29,8 @@ class StressRule:
         if last > first and entry.slot != "small":
             # In half precision, such inputs turn attention and routing into a lottery.
             allowed = _ANYTHING if is_low(eps) else allowed * _SHARPER_SCORES
-        inside = (r for r in self._history.faulty if first <= (r.entry.call or -1) <= last)
+        calls = range(first, last + 1)
+        inside = (
+            r for r in self._history.faulty if r.entry.call is not None and r.entry.call in calls
+        )
         return Assessment(checks_within(allowed, pair, measured), next(inside, None))

@@ -18,7 +18,7 @@ from tracediff.judge.order import in_order_of_cause
 from tracediff.judge.quantized.rule import with_parts
 from tracediff.judge.replicas import with_worst_replicas
 from tracediff.judge.rulings import Bench
-from tracediff.judge.sanity import insane
+from tracediff.judge.sanity import SANITY_RULES, insane
 from tracediff.judge.sketched import beyond_sketches, open_questions
 from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
@@ -69,18 +69,21 @@ def judge(
         unpaired=unpaired,
         faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
         gaps=[
-            *gaps(alignment, pairs, unpaired, config, needs_output=not stages),
+            *gaps(alignment, pairs, unpaired, config, stages),
             *unsound,
             *undecided,
         ],
-        warnings=[*alignment.warnings, *_unused_tolerances(alignment, config)],
+        warnings=[*alignment.warnings, *_config_warnings(alignment, config)],
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
         unmeasured=unmeasured,
     )
 
 
-def _unused_tolerances(alignment: Alignment, config: Config) -> Iterator[str]:
+def _config_warnings(alignment: Alignment, config: Config) -> Iterator[str]:
     entries = [*alignment.reference, *alignment.candidate]
+    if config.found_at:
+        yield f"the settings in {config.found_at} apply"
     for rule in config.tolerances:
-        if rule.pattern and not any(map(rule.covers, entries)):
+        is_limit = not rule.values.keys() <= {*SANITY_RULES, "ignore"}
+        if (rule.pattern or (rule.stage and is_limit)) and not any(map(rule.covers, entries)):
             yield f"the tolerance for {rule} matches no tensor"

@@ -47,7 +47,7 @@ class Pass:
         return Options(
             full_steps=tuple(range(step, step + 1) for step in steps),
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
-            no_dropout=any(note.startswith("dropout was turned off") for note in trace.notes),
+            no_dropout=bool(trace.environment.get("no_dropout")),
             feeder=partial(PlannedFeeder, self.plan(), self.other_inputs)
             if self.rehearsal
             else None,

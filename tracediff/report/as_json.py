@@ -61,7 +61,7 @@ def _comparison(findings: Findings) -> dict[str, Any]:
             {"root": case.root, "name": case.name, "labels": case.labels, "verdict": case.verdict}
             for case in findings.cases
         ],
-        "failures_share": findings.failures_share,
+        "failing_cases_have": findings.failing_cases_have,
         "predictions": list(map(asdict, findings.predictions)),
         "kernels_ran_on": findings.kernels_ran_on,
         "drift": [asdict(row) for row in findings.drift],

@@ -38,8 +38,6 @@ class Divergence:
     source: str | None = None
     block: Block | None = None
     """For quantised tensors, the first block that differs."""
-    rank: int | None = None
-    """The first of `ranks`."""
     ranks: Sequence[int] = ()
     """The ranks at fault, if there are others that are not."""
 
@@ -146,7 +144,7 @@ class Findings:
         return cases_of(self.judgement)
 
     @cached_property
-    def failures_share(self) -> str | None:
+    def failing_cases_have(self) -> str | None:
         return in_common(self.cases)
 
     @cached_property
@@ -182,7 +180,6 @@ class Findings:
             evidence=cause.evidence if cause else None,
             where=diagnosis.where,
             block=diagnosis.block,
-            rank=next(iter(diagnosis.ranks), None),
             ranks=diagnosis.ranks,
             source=fault.source or None,
         )

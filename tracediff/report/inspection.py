@@ -1,4 +1,4 @@
-"""Reads a pair's values for a report, a block at a time. No other part of a report reads them."""
+"""Reads a pair's values for a report, a block at a time."""
 
 import math
 import sys

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from tracediff.streams import until_reader_leaves
 from tracediff.text import printable
 
 INDENT = "  "
@@ -46,11 +47,17 @@ def screen() -> tuple[int, int]:
     return columns, max(lines, _SHORTEST_SCREEN) - 2
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with status 1, which says that the traces differ.
+
+
+@until_reader_leaves()
 def show(lines: Iterable[Text]) -> None:
     """In colour on a terminal; plain when piped or under NO_COLOR."""
-    console = Console(soft_wrap=True)
+    console = _Console(soft_wrap=True)
     if console.no_color:
-        console = Console(soft_wrap=True, color_system=None)
+        console = _Console(soft_wrap=True, color_system=None)
     encoding = console.encoding
     for line in lines:
         try:

@@ -88,10 +88,10 @@ def _masking(judgement: Judgement) -> Iterator[str]:
 
 def _dropout_settings(judgement: Judgement) -> Iterator[str]:
     """With dropout turned off, no value shows a wrong rate or mode."""
+    if not judgement.alignment.reference.environment.get("no_dropout"):
+        return
     for ours, theirs, _ in judgement.alignment.calls:
-        if "dropout" in ours.type.lower() and any(
-            "dropout" in n for n in judgement.alignment.reference.notes
-        ):
+        if "dropout" in ours.type.lower():
             for keys in (("training",), ("p", "rate")):
                 a, b = (
                     next((c.settings[k] for k in keys if k in c.settings), None)

@@ -86,7 +86,9 @@ def _lead(findings: Findings) -> Iterator[Line]:
 def _cases(findings: Findings) -> Iterator[Line]:
     total = len(findings.cases)
     if failing := sum(case.verdict is Verdict.FAIL for case in findings.cases):
-        shared = f", those where {findings.failures_share}" if findings.failures_share else ""
+        shared = (
+            f", those where {findings.failing_cases_have}" if findings.failing_cases_have else ""
+        )
         yield Line("cases", f"{failing:,} of {total:,} fail{shared}")
     elif total and findings.verdict is Verdict.PASS:
         yield Line("cases", f"all {total:,} pass")

@@ -75,6 +75,11 @@ class Entry:
     checksum: str | None = None
     data: Data | None = field(default=None, repr=False)
 
+    def __repr__(self) -> str:
+        return (
+            f"<Entry {self.label!r}: {self.stage}, step {self.step}, {self.dtype}{[*self.shape]}>"
+        )
+
     @property
     def absent(self) -> bool:
         """Whether the framework had no value here, as for a parameter with no gradient."""

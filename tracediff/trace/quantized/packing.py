@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tracediff.errors import TracediffError
 from tracediff.trace.dtypes import Array, HostTensor, as_values, dtype_named
 from tracediff.trace.quantized.formats import FORMATS, Format
 
@@ -28,7 +29,10 @@ class Packing:
     def of(cls, record: Mapping[str, Any]) -> "Packing":
         """Raises ValueError, KeyError or TypeError for a record that describes no tensor."""
         if record["format"] not in FORMATS:
-            raise ValueError(f"the quantised format {record['format']!r} needs a later tracediff")
+            raise TracediffError(
+                f"a tensor has the quantised format {record['format']!r}, which this version does "
+                "not know. Upgrade tracediff."
+            )
         shape, block = tuple(record["shape"]), tuple(record["block"])
         packing = cls(
             FORMATS[record["format"]], shape, block, record["scales"], record.get("offsets")
