@@ -14,7 +14,7 @@ from tracediff.capture.checkup import DeviceCheck
 from tracediff.capture.recorder import Recorder, installed_recorders
 from tracediff.judge.model import Verdict
 from tracediff.pipeline import result_of
-from tracediff.report.summary import headline
+from tracediff.report.content.summary import headline
 from tracediff.trace.stages import Stage
 
 # A weight has the name of its gradient, and the reference's tensors have only names.

@@ -18,7 +18,7 @@ from tracediff.config.tolerances import ToleranceRule
 from tracediff.judge.baseline import Baseline
 from tracediff.judge.model import Judgement
 from tracediff.judge.verdict import judge
-from tracediff.measure.view import Layout
+from tracediff.measure.layouts import Layout
 from tracediff.trace.model import Trace
 from tracediff.trace.stages import Stage
 

@@ -16,7 +16,7 @@ from playwright.sync_api import Browser
 import tracediff
 from benchmarks.page.browser import chromium
 from tracediff.pipeline import result_of
-from tracediff.report.page.document import as_html
+from tracediff.report.formats.page.document import as_html
 from tracediff.text import byte_size
 
 _LAYERS, _PER_LAYER = 2_500, 20

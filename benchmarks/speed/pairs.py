@@ -13,7 +13,8 @@ from benchmarks.speed.figures import Figure
 from benchmarks.speed.timing import best_cpu_seconds
 from tracediff.measure.engine import measure
 from tracediff.measure.executor import Threads, executing_on
-from tracediff.measure.view import Permute, View
+from tracediff.measure.layouts import Permute
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, HostTensor, dtype_named
 from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage

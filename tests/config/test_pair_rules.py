@@ -2,7 +2,7 @@ import pytest
 
 from tracediff.config.pair_rules import PairRule
 from tracediff.errors import TracediffError
-from tracediff.measure.view import Permute, Reshape, Slice
+from tracediff.measure.layouts import Permute, Reshape, Slice
 
 
 @pytest.mark.parametrize(

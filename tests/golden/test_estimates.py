@@ -16,9 +16,10 @@ from tests.golden.commands import archived, run
 from tests.golden.test_archive import records_in
 from tests.trace.building import BEGIN, END, write_journal, write_trace
 from tracediff.measure.engine import measure
+from tracediff.measure.layouts import Flip, Permute, Reshape, Slice
 from tracediff.measure.sketches.pattern import splitmix64
 from tracediff.measure.sketches.samples import common_sample
-from tracediff.measure.view import Flip, Permute, Reshape, Slice, View
+from tracediff.measure.view import View
 from tracediff.trace.model import Role
 from tracediff.trace.quantized.formats import FORMATS
 from tracediff.trace.quantized.packing import Packing

@@ -11,8 +11,8 @@ import numpy as np
 from tests.measure.building import loaded
 from tests.measure.views import view
 from tracediff.measure import engine, native
+from tracediff.measure.layouts import Flip, Permute
 from tracediff.measure.measurement import Closeness
-from tracediff.measure.view import Flip, Permute
 
 TYPES = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16]
 SHAPES = [(), (1,), (7,), (8,), (1031,), (3, 2048), (37, 65), (2, 33, 40), (9, 3, 35, 2), (2, 0)]

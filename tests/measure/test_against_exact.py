@@ -12,7 +12,7 @@ from tests.measure.views import exact_measurement, numbers, root, view
 from tracediff.measure import engine, rows
 from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import measure, same_argmax
-from tracediff.measure.view import Permute, Reshape, Slice
+from tracediff.measure.layouts import Permute, Reshape, Slice
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 

@@ -15,6 +15,7 @@ import pytest
 
 import tracediff
 from tests.measure.building import ROOT
+from tests.report.dumps import compare
 from tests.trace.building import flip_bit, write_trace
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.measure import cluster, engine
@@ -109,6 +110,13 @@ def test_several_workers_read_one_large_pair_and_this_process_nothing(scheduler,
     readers = {int(file.name) for file in tmp_path.iterdir()}
     assert len(readers) > 1
     assert os.getpid() not in readers
+
+
+def test_the_command_hands_the_work_to_the_cluster(scheduler, traces):
+    with patch.object(cluster, "_packed", wraps=cluster._packed) as sent:
+        printed = compare(*traces, "--scheduler", scheduler, "--json", "-").stdout
+    assert sent.called
+    assert printed == compare(*traces, "--json", "-").stdout
 
 
 def test_a_file_that_is_open_here_is_measured_here(scheduler, traces):

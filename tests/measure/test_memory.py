@@ -8,7 +8,8 @@ import tracediff
 from tests.trace.building import write_trace
 from tracediff.measure.engine import measure, same_argmax
 from tracediff.measure.executor import Threads, executing_on
-from tracediff.measure.view import Permute, Reshape, View
+from tracediff.measure.layouts import Permute, Reshape
+from tracediff.measure.view import View
 
 SIDE = 3072
 

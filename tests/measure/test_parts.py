@@ -12,8 +12,8 @@ from tracediff.errors import TracediffError
 from tracediff.measure import engine, executor, gathering
 from tracediff.measure.engine import Request, measure, measure_all
 from tracediff.measure.executor import Task, Threads, executing_on, run_all
+from tracediff.measure.layouts import Flip, Permute, Reshape, Slice
 from tracediff.measure.measurement import Closeness
-from tracediff.measure.view import Flip, Permute, Reshape, Slice
 
 
 def as_bits(measurement):

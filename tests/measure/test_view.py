@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.measure.views import view
-from tracediff.measure.view import Permute, Reshape, Slice, shape_after
+from tracediff.measure.layouts import Permute, Reshape, Slice, shape_after
 
 
 def test_steps_apply_in_order():

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from tracediff.pipeline import result_of
-from tracediff.report.heat import LEVELS, MASKED, Resolution
-from tracediff.report.inspection import inspect
+from tracediff.report.figures.heat import LEVELS, MASKED, Resolution
+from tracediff.report.figures.inspection import inspect
 
 RESOLUTION = Resolution(panels=4, rows=16, columns=32)
 RANDOM = np.random.default_rng(0)

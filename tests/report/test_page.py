@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 import tracediff
 from benchmarks.page.browser import chromium
 from tests.report.dumps import SPELT, VALUES, compare, dump
-from tracediff.report.page import document
-from tracediff.report.page.pictures import Budget
+from tracediff.report.formats.page import document
+from tracediff.report.formats.page.pictures import Budget
 
 FAULT = "blocks.1.down:output"
 PIXELS = """canvas => {

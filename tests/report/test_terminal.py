@@ -7,7 +7,7 @@ import numpy as np
 import tracediff
 from tests.report.dumps import SPELT, VALUES, compare, dump
 from tracediff.pipeline import result_of
-from tracediff.report import terminal
+from tracediff.report.formats import terminal
 
 
 def test_the_plot_jumps_at_the_first_divergence(models):

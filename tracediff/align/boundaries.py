@@ -12,7 +12,8 @@ from tracediff.align.model import Pair
 from tracediff.align.names import without_numbers
 from tracediff.align.side import Side, grouped
 from tracediff.align.tensors import CallPair
-from tracediff.measure.view import Slice, View
+from tracediff.measure.layouts import Slice
+from tracediff.measure.view import View
 from tracediff.trace.model import Role
 
 _GROSS = 0.02

@@ -8,8 +8,9 @@ import numpy as np
 
 from tracediff.align.layouts import divisors
 from tracediff.align.sampling import SAME_WEIGHT, Sampler, as_plain_floats
+from tracediff.measure.layouts import Layout, Reshape, Shape, Slice
 from tracediff.measure.sketches.samples import is_sketched
-from tracediff.measure.view import Layout, Reshape, Shape, Slice, View
+from tracediff.measure.view import View
 
 _MOST_LAYERS = 512
 _MOST_UNITS = 18

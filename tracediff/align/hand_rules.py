@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from tracediff.config.pair_rules import Counterpart, PairRule
 from tracediff.errors import TracediffError
-from tracediff.measure.view import View, shape_after
+from tracediff.measure.layouts import shape_after
+from tracediff.measure.view import View
 from tracediff.trace.model import Entry
 
 _Named = TypeVar("_Named")

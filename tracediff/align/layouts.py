@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise, permutations
 from operator import mul
 
-from tracediff.measure.view import Layout, Permute, Reshape, Shape, shape_after
+from tracediff.measure.layouts import Layout, Permute, Reshape, Shape, shape_after
 
 _MOST_PERMUTED_AXES = 5
 _MOST_SHUFFLES = 2000

@@ -10,7 +10,7 @@ from tracediff.align.names import without_numbers
 from tracediff.align.patterns import Line, folded
 from tracediff.align.side import belongs_to_weight, grouped
 from tracediff.align.weight_layouts import REORDERED
-from tracediff.measure.view import Flip, Layout, Permute, Reshape, Step
+from tracediff.measure.layouts import Layout, as_written
 from tracediff.text import counted, printable
 from tracediff.trace.model import Role
 
@@ -87,17 +87,7 @@ def _rule(line: Line) -> str:
 
 
 def _layout(layout: Layout) -> str:
-    return ", ".join(map(_step, layout))
-
-
-def _step(step: Step) -> str:
-    if isinstance(step, Permute):
-        return f"{{ permute = {list(step.axes)} }}"
-    if isinstance(step, Flip):
-        return f"{{ flip = {list(step.axes)} }}"
-    if isinstance(step, Reshape):
-        return f"{{ reshape = {list(step.shape)} }}"
-    return f"{{ slice = {[step.axis, step.start, step.stop]} }}"
+    return ", ".join(f"{{ {name} = {numbers} }}" for name, numbers in map(as_written, layout))
 
 
 def _unpaired(alignment: Alignment) -> Iterator[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracediff.config.settings import MaskRule
 from tracediff.config.tolerances import name_matches
-from tracediff.measure.view import Shape
+from tracediff.measure.layouts import Shape
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
 from tracediff.trace.sketch import sketch_of

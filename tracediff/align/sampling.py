@@ -11,8 +11,9 @@ import numpy as np
 
 from tracediff.align.layouts import arrangements
 from tracediff.align.masks import spread_mask
+from tracediff.measure.layouts import arrange
 from tracediff.measure.sketches.samples import common_sample, is_sketched, known_values
-from tracediff.measure.view import View, arrange
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.mapped import release_pages
 from tracediff.trace.model import Entry

@@ -10,8 +10,9 @@ from tracediff.align.links import Link, Links
 from tracediff.align.model import Pair, WeightKey, weight_key
 from tracediff.align.sampling import SAME_WEIGHT, Fit, Sampler
 from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.measure.layouts import Flip
 from tracediff.measure.sketches.frames import Obstacle, obstacle
-from tracediff.measure.view import Flip, View
+from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role
 
 REORDERED = "reordered within an axis"

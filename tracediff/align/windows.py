@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
 
-from tracediff.measure.view import Reshape, Slice, View
+from tracediff.measure.layouts import Reshape, Slice
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 
 

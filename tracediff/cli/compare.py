@@ -1,16 +1,26 @@
 """`tracediff compare`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 import click
 
 from tracediff.cli.completion import PATH, PATH_OR_URL, STAGE
 from tracediff.cli.output import COULD_NOT_TELL, print_error, write_file
 from tracediff.errors import TracediffError
+from tracediff.report.formats import FORMATS
 
 _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": COULD_NOT_TELL}
+
+
+def _format_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, form in reversed(FORMATS.items()):
+        command = click.option(f"--{name}", type=PATH, metavar="FILE", help=form.help)(command)
+    return command
 
 
 @click.command()
@@ -27,10 +37,7 @@ _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": COULD_NOT_TELL}
 @click.option(
     "--baseline", type=PATH_OR_URL, metavar="TRACE", help="The reference at another precision."
 )
-@click.option("--json", type=PATH, metavar="FILE", help="Write JSON.")
-@click.option("--markdown", type=PATH, metavar="FILE", help="Write a pull-request comment.")
-@click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
-@click.option("--html", type=PATH, metavar="FILE", help="Write a page that works offline.")
+@_format_options
 @click.option("--tensor", metavar="NAME", help="Show one pair of tensors in full.")
 @click.option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster.")
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
@@ -54,18 +61,19 @@ def compare(
     """
     from tracediff.measure.cluster import on_cluster
     from tracediff.pipeline import result_of
-    from tracediff.report import files, layout, terminal
-    from tracediff.report.tensor_view import tensor_summaries
+    from tracediff.report import destinations
+    from tracediff.report.content.tensor_view import tensor_summaries
+    from tracediff.report.formats import console, terminal
 
     paths = {name: path for name, path in formats.items() if path}
-    files.check_destinations(paths, filter(None, (reference, *candidates, baseline)))
+    destinations.check_destinations(paths, filter(None, (reference, *candidates, baseline)))
     with nullcontext() if scheduler is None else on_cluster(scheduler):
         result = result_of(reference, candidates, config, tol, stages, strict, baseline)
     status = _EXIT_STATUS[result.verdict]
-    # Standard output's reader may stop early, as `head` does, and the page takes longest.
-    for name in sorted(paths, key=lambda name: (paths[name] == files.STDOUT, name == "html")):
+    result = replace(result, focus=tensor)
+    for name in filter(paths.__contains__, FORMATS):
         try:
-            write_file(paths[name], files.rendered(name, result, tensor))
+            write_file(paths[name], resolve_name(FORMATS[name].render)(result))
         except TracediffError as error:
             print_error(error)
             status = COULD_NOT_TELL
@@ -73,8 +81,8 @@ def compare(
         lines = terminal.in_full(tensor_summaries(result, tensor))
     else:
         lines = (
-            terminal.everything(result) if verbose else terminal.screenful(result, layout.screen())
+            terminal.everything(result) if verbose else terminal.screenful(result, console.screen())
         )
-    if files.STDOUT not in paths.values():
-        layout.show(lines)
+    if destinations.STDOUT not in paths.values():
+        console.show(lines)
     sys.exit(status)

@@ -14,8 +14,8 @@ def doctor() -> None:
     import platform
 
     from tracediff.doctor import outcomes
-    from tracediff.report.layout import plain, show
-    from tracediff.report.terminal import COLOURS
+    from tracediff.report.formats.console import plain, show
+    from tracediff.report.formats.terminal import COLOURS
 
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     show([plain(f"tracediff {VERSION}; {system}; {engine_in_use()}"), plain("")])

@@ -13,13 +13,14 @@ from tracediff.cli.completion import PATH_OR_URL
 @click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
 def show(path: str, name: str | None, verbose: bool) -> None:
     """Describe a folder of traces, a trace, or the tensors that NAME or a glob selects."""
-    from tracediff.report import layout, trace_views
+    from tracediff.report import trace_views
+    from tracediff.report.formats import console
     from tracediff.trace import opening
     from tracediff.trace.stores.urls import is_url
 
     if name is not None:
-        layout.show(trace_views.tensor_lines(opening.open(path), name))
+        console.show(trace_views.tensor_lines(opening.open(path), name))
     elif not is_url(path) and (traces := opening.traces_in(Path(path))):
-        layout.show(trace_views.folder_lines(traces))
+        console.show(trace_views.folder_lines(traces))
     else:
-        layout.show(trace_views.trace_lines(opening.open(path), verbose=verbose))
+        console.show(trace_views.trace_lines(opening.open(path), verbose=verbose))

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracediff.config import tables
 from tracediff.errors import TracediffError
-from tracediff.measure.view import Flip, Layout, Permute, Reshape, Slice, Step
+from tracediff.measure.layouts import STEPS, Layout, Slice, step_of
 
 _KEYS = ("reference", "candidate", "reference_layout", "candidate_layout")
 _PLACEHOLDER = re.compile(r"\*|\{ *(?:(\d+) *\* *)?([A-Za-z]\w*) *([+-] *\d+)? *\}", re.ASCII)
@@ -116,9 +116,7 @@ def _raw_layout(value: Any, name: str) -> RawLayout:
         what = f"the layout of {name!r}"
         if not isinstance(step, Mapping):
             raise TracediffError(f"cannot read {step!r} in {what}. Write {_STEP_HELP}.")
-        for kind, numbers in tables.table(
-            step, what, ("permute", "reshape", "flip", "slice")
-        ).items():
+        for kind, numbers in tables.table(step, what, list(STEPS)).items():
             valid = isinstance(numbers, list) and all(type(n) in (int, str) for n in numbers)
             if not valid or (kind == "slice" and len(numbers) != 3):
                 raise TracediffError(f"cannot read {kind} in {what}. Write {_STEP_HELP}.")
@@ -127,14 +125,7 @@ def _raw_layout(value: Any, name: str) -> RawLayout:
 
 
 def _layout(raw: RawLayout, found: Mapping[str, str]) -> Layout:
-    def step(kind: str, numbers: tuple[int, ...]) -> Step:
-        if kind == "slice":
-            return Slice(*numbers)
-        if kind == "flip":
-            return Flip(numbers)
-        return Permute(numbers) if kind == "permute" else Reshape(numbers)
-
-    return tuple(step(kind, tuple(int(_fill(str(n), found)) for n in ns)) for kind, ns in raw)
+    return tuple(step_of(kind, tuple(int(_fill(str(n), found)) for n in ns)) for kind, ns in raw)
 
 
 def _fill(template: str, found: Mapping[str, str]) -> str:

@@ -13,8 +13,8 @@ from tracediff.judge.model import Fault, Judgement, Ruling
 from tracediff.judge.noise import ERROR
 from tracediff.judge.precision import FLOAT32_EPS, stored_eps
 from tracediff.measure.floats import finite_floats
+from tracediff.measure.layouts import Slice
 from tracediff.measure.sketches.estimates import sampled_sides
-from tracediff.measure.view import Slice
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
 

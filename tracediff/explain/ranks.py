@@ -14,8 +14,9 @@ from tracediff.explain.case import Case, Cause, elements_of, relative_error, val
 from tracediff.judge.replicas import REPLICAS
 from tracediff.measure.engine import measure
 from tracediff.measure.gathering import reshaped
+from tracediff.measure.layouts import arrange
 from tracediff.measure.measurement import Measurement
-from tracediff.measure.view import View, arrange
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
 

@@ -9,7 +9,7 @@ from tracediff.align.names import without_numbers
 from tracediff.align.side import owner_key
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case, Cause, relative_error, values_of
-from tracediff.measure.view import Permute
+from tracediff.measure.layouts import Permute
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage

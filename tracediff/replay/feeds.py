@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.measure.view import arrange
+from tracediff.measure.layouts import arrange
 from tracediff.trace.dtypes import Array
 
 

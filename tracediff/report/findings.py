@@ -10,12 +10,12 @@ from tracediff.explain.diagnosis import Diagnosis, diagnose
 from tracediff.explain.quantized_case import Block
 from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
 from tracediff.judge.noise import ERROR
-from tracediff.report.advice import next_command
-from tracediff.report.cases import Case, cases_of, in_common
-from tracediff.report.courses import Course, courses_of
-from tracediff.report.drift import Drift, drift_by_step
-from tracediff.report.notes import notes_on
-from tracediff.report.predictions import Predictions, predictions_of
+from tracediff.report.content.advice import next_command
+from tracediff.report.content.notes import notes_on
+from tracediff.report.figures.cases import Case, cases_of, in_common
+from tracediff.report.figures.courses import Course, courses_of
+from tracediff.report.figures.drift import Drift, drift_by_step
+from tracediff.report.figures.predictions import Predictions, predictions_of
 from tracediff.trace.stages import Stage
 
 _MOST_DIAGNOSED = 12

@@ -3,9 +3,9 @@
 from typing import Any
 
 from tracediff.judge.model import Verdict
-from tracediff.report import terminal
-from tracediff.report.as_json import as_json
 from tracediff.report.findings import Divergence
+from tracediff.report.formats import terminal
+from tracediff.report.formats.as_json import as_json
 from tracediff.report.result import Result
 
 
@@ -52,7 +52,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         """In a notebook, the report displays as its page."""
-        from tracediff.report.page.document import as_frame
+        from tracediff.report.formats.page.document import as_frame
 
         return as_frame(self._result)
 

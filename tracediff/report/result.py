@@ -19,6 +19,8 @@ class Result:
     """The reference against each candidate."""
     peers: Mapping[tuple[int, int], Findings] = field(default_factory=dict)
     """Each two candidates against each other."""
+    focus: str | None = None
+    """The name of a tensor that the reader wants to see."""
 
     @cached_property
     def worst(self) -> Findings:

@@ -11,8 +11,8 @@ from tracediff.align.side import grouped
 from tracediff.config.tolerances import name_matches
 from tracediff.errors import TracediffError
 from tracediff.measure.view import View
-from tracediff.report.layout import INDENT, labelled, plain, table
-from tracediff.report.statistics import statistics
+from tracediff.report.figures.statistics import statistics
+from tracediff.report.formats.console import INDENT, labelled, plain, table
 from tracediff.text import counted
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.opening import open as open_trace

@@ -12,8 +12,9 @@ from tracediff.align.ranks.values import values_at
 from tracediff.align.ranks.whole import Whole
 from tracediff.align.sampling import Sampler, as_plain_floats, sample_positions
 from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.measure.layouts import Shape, Slice
 from tracediff.measure.sketches.samples import common_sample
-from tracediff.measure.view import Shape, Slice, View
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
 from tracediff.trace.sketch import sketch_of

@@ -13,7 +13,8 @@ from xxhash import xxh3_128
 from tracediff.align.ranks.whole import Block, Positions, Whole
 from tracediff.align.sampling import as_plain_floats
 from tracediff.errors import TracediffError
-from tracediff.measure.view import Shape, View
+from tracediff.measure.layouts import Shape
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, HostTensor, as_values
 from tracediff.trace.mapped import release_pages
 from tracediff.trace.model import Entry

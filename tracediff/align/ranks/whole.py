@@ -10,7 +10,7 @@ import numpy as np
 
 from tracediff.align.side import grouped
 from tracediff.config.placement_rules import Way
-from tracediff.measure.view import Shape
+from tracediff.measure.layouts import Shape
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
 from tracediff.trace.placement import Placement

@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.align.model import Pair
+from tracediff.measure.layouts import Permute, arrange
 from tracediff.measure.quantization_error import by_block
-from tracediff.measure.view import Permute, View, arrange
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.quantized.decoding import Packed, code_values
 from tracediff.trace.quantized.formats import FORMATS

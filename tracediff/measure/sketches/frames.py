@@ -1,12 +1,14 @@
 """A projection cannot be rearranged or cut, so the other side is brought into its frame."""
 
 from enum import StrEnum
+from typing import assert_never
 
 import numpy as np
 
+from tracediff.measure.layouts import Flip, Layout, Permute, Reshape, Slice, arrange
 from tracediff.measure.sketches.projecting import project
 from tracediff.measure.sketches.summarising import scale_for
-from tracediff.measure.view import Flip, Layout, Permute, Reshape, Slice, View, arrange
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.sketch import Projection, Sketch, SketchedError, sketch_of
 
@@ -90,6 +92,8 @@ def _inverse(view: View) -> Layout:
                 steps = step, *steps
             case Reshape() | Slice():
                 steps = Reshape(shape), *steps
+            case _:
+                assert_never(step)
         shape = step.result(shape)
     return steps
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, reduce
+from typing import assert_never
 
 import numpy as np
 
+from tracediff.measure.layouts import Flip, Layout, Permute, Reshape, Shape, Slice
 from tracediff.measure.sketches.pattern import sample_positions
-from tracediff.measure.view import Flip, Layout, Permute, Reshape, Shape, Slice, View
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.sketch import sketch_of
 
@@ -59,6 +61,8 @@ def _followed(shape: Shape, layout: Layout) -> tuple[Array, Array]:
                     inside = (start <= index[axis]) & (index[axis] < stop)
                     index, chosen = index[:, inside], chosen[inside]
                     index[axis] -= start
+                case _:
+                    assert_never(step)
             positions = np.ravel_multi_index(tuple(index), step.result(shape))
         shape = step.result(shape)
     order = np.argsort(positions)

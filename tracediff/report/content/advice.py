@@ -6,7 +6,7 @@ from tracediff.judge.draws import ONE_SIDED
 from tracediff.judge.model import Judgement, Status, Verdict
 from tracediff.judge.precision import is_low
 from tracediff.judge.quantized.twins import part_name
-from tracediff.report.predictions import is_drowned_by_quantization
+from tracediff.report.figures.predictions import is_drowned_by_quantization
 from tracediff.trace.model import Role
 from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage

@@ -10,10 +10,10 @@ import numpy as np
 
 from tracediff.judge.model import Judgement, Ruling, Status
 from tracediff.progress import progress
-from tracediff.report.distributions import Distributions
-from tracediff.report.heat import LEVELS, Grid, Resolution
-from tracediff.report.inspection import Inspection, inspect
-from tracediff.report.one_tensor import worst_elements
+from tracediff.report.content.one_tensor import worst_elements
+from tracediff.report.figures.distributions import Distributions
+from tracediff.report.figures.heat import LEVELS, Grid, Resolution
+from tracediff.report.figures.inspection import Inspection, inspect
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from rich.text import Text
 
 from tracediff.judge.model import Verdict
-from tracediff.report import tables
+from tracediff.report.content import tables
+from tracediff.report.content.overview import overview_of
+from tracediff.report.content.pieces import Lines, Listing, Piece, Prominence, Summary
+from tracediff.report.content.summary import summary_of
 from tracediff.report.findings import Findings
-from tracediff.report.layout import INDENT, SCREEN, labelled, plain, table
-from tracediff.report.overview import overview_of
-from tracediff.report.pieces import Lines, Listing, Piece, Rank, Summary
+from tracediff.report.formats.console import INDENT, SCREEN, labelled, plain, table
 from tracediff.report.result import Result
-from tracediff.report.summary import summary_of
 
 COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCONCLUSIVE: "yellow", None: ""}
 _ROW_LIMITS = (8, 6, 4, 2, 1, 0)
@@ -73,9 +73,9 @@ def _blocks(summary: Summary, most: int | None = None) -> Iterator[Iterable[Text
     verdict = summary.verdict.upper(), f"bold {COLOURS[summary.verdict]}"
     yield [Text.assemble(verdict, "  ", plain(summary.headline))]
     if most is None:
-        yield from map(piece_lines, summary.ranked(*Rank))
+        yield from map(piece_lines, summary.of_prominence(*Prominence))
     else:
-        shown = summary.ranked(Rank.LEAD, Rank.KEY, Rank.BRIEF)
+        shown = summary.of_prominence(Prominence.LEAD, Prominence.KEY, Prominence.BRIEF)
         yield from (piece_lines(piece.abridged(most)) for piece in shown)
 
 

@@ -15,11 +15,11 @@ from typing import Any
 
 from tracediff.align.model import Alignment, Unpaired
 from tracediff.judge.model import Ruling
-from tracediff.report import one_tensor
-from tracediff.report.as_json import strict
-from tracediff.report.courses import Point
+from tracediff.report.content import one_tensor
+from tracediff.report.figures.courses import Point
 from tracediff.report.findings import Findings
-from tracediff.report.page.pictures import Budget, pictures_of
+from tracediff.report.formats.as_json import strict
+from tracediff.report.formats.page.pictures import Budget, pictures_of
 from tracediff.text import printable
 
 _PART = 128

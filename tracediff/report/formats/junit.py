@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tracediff.judge.model import Status, Verdict
-from tracediff.report import terminal
+from tracediff.report.content.overview import overview_of
+from tracediff.report.content.pieces import Line, Lines
+from tracediff.report.content.summary import fault_lines, summary_of
 from tracediff.report.findings import Findings, StageSummary
-from tracediff.report.overview import overview_of
-from tracediff.report.pieces import Line, Lines
+from tracediff.report.formats import terminal
 from tracediff.report.result import Result
-from tracediff.report.summary import fault_lines, summary_of
 from tracediff.text import printable
 
 _OUTCOMES = {Verdict.FAIL: "failure", Verdict.INCONCLUSIVE: "error"}

@@ -1,16 +1,21 @@
 """The report as JSON data. `report.schema.json` describes it."""
 
+import json
 import math
 from dataclasses import asdict
 from typing import Any
 
 from tracediff.judge.model import Ruling, Status
 from tracediff.judge.outliers import elements_outside
+from tracediff.report.content.summary import headline
 from tracediff.report.findings import Findings
 from tracediff.report.result import Result
-from tracediff.report.summary import headline
 
 SCHEMA = 1
+
+
+def as_text(result: Result) -> str:
+    return json.dumps(as_json(result), indent=1, allow_nan=False) + "\n"
 
 
 def as_json(result: Result) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from tracediff.align.model import Alignment, Unpaired
 from tracediff.judge.model import Ruling, Status, Verdict
-from tracediff.report import one_tensor, tables, text_plots
-from tracediff.report.inspection import inspect
-from tracediff.report.pieces import Line, Lines, Listing, Piece, Summary
+from tracediff.report.content import one_tensor, tables, text_plots
+from tracediff.report.content.pieces import Line, Lines, Listing, Piece, Summary
+from tracediff.report.content.summary import headline
+from tracediff.report.figures.inspection import inspect
 from tracediff.report.result import Result
-from tracediff.report.summary import headline
 
 _MOST_IN_FULL = 4
 

@@ -7,9 +7,9 @@ from statistics import median
 import numpy as np
 
 from tracediff.judge.model import Ruling
-from tracediff.report.courses import Course, Point
-from tracediff.report.distributions import Distributions
-from tracediff.report.heat import LEVELS, Grid, HeatMap, Resolution, Ruler
+from tracediff.report.figures.courses import Course, Point
+from tracediff.report.figures.distributions import Distributions
+from tracediff.report.figures.heat import LEVELS, Grid, HeatMap, Resolution, Ruler
 
 RESOLUTION = Resolution(panels=1, rows=24, columns=64)
 

@@ -6,8 +6,8 @@ from tracediff.align.side import grouped
 from tracediff.judge.model import Judgement, Status
 from tracediff.judge.precision import declared_eps, is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
-from tracediff.report.archive_notes import notes_on_archives
-from tracediff.report.predictions import is_drowned_by_quantization
+from tracediff.report.content.archive_notes import notes_on_archives
+from tracediff.report.figures.predictions import is_drowned_by_quantization
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
 

@@ -6,12 +6,12 @@ from html import escape
 from itertools import groupby
 
 from tracediff.judge.model import Status, Verdict
-from tracediff.report import tables
+from tracediff.report.content import tables
+from tracediff.report.content.overview import overview_of
+from tracediff.report.content.pieces import Cell, Lines, Listing, Piece, Prominence, Summary, Table
+from tracediff.report.content.summary import summary_of
 from tracediff.report.findings import Findings
-from tracediff.report.overview import overview_of
-from tracediff.report.pieces import Cell, Lines, Listing, Piece, Rank, Summary, Table
 from tracediff.report.result import Result
-from tracediff.report.summary import summary_of
 from tracediff.text import clipped, printable
 
 MOST_BYTES = 60_000
@@ -60,11 +60,11 @@ def _comparison(findings: Findings, most: int) -> Iterator[str]:
 
 def _summary(summary: Summary, most: int) -> Iterator[str]:
     yield f"### {_MARKS[summary.verdict]} {summary.verdict.upper()}: {_prose(summary.headline)}"
-    for piece in summary.ranked(*Rank):
-        is_long = piece.rank is Rank.BRIEF and len(piece.rows) > _UNFOLDED_ROWS
-        if is_long or piece.rank is Rank.DETAIL:
+    for piece in summary.of_prominence(*Prominence):
+        is_long = piece.prominence is Prominence.BRIEF and len(piece.rows) > _UNFOLDED_ROWS
+        if is_long or piece.prominence is Prominence.DETAIL:
             yield _folded_piece(piece, most)
-        elif piece.rank is Rank.LEAD:
+        elif piece.prominence is Prominence.LEAD:
             yield _piece(piece)
         else:
             yield f"**{_prose(piece.title)}**\n\n{_piece(piece)}"

@@ -8,8 +8,8 @@ from tracediff.config.tolerances import name_matches
 from tracediff.errors import TracediffError
 from tracediff.judge.model import Judgement, Ruling, Verdict
 from tracediff.measure.view import View
-from tracediff.report.inspection import Inspection
-from tracediff.report.pieces import Line, Rank, Table
+from tracediff.report.content.pieces import Line, Prominence, Table
+from tracediff.report.figures.inspection import Inspection
 from tracediff.text import counted
 from tracediff.trace.model import Entry, Trace
 
@@ -72,7 +72,7 @@ def worst_elements(inspection: Inspection) -> Table:
         for e in inspection.worst
     ]
     header = ["index", "reference", "candidate", "error"]
-    return Table("Worst elements", rows, Rank.KEY, header=header)
+    return Table("Worst elements", rows, Prominence.KEY, header=header)
 
 
 def _side(side: str, view: View, trace: Trace) -> Iterator[Line]:

@@ -14,7 +14,7 @@ from tracediff.judge.model import Verdict
 _Row = TypeVar("_Row")
 
 
-class Rank(Enum):
+class Prominence(Enum):
     LEAD = auto()
     """Always shown whole, under the headline."""
     KEY = auto()
@@ -45,7 +45,7 @@ class Line:
 class _Piece(Generic[_Row]):
     title: str
     rows: Sequence[_Row]
-    rank: Rank = Rank.BRIEF
+    prominence: Prominence = Prominence.BRIEF
     left_out: int = 0
 
     @property
@@ -53,7 +53,7 @@ class _Piece(Generic[_Row]):
         return type(self).__name__
 
     def abridged(self, most: int) -> Self:
-        if self.rank in (Rank.LEAD, Rank.KEY) or len(self.rows) <= most + 1:
+        if self.prominence in (Prominence.LEAD, Prominence.KEY) or len(self.rows) <= most + 1:
             return self  # To say that one row is left out would take a row.
         return replace(self, rows=self._chosen(most), left_out=len(self.rows) - most)
 
@@ -112,5 +112,5 @@ class Summary:
         start, stop = found.span() if found and self.subject else (len(self.headline),) * 2
         return self.headline[:start], self.headline[start:stop], self.headline[stop:]
 
-    def ranked(self, *ranks: Rank) -> list[Piece]:
-        return [piece for piece in self.pieces if piece.rank in ranks and piece.rows]
+    def of_prominence(self, *levels: Prominence) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.prominence in levels and piece.rows]

@@ -7,8 +7,8 @@ from tracediff.align.model import Unpaired
 from tracediff.align.side import grouped
 from tracediff.explain.quantized_case import Block
 from tracediff.judge.model import Ruling, Status, Verdict
+from tracediff.report.content.pieces import Cell, Prominence, Table
 from tracediff.report.findings import Findings
-from tracediff.report.pieces import Cell, Rank, Table
 from tracediff.text import listed
 
 _COLUMNS = {
@@ -44,7 +44,7 @@ def stages(findings: Findings) -> Table:
         for stage, summary in findings.stages.items()
     ]
     header = ["stage", "paired", *map(_COLUMNS.__getitem__, shown), "one-sided"]
-    return Table("Stages", rows, Rank.KEY, header=header)
+    return Table("Stages", rows, Prominence.KEY, header=header)
 
 
 def drift(findings: Findings) -> Table:
@@ -85,7 +85,7 @@ def block(findings: Findings) -> Table:
     rows.append(["differs", _mark(shown.scales[0] != shown.scales[1]), *map(_mark, tones)])
     index = ", ".join(":" if axis == shown.axis else str(i) for axis, i in enumerate(shown.start))
     header = [f"block [{index}]", "scale", *(str(shown.start[shown.axis] + n) for n in places)]
-    return Table(title, rows, Rank.LEAD, header=header)
+    return Table(title, rows, Prominence.LEAD, header=header)
 
 
 def environments(findings: Findings) -> Table:
@@ -97,7 +97,7 @@ def environments(findings: Findings) -> Table:
         if name not in _UNSHOWN_FACTS and ours.get(name) != theirs.get(name)
     ]
     header = ["setting", "reference", "candidate"]
-    return Table("How the environments differ", rows, Rank.DETAIL, header=header, left=3)
+    return Table("How the environments differ", rows, Prominence.DETAIL, header=header, left=3)
 
 
 def not_compared(findings: Findings) -> Table:
@@ -107,7 +107,7 @@ def not_compared(findings: Findings) -> Table:
         for (side, stage, why), items in groups.items()
     ]
     header = ["only in", "stage", "why", "names", "tensors"]
-    return Table("Not compared", rows, Rank.DETAIL, header=header, left=4)
+    return Table("Not compared", rows, Prominence.DETAIL, header=header, left=4)
 
 
 def pairs(title: str, rulings: Iterable[Ruling]) -> Table:
@@ -116,7 +116,7 @@ def pairs(title: str, rulings: Iterable[Ruling]) -> Table:
         for r in rulings
     ]
     header = ["status", "step", "stage", "tensor", "check"]
-    return Table(title, rows, Rank.DETAIL, header=header, left=5)
+    return Table(title, rows, Prominence.DETAIL, header=header, left=5)
 
 
 def unpaired(items: Iterable[Unpaired]) -> Table:
@@ -125,7 +125,7 @@ def unpaired(items: Iterable[Unpaired]) -> Table:
         for item in items
     ]
     header = ["only in", "step", "stage", "tensor", "why"]
-    return Table("On one side only", rows, Rank.DETAIL, header=header, left=5)
+    return Table("On one side only", rows, Prominence.DETAIL, header=header, left=5)
 
 
 def status_cell(status: Status) -> Cell:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from tracediff.judge.model import Verdict
-from tracediff.report.pieces import Cell, Line, Lines, Rank, Summary, Table
+from tracediff.report.content.pieces import Cell, Line, Lines, Prominence, Summary, Table
+from tracediff.report.content.summary import headline
 from tracediff.report.result import Result
-from tracediff.report.summary import headline
 
 
 def overview_of(result: Result) -> Summary:
     pieces = (
         _matrix(result),
-        Lines("Where kernels ran", list(_places(result)), Rank.LEAD),
+        Lines("Where kernels ran", list(_places(result)), Prominence.LEAD),
         Lines("Pairs that differ", list(_disputes(result))),
     )
     return Summary(result.verdict, _headline(result), pieces, result.odd_path or "")
@@ -46,7 +46,7 @@ def _matrix(result: Result) -> Table:
         for row, path in enumerate(result.paths)
     ]
     header = ["", "trace", *(str(number + 1) for number in numbers)]
-    return Table("Every pair", rows, Rank.LEAD, header=header, left=len(header))
+    return Table("Every pair", rows, Prominence.LEAD, header=header, left=len(header))
 
 
 def _places(result: Result) -> Iterator[Line]:

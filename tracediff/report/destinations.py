@@ -1,34 +1,17 @@
-"""The formats in which a report is written to a file, and where it must not be written."""
+"""Where a report must not be written."""
 
-import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
 
 from tracediff.errors import TracediffError
-from tracediff.report.as_json import as_json
-from tracediff.report.junit import as_junit
-from tracediff.report.markdown import as_markdown
-from tracediff.report.page.document import as_html
-from tracediff.report.result import Result
 
 STDOUT = Path("-")
 
 _TENSOR_FILES = (".npy", ".npz", ".safetensors", ".safetensors.index.json", ".zip")
 _STORE_MARKS = ("zarr.json", ".zgroup", ".zarray")
-
-
-def rendered(format_name: str, result: Result, tensor: str | None) -> str:
-    """`tensor` is the name at which a page opens."""
-    formats: Mapping[str, Callable[[], str]] = {
-        "json": lambda: json.dumps(as_json(result), indent=1, allow_nan=False) + "\n",
-        "markdown": lambda: as_markdown(result),
-        "junit": lambda: as_junit(result),
-        "html": lambda: as_html(result, tensor),
-    }
-    return formats[format_name]()
 
 
 def check_destinations(paths: Mapping[str, Path], traces: Iterable[str]) -> None:

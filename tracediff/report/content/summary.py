@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tracediff.align.model import Alignment
 from tracediff.judge.model import Fault, Ruling, Verdict
-from tracediff.report import tables, text_plots
+from tracediff.report.content import tables, text_plots
+from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
 from tracediff.report.findings import Divergence, Findings
-from tracediff.report.pieces import Line, Lines, Plot, Rank, Summary
 from tracediff.text import counted, listed
 from tracediff.trace.model import Role
 
@@ -15,7 +15,7 @@ _FEWEST_PLOTTED = 8
 
 def summary_of(findings: Findings) -> Summary:
     pieces = (
-        Lines("Finding", list(_lead(findings)), Rank.LEAD),
+        Lines("Finding", list(_lead(findings)), Prominence.LEAD),
         tables.block(findings),
         tables.failing_cases(findings),
         Lines("Other faults", list(_other_faults(findings))),

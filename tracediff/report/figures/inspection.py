@@ -13,9 +13,9 @@ from tracediff.judge.model import Ruling
 from tracediff.judge.precision import stored_eps
 from tracediff.measure import differences
 from tracediff.measure.blocks import flat_range
-from tracediff.report.courses import Point
-from tracediff.report.distributions import Distributions
-from tracediff.report.heat import HIDDEN, HeatMap, Resolution, Shrinker
+from tracediff.report.figures.courses import Point
+from tracediff.report.figures.distributions import Distributions
+from tracediff.report.figures.heat import HIDDEN, HeatMap, Resolution, Shrinker
 from tracediff.trace.dtypes import Array
 from tracediff.trace.mapped import release_pages
 from tracediff.trace.model import Trace

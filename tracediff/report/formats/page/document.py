@@ -6,12 +6,12 @@ from importlib.resources import files
 
 from markupsafe import Markup
 
-from tracediff.report.overview import overview_of
-from tracediff.report.page.payload import payload_of
-from tracediff.report.page.pictures import Budget
-from tracediff.report.pieces import Rank
+from tracediff.report.content.overview import overview_of
+from tracediff.report.content.pieces import Prominence
+from tracediff.report.content.summary import summary_of
+from tracediff.report.formats.page.payload import payload_of
+from tracediff.report.formats.page.pictures import Budget
 from tracediff.report.result import Result
-from tracediff.report.summary import summary_of
 from tracediff.text import printable
 from tracediff.version import VERSION
 
@@ -31,12 +31,12 @@ _SCRIPTS = (
 )
 
 
-def as_html(result: Result, tensor: str | None = None) -> str:
-    """The page opens at `tensor`, if given, and has its picture whatever else is left out."""
+def as_html(result: Result) -> str:
+    """The page opens at any `focus`, and has its picture whatever else is left out."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
-        loader=PackageLoader("tracediff.report.page", "assets"),
+        loader=PackageLoader("tracediff.report.formats.page", "assets"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -49,10 +49,10 @@ def as_html(result: Result, tensor: str | None = None) -> str:
         result=result,
         overview=overview_of(result) if result.peers else None,
         comparisons=[
-            (findings, summary_of(findings), payload_of(findings, budget, tensor))
+            (findings, summary_of(findings), payload_of(findings, budget, result.focus))
             for findings in result.comparisons
         ],
-        Rank=Rank,
+        Prominence=Prominence,
         style=Markup("\n".join(_asset(f"{name}.css") for name in _STYLES)),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -70,4 +70,4 @@ def as_frame(result: Result) -> str:
 
 
 def _asset(name: str) -> str:
-    return (files("tracediff.report.page") / "assets" / name).read_text(encoding="utf-8")
+    return (files("tracediff.report.formats.page") / "assets" / name).read_text(encoding="utf-8")
