@@ -141,3 +141,39 @@ def test_the_encoders_mask_does_not_hide_a_decoder_of_the_same_length(tmp_path, 
     reference = run(tmp_path / "a", model, *given)
     after(getattr(model, part).blocks[0].up, lambda y: y * RIGHT[..., None])
     assert tracediff.compare(reference, run(tmp_path / "b", model, *given)).passed is passes
+
+
+def next_token_step(path, fed, *, returns_loss=False, factor=1.0):
+    model, given = net(), tokens()
+
+    def loss_of(logits):
+        scores = logits[:, :9].flatten(0, 1)
+        return factor * torch.nn.functional.cross_entropy(scores, given[:, 1:].flatten())
+
+    if returns_loss:
+        forward = model.forward
+        model.forward = lambda x: {"logits": (logits := forward(x)), "loss": loss_of(logits)}
+    with tracediff.record(path):
+        result = model(given[:, fed])
+        (result["loss"] / 1 if returns_loss else loss_of(result)).backward()
+    return path
+
+
+def test_the_last_token_need_not_be_fed_to_a_loss_on_the_next(tmp_path):
+    whole = next_token_step(tmp_path / "whole", slice(None))
+    trimmed = next_token_step(tmp_path / "trimmed", slice(-1))
+    assert tracediff.compare(whole, trimmed).passed
+    assert tracediff.compare(trimmed, whole).passed
+    shifted = next_token_step(tmp_path / "shifted", slice(1, None))
+    assert tracediff.compare(whole, shifted).first_divergence.stage == "inputs"
+
+
+def test_without_a_loss_a_lost_last_token_fails(tmp_path):
+    traces = run(tmp_path / "a", net(), tokens()), run(tmp_path / "b", net(), tokens()[:, :-1])
+    assert tracediff.compare(*traces).first_divergence.stage == "inputs"
+
+
+def test_the_loss_pairs_though_only_one_model_returns_it(tmp_path):
+    reference = next_token_step(tmp_path / "a", slice(None), returns_loss=True)
+    candidate = next_token_step(tmp_path / "b", slice(None), factor=1.05)
+    assert tracediff.compare(reference, candidate).first_divergence.stage == "loss"

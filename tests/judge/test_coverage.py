@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tracediff
-from tests.toys import logged, net, run, tokens
+from tests.toys import after, logged, net, run, tokens
 
 X = np.arange(1.0, 7.0)
 
@@ -107,3 +107,20 @@ def test_a_crash_between_micro_batches_is_no_fault_in_the_gradients(tmp_path):
     with pytest.raises(MemoryError):
         train(tmp_path / "b", crashes=True)
     assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == "inconclusive"
+
+
+def test_a_dropped_result_fails_unless_it_was_compared_on_the_way(tmp_path):
+    def returning(name, extra):
+        model, kept = net(), []
+        after(model.blocks[1], kept.append)
+        forward = model.forward
+        model.forward = lambda x: {"scores": forward(x), "extra": extra(kept[0])}
+        return run(tmp_path / name, model)
+
+    candidate = run(tmp_path / "candidate", net())
+    assert tracediff.compare(returning("hidden", lambda x: x), candidate).passed
+    pooled = returning("pooled", lambda x: x.mean(1))
+    assert "FAIL  the candidate returns no extra" in str(tracediff.compare(pooled, candidate))
+    assert tracediff.compare(pooled, candidate, strict=False).passed
+    assert tracediff.compare(pooled, candidate, tol="all:extra:ignore").passed
+    assert tracediff.compare(candidate, pooled).passed

@@ -95,10 +95,9 @@ def _same_moments(ours: Iterable[Entry], theirs: Iterable[Entry]) -> Iterator[tu
     """Pair entries of one name: step with step, stage with stage where possible, and in order."""
     others = grouped(theirs, lambda entry: (entry.rank, entry.step))
     for moment, entries in grouped(ours, lambda entry: (entry.rank, entry.step)).items():
-        rivals = grouped(
-            others.get(moment, []), lambda entry: (entry.stage, entry.role is Role.NAMED)
-        )
-        kinds = grouped(entries, lambda entry: (entry.stage, entry.role is Role.NAMED))
+        # By role, since a model may return the loss that is then differentiated.
+        rivals = grouped(others.get(moment, []), lambda entry: (entry.stage, entry.role))
+        kinds = grouped(entries, lambda entry: (entry.stage, entry.role))
         matched = [(kinds.pop(kind), rivals.pop(kind)) for kind in list(kinds) if kind in rivals]
         if kinds and len(rivals) == 1:
             matched.append((next(iter(kinds.values())), next(iter(rivals.values()))))

@@ -19,6 +19,7 @@ from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.sketch import sketch_of
+from tracediff.trace.stages import Stage
 
 _PADDING = re.compile("attention_mask|pad", re.IGNORECASE)
 
@@ -130,7 +131,7 @@ class Scopes:
         if a and b and _differ_in_length(a, b):
             reference_is_longer = a.shape[1] > b.shape[1]
             long, short, real = (a, b, real_a) if reference_is_longer else (b, a, real_b)
-            if crop := _bucket_crop(long, short, real):
+            if crop := _bucket_crop(long, short, real) or self._without_last_target(long, short):
                 whole = Crop(short.shape[1], 0, short.shape[1])
                 inside = real_b if reference_is_longer else real_a
                 if real is not None:
@@ -138,6 +139,17 @@ class Scopes:
                 crops = (crop, whole) if reference_is_longer else (whole, crop)
                 return Window(*crops, inside, drops_padding_only=True)
         return Window(real=real_b if real_a is None else real_a)
+
+    def _without_last_target(self, long: Entry, short: Entry) -> Crop | None:
+        """A loss on the next token uses no prediction from the last, so a port may not feed it."""
+        (batch, length), wanted = long.shape[:2], short.shape[1]
+        both_have_a_loss = all(
+            any(entry.stage is Stage.LOSS and entry.step == long.step for entry in side.trace)
+            for side in self._sides
+        )
+        if length == wanted + 1 and dtype_named(long.dtype).is_exact and both_have_a_loss:
+            return Crop(length, 0, wanted, batch)
+        return None
 
     def _real(self, side: int, call: Call) -> Array | None:
         main = self._sides[side].main_tensor(call, Role.INPUT)

@@ -35,8 +35,10 @@ class Blame:
         agreeing = [r for r in scope.rulings if r.status.agrees and r.entry.id < origin.entry.id]
         if ours.role is Role.STRESS:
             agreeing = []  # They were given other values.
-        latest = agreeing[-1].pair.entries if agreeing else (None, None)
-        makers = list(map(_makers, self._traces, origin.pair.entries, latest))
+        makers = [
+            _makers(trace, origin.pair.entries[side], [r.pair.entries[side] for r in agreeing])
+            for side, trace in enumerate(self._traces)
+        ]
         if not all(makers) or (ours.stage is Stage.LOSS and not makers[0][0].path):
             return Fault(ruling, ours.name, theirs.name)
         reference, candidate = _named(makers[0], makers[1])
@@ -69,15 +71,17 @@ class Blame:
         return next(filter(_has_nan_in_candidate_only, masked), ruling)
 
 
-def _makers(trace: Trace, entry: Entry, latest_agreeing: Entry | None) -> list[Call]:
+def _makers(trace: Trace, entry: Entry, agreeing: Sequence[Entry]) -> list[Call]:
     """The calls, innermost first, that hold both a tensor and the last one that agreed before it.
 
     An input, or the gradient of an output, is the work of the caller's own code.
     """
     calls = list(trace.lineage(entry.call))[0 if entry.role in (Role.OUTPUT, Role.STRESS) else 1 :]
-    if latest_agreeing is None or entry.role is not Role.INPUT:
+    # Each side has its own order: a port may compute ahead what the reference computes in place.
+    earlier = [other for other in agreeing if other.id < entry.id]
+    if not earlier or entry.role is not Role.INPUT:
         return calls
-    around = set(trace.lineage(latest_agreeing.call))
+    around = set(trace.lineage(max(earlier, key=lambda other: other.id).call))
     return [call for call in calls if call in around] or calls
 
 

@@ -10,7 +10,7 @@ from tracediff.judge.forward import ForwardRule
 from tracediff.judge.history import FORWARD_STAGES, History
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.noise import ERROR, Noise, after_many_calls, after_one_call, scale_error
-from tracediff.judge.precision import FLOAT32_EPS, is_low, stored_eps
+from tracediff.judge.precision import FLOAT32_EPS, is_low
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Role
@@ -48,6 +48,7 @@ class LossRule:
         eps = max(history.precisions.of(pair), FLOAT32_EPS)
         results = list(history.agreeing_floats(step, Stage.LOGITS))
         if results:
+            eps = max(eps, *(history.precisions.of_values(ruling.pair) for ruling in results))
             allowed = _from_logits(results, measured, eps)
         else:
             allowed = self._without_logits(step, measured, max(eps, self._unseen_eps))
@@ -108,7 +109,6 @@ def _forward_eps(alignment: Alignment) -> float:
 
 def _from_logits(results: list[Ruling], measured: Measurement, eps: float) -> float:
     given = max(ruling.measurement.typical_row for ruling in results)
-    eps = max(eps, *(stored_eps(ruling.pair) for ruling in results))
     # A mean over many tokens has less error than one token, which half precision needs to use.
     relative = (
         2.5 * max(given, eps) if is_low(eps) else after_one_call(Noise.even(given), eps).typical

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from tracediff.align.model import Alignment, Pair
+from tracediff.judge.widening import is_named_result, narrower_type
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role, Trace
 
@@ -36,6 +37,18 @@ class Precisions:
         self._of_calls = [
             {} if is_upcast(trace) else _eps_of_calls(trace) for trace in self._traces
         ]
+        self._narrower = [narrower_type(trace) for trace in self._traces]
+
+    def remarks(self) -> Iterator[str]:
+        for side, name in zip(("reference", "candidate"), self._narrower, strict=True):
+            if name:
+                yield f"{side}: its results hold {name} values in a wider type; judged as {name}"
+
+    def of_values(self, pair: Pair) -> float:
+        """The precision that a pair's values have, even if they were widened to be saved."""
+        sides = zip(self._narrower, pair.entries, strict=True)
+        hidden = [dtype_named(name).eps for name, entry in sides if name and is_named_result(entry)]
+        return max([stored_eps(pair), *hidden])
 
     def of(self, pair: Pair) -> float:
         sides = zip(self._traces, self._of_calls, pair.entries, strict=True)
@@ -44,7 +57,7 @@ class Precisions:
             for trace, known, entry in sides
             for call in _makers(trace, entry)
         )
-        return max(stored_eps(pair), self._declared, *calls)
+        return max(self.of_values(pair), self._declared, *calls)
 
 
 def is_upcast(trace: Trace) -> bool:

@@ -73,7 +73,11 @@ def judge(
             *unsound,
             *undecided,
         ],
-        warnings=[*alignment.warnings, *_config_warnings(alignment, config)],
+        warnings=[
+            *alignment.warnings,
+            *_config_warnings(alignment, config),
+            *history.precisions.remarks(),
+        ],
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
         unmeasured=unmeasured,
     )
