@@ -49,7 +49,7 @@ def decoder(
     """transformers with eager attention, against mlx-lm, or itself with `sdpa` or `compiled`."""
 
     def given() -> tuple[Path, list[list[int]]]:
-        checkpoint = _checkpoint(model, seed, **settings)
+        checkpoint = checkpoint_of(model, seed, **settings)
         if model in _PRETRAINED:
             return checkpoint, decoders.prompt_tokens(checkpoint, length)
         return checkpoint, decoders.random_tokens(length, seed=seed)
@@ -172,7 +172,7 @@ def in_place(build: Callable[[str], Port]) -> Callable[[str, Plant], Port]:
 
 
 @cache
-def _checkpoint(model: str, seed: int, **settings: Any) -> Path:
+def checkpoint_of(model: str, seed: int, **settings: Any) -> Path:
     if model in _PRETRAINED:
         return decoders.pretrained_checkpoint(_PRETRAINED[model])
     folder = tempfile.mkdtemp()

@@ -6,22 +6,23 @@ Once the reference is reproduced, the one change that reproduces the candidate i
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import permutations, product
+from itertools import islice, permutations, product
 
 import numpy as np
 
+from tracediff.align.model import Pair
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case, Cause, relative_error
-from tracediff.explain.textbook_attention import Attention
-from tracediff.trace.dtypes import Array
+from tracediff.explain.textbook_attention import Attention, Operands
+from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Role
+from tracediff.trace.sketch import sketch_of
 
 _LONGEST = 48
+_MOST_PROJECTIONS = 3
 _HEAD_SIZES = (64, 128, 32, 16, 8, 256, 96, 80, 48, 24, 12, 4)
 _ROPE_BASES = (1e4, 1e5, 5e5, 1e6)
 _POSITION = "position handling"
-
-Operands = Sequence[Array]
 
 
 def refitted(case: Case) -> Cause | None:
@@ -34,42 +35,67 @@ def refitted(case: Case) -> Cause | None:
     ours, theirs = (side[row].reshape(side.shape[1], -1)[:_LONGEST] for side in (ours, theirs))
     real, error = ours.any(axis=1), relative_error(ours, theirs)
     close = min(max(case.allowed, 1e-4), 0.3 * error)
-    for operands in _operands(case, row, ours.shape[1]):
-        for fit in _textbook_forms(operands):
-            if relative_error(fit(operands, real), ours) <= close:
-                changes = [*_changes(fit, len(real)), _rescaled(fit, operands, real, theirs)]
-                left = [relative_error(changed(operands, real), theirs) for changed, _ in changes]
-                return (
-                    changes[int(np.argmin(left))][1]
-                    if min(left) <= max(close, 0.1 * error)
-                    else None
-                )
+    biases = list(_biases(case, row))
+    for operands in _operands(case, row, real, ours.shape[1]):
+        for fit in _textbook_forms(operands, biases):
+            if relative_error(fit(operands), ours) <= close:
+                changes = [*_changes(fit, len(real)), _rescaled(fit, operands, theirs)]
+                left = [relative_error(changed(operands), theirs) for changed, _ in changes]
+                is_found = min(left) <= max(close, 0.1 * error)
+                return changes[int(np.argmin(left))][1] if is_found else None
     return None
 
 
-def _operands(case: Case, row: int, width: int) -> Iterator[Operands]:
-    leading = case.values[0].shape[:2]
-    projections = [
-        ruling.pair.reference.read()[row, :_LONGEST]
-        .astype(np.float64)
-        .reshape(min(leading[1], _LONGEST), -1)
-        for ruling in case.operands()
-        if ruling.entry.role is Role.OUTPUT and ruling.pair.reference.shape[:2] == leading
-    ][:3][::-1]
-    if projections and (shared := projections[-1].shape[1] - width) > 0 and shared % 2 == 0:
-        options: list[Operands] = [np.split(projections[-1], [width, width + shared // 2], axis=1)]
-    else:
-        options = list(permutations(projections, 3))
-    for q, k, v in options:
-        if q.shape[1] == width and k.shape == v.shape and width % k.shape[1] == 0:
-            yield [np.nan_to_num(x) for x in (q, k, v)]
+def _operands(case: Case, row: int, real: Array, width: int) -> Iterator[Operands]:
+    outputs = (r.pair for r in case.operands() if r.entry.role is Role.OUTPUT)
+    batch = len(case.values[0])
+    sequences = (p for p in outputs if len(p.reference.shape) > 2 and p.reference.shape[0] == batch)
+    projections = [_row_of(pair, row) for pair in islice(sequences, _MOST_PROJECTIONS)][::-1]
+    options = [(q, k, v, seen) for (q, _), (k, seen), (v, _) in permutations(projections, 3)]
+    for fused, seen in projections[-1:]:
+        if (shared := fused.shape[1] - width) > 0 and shared % 2 == 0:
+            q, k, v = np.split(fused, [width, width + shared // 2], axis=1)
+            options = [(q, k, v, seen)]
+    for q, k, v, seen in options:
+        if q.shape == (len(real), width) and k.shape == v.shape and width % k.shape[1] == 0:
+            yield Operands(q, k, v, real, seen)
 
 
-def _textbook_forms(operands: Operands) -> Iterator[Attention]:
-    sizes = (size for size in _HEAD_SIZES if operands[1].shape[1] % size == 0)
-    ropes = [(None, False), *product(_ROPE_BASES, (False, True))]
-    for size, (base, interleaved), ahead in product(sizes, ropes, (0, None)):
-        yield Attention(size, size**-0.5, ahead, base, interleaved)
+def _row_of(pair: Pair, row: int) -> tuple[Array, Array]:
+    """One sequence as [position, channel], and which of its positions are real."""
+    values = np.nan_to_num(pair.reference.read()[row, :_LONGEST].astype(np.float64))
+    keep = np.broadcast_to(True if pair.keep is None else pair.keep, pair.reference.shape)
+    length = len(values)
+    return values.reshape(length, -1), keep[row, :length].reshape(length, -1).any(axis=1)
+
+
+def _biases(case: Case, row: int) -> Iterator[Array]:
+    """What the reference had in hand that has a value for each head, query and key."""
+    trace, (batch, length) = case.judgement.alignment.reference, case.values[0].shape[:2]
+    given = trace.tensors_of(case.fault.calls[0], Role.INPUT) if case.fault.calls else ()
+    for entry in dict.fromkeys([*given, *(ruling.entry for ruling in case.operands())]):
+        if entry.absent or dtype_named(entry.dtype).is_exact or sketch_of(entry):
+            continue
+        if len(entry.shape) == 3 and entry.shape[:2] == (length, length):
+            bias = np.moveaxis(entry.read(), 2, 0)
+        elif entry.shape[2:] == (length, length) and entry.shape[0] in (1, batch):
+            bias = entry.read()[row % entry.shape[0]]
+        else:
+            continue
+        if len(bias) > 1:  # With one value for all heads, it is only a mask.
+            yield np.nan_to_num(bias[:, :_LONGEST, :_LONGEST].astype(np.float64))
+
+
+def _textbook_forms(operands: Operands, biases: Sequence[Array]) -> Iterator[Attention]:
+    (length, width), (seen, shared) = operands.queries.shape, operands.keys.shape
+    sizes = (size for size in _HEAD_SIZES if shared % size == 0)
+    for size, ahead in product(sizes, (0, None)):
+        fitting = (bias for bias in biases if bias.shape == (width // size, length, seen))
+        # Some models fold the scale into their weights.
+        for bias, scale in product((None, *fitting), (size**-0.5, 1.0)):
+            yield Attention(size, scale, ahead, bias=bias)
+        for base, interleaved in product(_ROPE_BASES, (False, True)):
+            yield Attention(size, size**-0.5, ahead, base, interleaved)
 
 
 def _changes(fit: Attention, length: int) -> Iterator[tuple[Attention, Cause]]:
@@ -94,6 +120,10 @@ def _changes(fit: Attention, length: int) -> Iterator[tuple[Attention, Cause]]:
         "with the groups tiled",
         tiles_groups=True,
     )
+    if fit.bias is not None:
+        text = f"{_POSITION}: the bias of the attention scores"
+        yield found("position", text, "with no bias", bias=None)
+        yield found("position", text, "with the bias transposed", bias=fit.bias.swapaxes(1, 2))
     if fit.rope_base is not None:
         pairing = "(i, i + d/2)" if fit.rope_interleaved else "(2i, 2i + 1)"
         yield found(
@@ -109,11 +139,9 @@ def _changes(fit: Attention, length: int) -> Iterator[tuple[Attention, Cause]]:
         )
 
 
-def _rescaled(
-    fit: Attention, operands: Operands, real: Array, theirs: Array
-) -> tuple[Attention, Cause]:
+def _rescaled(fit: Attention, operands: Operands, theirs: Array) -> tuple[Attention, Cause]:
     def error(scale: float) -> float:
-        return relative_error(replace(fit, scale=scale)(operands, real), theirs)
+        return relative_error(replace(fit, scale=scale)(operands), theirs)
 
     best, reach = fit.scale, math.log(64)
     for _ in range(9):

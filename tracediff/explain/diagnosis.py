@@ -18,6 +18,7 @@ from tracediff.explain import (
     ranks,
     rearrangements,
     settings,
+    token_losses,
     training,
 )
 from tracediff.explain.case import Case, Cause
@@ -49,6 +50,7 @@ _FROM_VALUES: Sequence[Detector] = (
     optimizers.another_step,
     optimizers.decay_in_state,
     training.loss_reduction,
+    token_losses.counted_tokens,
     optimizers.running_statistic,
     given.swapped_weight,
     precision.rounded_values,

@@ -70,7 +70,8 @@ def mask_or_position(case: Case) -> Cause | None:
         return None
     if first == 1 or _grows_gradually(case, first):
         evidence = "position 0, which is not rotated and sees only itself, agrees"
-        return Cause("position", "position handling (RoPE pairing or base, or the mask)", evidence)
+        text = "position handling (RoPE or a bias), or else the mask or scale of attention"
+        return Cause("position", text, evidence)
     evidence = f"the first {first} positions agree, and the error begins abruptly"
     return Cause(
         "mask", f"a mask or sliding window that takes effect at position {first}", evidence

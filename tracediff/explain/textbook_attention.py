@@ -1,6 +1,5 @@
 """Plain dot-product attention on one sequence, with the choices that ports get wrong."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,19 @@ import numpy as np
 from tracediff.trace.dtypes import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """Each is [position, channel]. The keys and values may be those of another sequence."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    real_queries: Array
+    real_keys: Array
+    """False at padding."""
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
     head_size: int
     scale: float
@@ -21,25 +32,29 @@ class Attention:
     softmax_axis: int = -1
     tiles_groups: bool = False
     """Whether shared key heads repeat as 0 1 0 1, not as 0 0 1 1."""
+    bias: Array | None = None
+    """Added to the scores, as [head, query, key]."""
 
-    def __call__(self, operands: Sequence[Array], real: Array) -> Array:
-        """The queries, keys and values are [position, channel]. `real` is false at padding."""
-        q, k, v = (x.reshape(len(x), -1, self.head_size).swapaxes(0, 1) for x in operands)
+    def __call__(self, given: Operands) -> Array:
+        q, k, v = (
+            x.reshape(len(x), -1, self.head_size).swapaxes(0, 1)
+            for x in (given.queries, given.keys, given.values)
+        )
         heads = np.arange(len(q))
         shared = heads % len(k) if self.tiles_groups else heads // (len(q) // len(k))
         scores = self._rotated(q) @ self._rotated(k)[shared].swapaxes(1, 2) * self.scale
-        scores = np.where(self._visible(real), scores, -1e300)
+        if self.bias is not None:
+            scores += self.bias
+        scores = np.where(self._visible(given), scores, -1e300)
         weights = np.exp(scores - scores.max(self.softmax_axis, keepdims=True))
         mixed: Array = weights / weights.sum(self.softmax_axis, keepdims=True) @ v[shared]
-        return mixed.swapaxes(0, 1).reshape(len(real), -1) * real[:, None]
+        return mixed.swapaxes(0, 1).reshape(given.queries.shape) * given.real_queries[:, None]
 
-    def _visible(self, real: Array) -> Array:
-        length = len(real)
-        lead = np.arange(length) - np.arange(length)[:, None]
-        visible = (lead <= (length if self.ahead is None else self.ahead)) & (
-            -lead < (self.window or length)
-        )
-        return visible & real if self.masks_padding else visible
+    def _visible(self, given: Operands) -> Array:
+        lead = np.arange(len(given.keys)) - np.arange(len(given.queries))[:, None]
+        ahead = np.inf if self.ahead is None else self.ahead
+        visible: Array = (lead <= ahead) & (-lead < (self.window or np.inf))
+        return visible & given.real_keys if self.masks_padding else visible
 
     def _rotated(self, x: Array) -> Array:
         if self.rope_base is None:

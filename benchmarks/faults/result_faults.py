@@ -1,0 +1,51 @@
+"""Faults in results that are logged by hand, or that a port does not return."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+import tracediff
+from benchmarks.faults.model import ALL, Case, Fault, Plant, Subject, planted
+from benchmarks.faults.plants import code
+from benchmarks.faults.subjects import in_place
+from benchmarks.ports.port import Port
+
+
+class Detector(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.body, self.head = nn.Linear(24, 64), nn.Linear(64, 12)
+
+    def forward(self, x: Any) -> dict[str, Any]:
+        features = self.body(x).tanh()
+        return {"scores": self.head(features), "boxes": features[:, :4].sigmoid()}
+
+
+def cases() -> Iterator[Case]:
+    recorded = Subject("detector", "", _recorded, in_place(_recorded))
+    logged = Subject("detector", "logged-as-float32", _logged, _logged)
+    yield from (Case(subject, dtype) for subject in (recorded, logged) for dtype in ALL)
+    drops = code("", ', "boxes": features[:, :4].sigmoid()', "")
+    yield from planted(recorded, [Fault("result-dropped", drops, "logits", "boxes", ["missing"])])
+    scales = code("", "self.head(features)", "1.1 * self.head(features)")
+    yield from planted(logged, [Fault("scaled", scales, "logits", "scores", ["factor"])])
+
+
+def _built(dtype: str) -> tuple[Any, Any]:
+    torch.manual_seed(0)
+    return Detector().to(getattr(torch, dtype)), torch.randn(16, 24).to(getattr(torch, dtype))
+
+
+def _recorded(dtype: str = "float32") -> Port:
+    model, given = _built(dtype)
+    return Port(model, lambda: model(given))
+
+
+def _logged(dtype: str = "float32", plant: Plant = lambda _: None) -> Port:
+    """The model runs before the recording begins, so only what is logged is seen."""
+    model, given = _built(dtype)
+    plant(model)
+    results = {name: value.detach().float().numpy() for name, value in model(given).items()}
+    return Port(model, lambda: [tracediff.log(n, value, "logits") for n, value in results.items()])
