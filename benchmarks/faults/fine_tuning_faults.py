@@ -18,6 +18,7 @@ _LENGTHS = np.array([[14], [9]])
 _REAL = np.arange(14) < _LENGTHS
 _TOKENS = np.array(decoders.random_tokens()) * _REAL
 _PROMPT = 3
+_LABELS = np.where(_REAL & (np.arange(14) >= _PROMPT), _TOKENS, -100)
 _LOSS = """
 def loss(model, tokens, lengths):
     positions = mx.arange(1, tokens.shape[1])
@@ -30,7 +31,8 @@ def loss(model, tokens, lengths):
 
 def cases() -> Iterator[Case]:
     subject = Subject("fine-tune", "", _in_torch, _in_mlx)
-    yield from (Case(subject, dtype) for dtype in ("float32", "bfloat16"))
+    accumulated = Subject("fine-tune", "accumulated", _row_by_row, _in_mlx)
+    yield from (Case(s, dtype) for s in (subject, accumulated) for dtype in ("float32", "bfloat16"))
     mistakes = {
         "one-pad-counted": text("< lengths", "<= lengths"),
         "prompt-counted": text(">= prompt", ">= 0"),
@@ -44,11 +46,22 @@ def cases() -> Iterator[Case]:
 
 def _in_torch() -> Port:
     model = decoders.in_torch(checkpoint_of("llama", 0), []).model
-    labels = np.where(_REAL & (np.arange(14) >= _PROMPT), _TOKENS, -100)
-    given = {"input_ids": _TOKENS, "attention_mask": _REAL.astype(np.int64), "labels": labels}
+    given = {"input_ids": _TOKENS, "attention_mask": _REAL.astype(np.int64), "labels": _LABELS}
     inputs = {name: torch.tensor(values) for name, values in given.items()}
     # A trainer divides the model's loss by its number of micro-batches, even if that is 1.
     return Port(model, lambda: (model(**inputs, use_cache=False).loss / 1).backward())
+
+
+def _row_by_row() -> Port:
+    """Each micro-batch is only as long as it needs to be."""
+    model, count = _in_torch().model, int((_LABELS >= 0).sum())
+
+    def run() -> None:
+        for row, (length,) in enumerate(_LENGTHS):
+            tokens, labels = (torch.tensor(x[None, row, :length]) for x in (_TOKENS, _LABELS))
+            model(tokens, labels=labels, num_items_in_batch=count, use_cache=False).loss.backward()
+
+    return Port(model, run)
 
 
 def _in_mlx(dtype: str, plant: Plant) -> Port:

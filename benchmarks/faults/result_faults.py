@@ -4,23 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 import tracediff
 from benchmarks.faults.model import ALL, Case, Fault, Plant, Subject, planted
 from benchmarks.faults.plants import code
 from benchmarks.faults.subjects import in_place
+from benchmarks.ports.detector import Detector
 from benchmarks.ports.port import Port
-
-
-class Detector(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.body, self.head = nn.Linear(24, 64), nn.Linear(64, 12)
-
-    def forward(self, x: Any) -> dict[str, Any]:
-        features = self.body(x).tanh()
-        return {"scores": self.head(features), "boxes": features[:, :4].sigmoid()}
 
 
 def cases() -> Iterator[Case]:
@@ -48,4 +38,9 @@ def _logged(dtype: str = "float32", plant: Plant = lambda _: None) -> Port:
     model, given = _built(dtype)
     plant(model)
     results = {name: value.detach().float().numpy() for name, value in model(given).items()}
-    return Port(model, lambda: [tracediff.log(n, value, "logits") for n, value in results.items()])
+
+    def run() -> None:
+        for name, value in results.items():
+            tracediff.log(name, value, "logits")
+
+    return Port(model, run)

@@ -177,3 +177,29 @@ def test_the_loss_pairs_though_only_one_model_returns_it(tmp_path):
     reference = next_token_step(tmp_path / "a", slice(None), returns_loss=True)
     candidate = next_token_step(tmp_path / "b", slice(None), factor=1.05)
     assert tracediff.compare(reference, candidate).first_divergence.stage == "loss"
+
+
+@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("broken", [False, True])
+def test_micro_batches_that_are_each_padded_to_their_own_length(tmp_path, masked, broken):
+    model, given = net(), tokens() * RIGHT
+    with tracediff.record(tmp_path / "a"):
+        model(given[:1])
+        model(given[1:, :6])
+    if broken:
+        after(model.blocks[1].down, lambda y: y * torch.tensor([1, 1.1])[:, None, None])
+    whole = run(tmp_path / "b", model, given, RIGHT if masked else None)
+    for traces in ((tmp_path / "a", whole), (whole, tmp_path / "a")):
+        first = tracediff.compare(*traces).first_divergence
+        assert (first and first.reference) == ("blocks.1.down" if broken else None)
+
+
+def test_a_later_run_that_agrees_does_not_clear_a_module(tmp_path):
+    for name, factors in (("a", [1, 1]), ("b", [1, 2])):
+        model = net()
+        after(model.blocks[1].down, lambda y, factors=factors: y * factors.pop())
+        with tracediff.record(tmp_path / name):
+            model(tokens())
+            model(tokens())
+    first = tracediff.compare(tmp_path / "a", tmp_path / "b").first_divergence
+    assert first.reference == "blocks.1.down"

@@ -22,7 +22,7 @@ QUICK = (
     "train-torch/[cg]*/float32",
     "*fp4-*/bfloat16",
     "seq2seq/*/float32",
-    "fine-tune/*",
+    "fine-tune*",
     "detector*/bfloat16",
 )
 CASES = [case for case in all_cases() if any(fnmatchcase(case.name, glob) for glob in QUICK)]

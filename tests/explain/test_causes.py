@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+import tracediff
+from benchmarks.faults.plants import code
+from benchmarks.ports import seq2seq
 from tests.toys import after, compared
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -101,3 +104,24 @@ def test_a_setting_that_differs(tmp_path):
 def test_a_bias_that_the_port_lacks(tmp_path):
     first = compared(tmp_path, lambda m: setattr(m.blocks[1].up, "bias", None)).first_divergence
     assert first.evidence == "only the reference has blocks.1.up.bias"
+
+
+def test_a_branch_with_another_scale(tmp_path):
+    def plant(model):
+        model.blocks[1].register_forward_hook(lambda _, given, y: torch.lerp(*given, y, 8))
+
+    first = compared(tmp_path, plant).first_divergence
+    assert (first.reference, first.kind) == ("blocks.1", "factor")
+    assert ":input is 8 x the reference's" in first.evidence
+
+
+def test_blame_follows_the_candidates_own_order_of_calls(tmp_path):
+    reference = seq2seq.in_torch().record(tmp_path / "reference")
+    for path, old, new in [
+        ("encoder.blocks.0.own", "scale=1.0", "scale=0.25"),
+        ("encoder.positions", "lead > 0", "lead < 0"),
+    ]:
+        port = seq2seq.in_mlx("float32")
+        code(path, old, new)(port.model)
+        report = tracediff.compare(reference, port.record(tmp_path / path))
+        assert report.first_divergence.candidate == path

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tracediff.align.masks import is_mask
 from tracediff.align.model import Pair
 from tracediff.align.names import without_numbers
-from tracediff.align.side import Side, grouped
+from tracediff.align.side import Side, grouped, module_key
 from tracediff.align.tensors import CallPair
 from tracediff.measure.layouts import Slice
 from tracediff.measure.view import View
@@ -91,7 +91,9 @@ class _Finder:
                 return None
             return f"not the same quantity: the shapes are {ours.shape} and {theirs.shape}"
         views = item.pair.reference, item.pair.candidate
-        relatives = [o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)]]
+        alike = (o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)])
+        # Another run of the model on the same input has the same bits, but is no evidence.
+        relatives = [other for other in alike if self._is_same_run(item, other)]
         if any(self._continues(item, other) for other in relatives):
             return None
         if item.role is Role.INPUT:
@@ -104,6 +106,11 @@ class _Finder:
         if item.eps < _ROUNDING_FLOOR and self._results_heal(item, parent):
             return "not the same quantity: the module's boundary differs, and its parent agrees"
         return None
+
+    def _is_same_run(self, *items: Placed) -> bool:
+        trace = self._reference.trace
+        a, b = ([*trace.lineage(item.calls.reference.id)][-1] for item in items)
+        return a is b or (a.step == b.step and module_key(a) != module_key(b))
 
     def _continues(self, item: Placed, other: Placed) -> bool:
         """Whether both sides hand this very tensor from one paired call to another."""

@@ -5,20 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
-
+from tracediff.align.batches import Batch, common_window
 from tracediff.align.generation import Generation
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.kernels import case_text, lone_kernels, same_cases
 from tracediff.align.masks import real_positions
 from tracediff.align.model import Parting, Shortfall
 from tracediff.align.side import ModuleKey, Side, grouped, module_key
-from tracediff.align.windows import Crop, Window
+from tracediff.align.windows import WHOLE, Crop, Window
 from tracediff.config.settings import MaskRule
 from tracediff.text import counted
-from tracediff.trace.dtypes import Array, dtype_named
-from tracediff.trace.model import Call, Entry, Role
-from tracediff.trace.sketch import sketch_of
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
 
 _PADDING = re.compile("attention_mask|pad", re.IGNORECASE)
@@ -48,6 +46,8 @@ class Scopes:
         self._same_model = same_model
         self._mask = mask
         self._rules = rules
+        ours, theirs = ({e.step for e in s.trace if e.stage is Stage.LOSS} for s in self._sides)
+        self._steps_with_a_loss = ours & theirs
 
     def of_step(self, step: int) -> Iterator[Scope]:
         roots = [side.roots(step) for side in self._sides]
@@ -97,7 +97,7 @@ class Scopes:
                 lacking = f"{counted(len(missing), 'call')} of {missing[0].root}"
                 self.shortfalls.append(Shortfall(missing[0], lacking))
             for a, b in zip(ours, theirs, strict=False):
-                yield Scope([a], [b], self._padding_window(a, b))
+                yield Scope([a], [b], self._window(a, b))
 
     def _micro_batches(self, ours: Sequence[Call], theirs: Sequence[Call]) -> list[Scope]:
         """The same batch, split into different numbers of calls."""
@@ -114,42 +114,19 @@ class Scopes:
                 first_a, first_b = end_a - size_a, end_b - size_b
                 start, stop = max(first_a, first_b), min(end_a, end_b)
                 if start < stop:
-                    real = self._real(0, a)
-                    window = Window(
+                    rows = (
                         Crop(size_a, start - first_a, stop - first_a),
                         Crop(size_b, start - first_b, stop - first_b),
-                        None if real is None else real[start - first_a : stop - first_a],
                     )
-                    scopes.append(Scope([a], [b], window))
+                    scopes.append(Scope([a], [b], self._window(a, b, rows)))
         return scopes
 
-    def _padding_window(self, ours: Call, theirs: Call) -> Window:
+    def _window(self, ours: Call, theirs: Call, rows: tuple[Crop, Crop] = (WHOLE, WHOLE)) -> Window:
         a, b = (
-            s.main_tensor(c, Role.INPUT) for s, c in zip(self._sides, (ours, theirs), strict=True)
+            Batch(side.main_tensor(call, Role.INPUT), self._real(n, call), rows[n])
+            for n, (side, call) in enumerate(zip(self._sides, (ours, theirs), strict=True))
         )
-        real_a, real_b = self._real(0, ours), self._real(1, theirs)
-        if a and b and _differ_in_length(a, b):
-            reference_is_longer = a.shape[1] > b.shape[1]
-            long, short, real = (a, b, real_a) if reference_is_longer else (b, a, real_b)
-            if crop := _bucket_crop(long, short, real) or self._without_last_target(long, short):
-                whole = Crop(short.shape[1], 0, short.shape[1])
-                inside = real_b if reference_is_longer else real_a
-                if real is not None:
-                    inside = real[:, crop.start : crop.stop]
-                crops = (crop, whole) if reference_is_longer else (whole, crop)
-                return Window(*crops, inside, drops_padding_only=True)
-        return Window(real=real_b if real_a is None else real_a)
-
-    def _without_last_target(self, long: Entry, short: Entry) -> Crop | None:
-        """A loss on the next token uses no prediction from the last, so a port may not feed it."""
-        (batch, length), wanted = long.shape[:2], short.shape[1]
-        both_have_a_loss = all(
-            any(entry.stage is Stage.LOSS and entry.step == long.step for entry in side.trace)
-            for side in self._sides
-        )
-        if length == wanted + 1 and dtype_named(long.dtype).is_exact and both_have_a_loss:
-            return Crop(length, 0, wanted, batch)
-        return None
+        return common_window(a, b, has_loss=ours.step in self._steps_with_a_loss)
 
     def _real(self, side: int, call: Call) -> Array | None:
         main = self._sides[side].main_tensor(call, Role.INPUT)
@@ -160,25 +137,3 @@ class Scopes:
             # A kernel's `mask` is as likely to be part of what it computes.
             inputs = (entry for entry in inputs if _PADDING.search(entry.slot))
         return real_positions(inputs, main.shape if main else None, self._mask)
-
-
-def _differ_in_length(a: Entry, b: Entry) -> bool:
-    same_elsewhere = a.shape[:1] + a.shape[2:] == b.shape[:1] + b.shape[2:]
-    return len(a.shape) == len(b.shape) > 1 and same_elsewhere and a.shape != b.shape
-
-
-def _bucket_crop(long: Entry, short: Entry, real: Array | None) -> Crop | None:
-    """Where the shorter input lies in the longer one, if all the rest of that is padding."""
-    (batch, length), wanted = long.shape[:2], short.shape[1]
-    for start in (0, length - wanted):
-        outside = np.r_[:start, start + wanted : length]
-        if real is not None and real.shape == (batch, length):
-            is_padding = not real[:, outside].any()
-        elif real is None and not start and dtype_named(long.dtype).is_exact and outside.size > 1:
-            # A causal model needs no mask for padding on the right.
-            is_padding = not sketch_of(long) and np.unique(long.read()[:, outside]).size == 1
-        else:
-            is_padding = False
-        if is_padding:
-            return Crop(length, start, start + wanted, batch)
-    return None

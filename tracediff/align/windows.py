@@ -55,17 +55,19 @@ class Window:
     """True at the real tokens within the window, if there is padding."""
     drops_padding_only: bool = False
     follows_tokens: bool = False
+    rows: tuple[Crop, Crop] = (WHOLE, WHOLE)
+    """The part of each side's batch, where the two split it differently."""
 
     @property
     def is_whole(self) -> bool:
-        return self.reference.is_whole and self.candidate.is_whole
+        return all(crop.is_whole for crop in (self.reference, self.candidate, *self.rows))
 
     def options(self, reference: View, candidate: View) -> Iterator[list[tuple[View, View]]]:
         """Ways to crop two tensors, in groups: a later group is for when no earlier one fits."""
-        yield list(product(self.reference.views(reference), self.candidate.views(candidate)))
+        batches = list(product(self.rows[0].views(reference), self.rows[1].views(candidate)))
+        ours, theirs = self.reference, self.candidate
+        yield [both for a, b in batches for both in product(ours.views(a), theirs.views(b))]
         if self.drops_padding_only:
-            yield [(reference, candidate)]  # Pooled results have no sequence axis.
+            yield batches  # Pooled results have no sequence axis.
         elif self.follows_tokens:
-            yield list(
-                product(self.reference.last_views(reference), self.candidate.last_views(candidate))
-            )
+            yield list(product(ours.last_views(reference), theirs.last_views(candidate)))

@@ -1,13 +1,17 @@
 """Causes that are simple arithmetic on the right answer: a factor, an offset, an eps, a clamp."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tracediff.explain.axes import Axis
 from tracediff.explain.case import Case, Cause, elements_of
+from tracediff.judge.model import Ruling
 from tracediff.trace.dtypes import Array
 
 _ROUNDING = "what remains is rounding"
 _FEWEST_TO_FIT = 4
+_NOTHING = 0.01
 
 
 def factor_or_offset(case: Case) -> Cause | None:
@@ -55,12 +59,7 @@ def factor_or_offset_along_axis(case: Case) -> Cause | None:
 
 def missing_term(case: Case) -> Cause | None:
     ours, theirs = case.values
-    alike = (
-        r for r in case.operands() if r.pair.reference.shape == case.ruling.pair.reference.shape
-    )
-    for operand in alike if ours.size >= _FEWEST_TO_FIT else ():
-        if (term := elements_of(operand.pair)[0]).shape != ours.shape:
-            continue
+    for operand, term in _terms(case):
         sign = np.sign(np.sum(term * (theirs - ours)))
         if case.is_explained_by(ours + sign * term):
             text = "a term of a sum, such as a residual connection, on one side only"
@@ -68,6 +67,18 @@ def missing_term(case: Case) -> Cause | None:
                 f"candidate = reference {'+-'[int(sign < 0)]} {operand.entry.name}; {_ROUNDING}"
             )
             return Cause("residual", text, evidence)
+    return None
+
+
+def scaled_branch(case: Case) -> Cause | None:
+    """What is added to an operand, such as an adapter's or a residual branch, has another scale."""
+    ours, theirs = case.values
+    for operand, trunk in _terms(case):
+        factor = float(fitted_factor(ours - trunk, theirs - trunk))
+        if abs(factor) > _NOTHING and case.is_explained_by(trunk + factor * (ours - trunk)):
+            added = f"what is added to {operand.entry.name}"
+            evidence = f"{added} is {figure(factor)} x the reference's; {_ROUNDING}"
+            return Cause("factor", "the scale of a branch, such as an adapter's", evidence)
     return None
 
 
@@ -100,6 +111,15 @@ def fitted_factor(ours: Array, theirs: Array, over: tuple[int, ...] | None = Non
 def figure(factor: float) -> str:
     """With enough digits to show how it differs from 1."""
     return f"{factor:.4g}" if abs(factor - 1) > 0.01 else f"{factor:.7g}"
+
+
+def _terms(case: Case) -> Iterator[tuple[Ruling, Array]]:
+    """The operands that could be added to the result, with the reference's values."""
+    shape, ours = case.ruling.pair.reference.shape, case.values[0]
+    alike = (ruling for ruling in case.operands() if ruling.pair.reference.shape == shape)
+    for operand in alike if ours.size >= _FEWEST_TO_FIT else ():
+        if (term := elements_of(operand.pair)[0]).shape == ours.shape:
+            yield operand, term
 
 
 def _fits(case: Case, prediction: Array, held: Array) -> bool:

@@ -66,7 +66,7 @@ def _row_of(pair: Pair, row: int) -> tuple[Array, Array]:
     values = np.nan_to_num(pair.reference.read()[row, :_LONGEST].astype(np.float64))
     keep = np.broadcast_to(True if pair.keep is None else pair.keep, pair.reference.shape)
     length = len(values)
-    return values.reshape(length, -1), keep[row, :length].reshape(length, -1).any(axis=1)
+    return values.reshape(length, -1), keep[row, :length].reshape(length, -1)[:, 0]
 
 
 def _biases(case: Case, row: int) -> Iterator[Array]:

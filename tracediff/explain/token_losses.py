@@ -94,16 +94,17 @@ def _losses(
         counted = selected[:, 1 : following.shape[1] + 1]
         if not counted.any(axis=1).all():
             continue
-        yield f"the mean over {name}", np.mean(following, where=counted)
+        yield f"the mean over {name}", float(np.mean(following, where=counted))
         yield f"the sum over {name}", np.sum(following, where=counted)
         yield f"the mean of each row's mean over {name}", following.mean(1, where=counted).mean()
-        unshifted = np.mean(own, where=selected[:, : own.shape[1]])
+        unshifted = float(np.mean(own, where=selected[:, : own.shape[1]]))
         yield f"the mean over {name}, with the targets not shifted", unshifted
 
 
 def _cross_entropies(logits: Entry, tokens: Array) -> tuple[Array, Array]:
     """At each position, for the token that follows and for its own."""
-    following, own = [], []
+    following: list[Array] = []
+    own: list[Array] = []
     for scores, row in zip(View(logits).elements(), tokens.astype(np.int64), strict=True):
         scores = scores.astype(np.float32)
         scores -= scores.max(1, keepdims=True)

@@ -36,7 +36,7 @@ class LossRule:
         entries = [(pair.reference.entry, measured) for pair, measured in history.measured.items()]
         self._counts = Counter(entry.step for entry, _ in entries if entry.role is Role.LOSS)
         scales = [scale_error(measured) for e, measured in entries if e.role is Role.GRADIENT]
-        is_blind = not any(e.stage in (Stage.ACTIVATIONS, Stage.LOGITS) for e, _ in entries)
+        is_blind = not any(entry.stage is Stage.LOGITS for entry, _ in entries)
         self._unseen_eps = _forward_eps(history.alignment) if is_blind else 0.0
         self._gradients_agree = bool(scales) and median(scales) < 0.1
 
@@ -97,7 +97,7 @@ class LossRule:
 
 
 def _forward_eps(alignment: Alignment) -> float:
-    """A float32 loss may come from a coarser pass, which only one side has kept."""
+    """A float32 loss may come from a coarser pass, whose results could not be compared."""
     results = (
         entry
         for trace in (alignment.reference, alignment.candidate)

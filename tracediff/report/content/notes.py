@@ -57,13 +57,13 @@ def _logic_or_precision(judgement: Judgement) -> Iterator[str]:
 
 
 def _lone_results(judgement: Judgement) -> Iterator[str]:
-    compared = {(e.call, e.checksum) for ruling in judgement.rulings for e in ruling.pair.entries}
+    compared = {e.checksum for ruling in judgement.rulings for e in ruling.pair.entries}
     results = (
         item
         for item in judgement.unpaired
         if item.entry.stage is Stage.LOGITS
-        # A kernel that fills a buffer and returns it gives one result under two names.
-        and not (item.entry.checksum and (item.entry.call, item.entry.checksum) in compared)
+        # It may have been compared under another name: as a filled buffer, or a layer's output.
+        and not (item.entry.checksum and item.entry.checksum in compared)
     )
     for side, items in grouped(results, lambda item: item.side).items():
         names = listed(dict.fromkeys(item.entry.name for item in items))
