@@ -21,7 +21,7 @@ QUICK = (
     "train-resnet-0/*/bfloat16",
     "train-torch/[cg]*/float32",
     "*fp4-*/bfloat16",
-    "seq2seq/*/float32",
+    "seq2seq/[bchns]*/float32",
     "fine-tune*",
     "detector*/bfloat16",
 )

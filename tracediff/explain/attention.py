@@ -48,8 +48,7 @@ def refitted(case: Case) -> Cause | None:
 
 def _operands(case: Case, row: int, real: Array, width: int) -> Iterator[Operands]:
     outputs = (r.pair for r in case.operands() if r.entry.role is Role.OUTPUT)
-    batch = len(case.values[0])
-    sequences = (p for p in outputs if len(p.reference.shape) > 2 and p.reference.shape[0] == batch)
+    sequences = (p for p in outputs if _is_sequence(p.reference.shape, case.values[0].shape))
     projections = [_row_of(pair, row) for pair in islice(sequences, _MOST_PROJECTIONS)][::-1]
     options = [(q, k, v, seen) for (q, _), (k, seen), (v, _) in permutations(projections, 3)]
     for fused, seen in projections[-1:]:
@@ -59,6 +58,11 @@ def _operands(case: Case, row: int, real: Array, width: int) -> Iterator[Operand
     for q, k, v, seen in options:
         if q.shape == (len(real), width) and k.shape == v.shape and width % k.shape[1] == 0:
             yield Operands(q, k, v, real, seen)
+
+
+def _is_sequence(shape: tuple[int, ...], result: tuple[int, ...]) -> bool:
+    """Whether a tensor begins with batch and position; in cross-attention, other positions."""
+    return shape[:2] == result[:2] or (len(shape) == len(result) and shape[0] == result[0])
 
 
 def _row_of(pair: Pair, row: int) -> tuple[Array, Array]:

@@ -35,7 +35,10 @@ class Blame:
         agreeing = [r for r in scope.rulings if r.status.agrees and r.entry.id < origin.entry.id]
         if ours.role is Role.STRESS:
             agreeing = []  # They were given other values.
-        makers = [self._makers(side, origin, agreeing, scope.call) for side in (0, 1)]
+        makers = [
+            _makers(trace, origin.pair.entries[side], [r.pair.entries[side] for r in agreeing])
+            for side, trace in enumerate(self._traces)
+        ]
         if not all(makers) or (ours.stage is Stage.LOSS and not makers[0][0].path):
             return Fault(ruling, ours.name, theirs.name)
         reference, candidate = _named(makers[0], makers[1])
@@ -50,19 +53,6 @@ class Blame:
             source=running.source,
             origin=None if origin is ruling else origin,
         )
-
-    def _makers(
-        self, side: int, origin: Ruling, agreeing: Sequence[Ruling], scope: Call | None
-    ) -> list[Call]:
-        """A port may compute ahead, or further out, what the reference computes in place."""
-        trace, entry = self._traces[side], origin.pair.entries[side]
-        bounds = {calls[side] for calls in self._history.alignment.calls if calls[0] is scope}
-        earlier = [
-            other
-            for other in (ruling.pair.entries[side] for ruling in agreeing)
-            if other.id < entry.id and not (bounds and bounds.isdisjoint(trace.lineage(other.call)))
-        ]
-        return _calls_around(trace, entry, max(earlier, key=lambda other: other.id, default=None))
 
     def _causes(self, ruling: Ruling) -> list[Ruling]:
         earlier = self._history.of_weight(ruling.pair, *Stage)
@@ -81,15 +71,17 @@ class Blame:
         return next(filter(_has_nan_in_candidate_only, masked), ruling)
 
 
-def _calls_around(trace: Trace, entry: Entry, latest_agreeing: Entry | None) -> list[Call]:
+def _makers(trace: Trace, entry: Entry, agreeing: Sequence[Entry]) -> list[Call]:
     """The calls, innermost first, that hold both a tensor and the last one that agreed before it.
 
     An input, or the gradient of an output, is the work of the caller's own code.
     """
     calls = list(trace.lineage(entry.call))[0 if entry.role in (Role.OUTPUT, Role.STRESS) else 1 :]
-    if latest_agreeing is None or entry.role is not Role.INPUT:
+    # The two sides may work in different orders. What a port computes ahead has its own code.
+    latest = max(agreeing, key=lambda other: other.id, default=None)
+    if latest is None or latest.id > entry.id or entry.role is not Role.INPUT:
         return calls
-    around = set(trace.lineage(latest_agreeing.call))
+    around = set(trace.lineage(latest.call))
     return [call for call in calls if call in around] or calls
 
 
