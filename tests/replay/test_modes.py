@@ -41,6 +41,15 @@ def test_the_model_gets_the_references_inputs(reference, tmp_path, given, isolat
     assert "the program's own tokens differed" in tracediff.open(path).notes[0]
 
 
+@pytest.mark.parametrize(("position", "is_noted"), [(1234, True), (2999, False)])
+def test_one_other_token_is_noted_unless_it_is_padding(tmp_path, position, is_noted):
+    given, mask = tokens(batch=1, length=3000), (torch.arange(3000) < 2990)[None].long()
+    reference, model = run(tmp_path / "a", net(depth=1), given, mask), net(depth=1)
+    given[0, position] = (given[0, position] + 1) % 40
+    path = replayed(reference, lambda: Port(model, lambda: model(given, mask)), tmp_path / "t")
+    assert any("differed" in note for note in tracediff.open(path).notes) == is_noted
+
+
 def test_weights(reference, tmp_path):
     assert not tracediff.compare(
         reference, replayed(reference, port(seed=1), tmp_path / "a")

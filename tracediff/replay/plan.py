@@ -8,6 +8,7 @@ from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.sampling import SAME_WEIGHT, Sampler
 from tracediff.align.side import belongs_to_weight, grouped
 from tracediff.errors import TracediffError
+from tracediff.measure.engine import measure
 from tracediff.replay.feeds import Feed, can_be_fed
 from tracediff.replay.inputs import Key, key_of, model_inputs
 from tracediff.replay.mode import Mode
@@ -109,6 +110,8 @@ class Plan:
         if not pair.is_measurable:
             return False
         exact = pair.reference.dtype.is_exact
+        if exact and pair.candidate.entry.stage is Stage.INPUTS:
+            return not measure(pair.reference, pair.candidate, pair.keep).outside
         return self._sampler.distance(pair.reference, pair.candidate) <= SAME_WEIGHT * (not exact)
 
 
