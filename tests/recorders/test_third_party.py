@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import tracediff
+from tracediff.capture import lifecycle
+from tracediff.recorder import Recorder
+
 HERE = Path(__file__).parent
 PROJECT = HERE.parents[1]
 
@@ -36,3 +40,12 @@ def test_the_manual_shows_the_code_that_is_tested():
     manual = (PROJECT / "docs" / "recorders.md").read_text()
     for path in (HERE / "third_party").glob("toynet_*.py"):
         assert path.read_text() in manual
+
+
+def test_a_framework_that_its_recorder_does_not_fit_stops_nothing(tmp_path, monkeypatch, capsys):
+    hooks = {"os": "os:no_such_hook", "sys": "sys:exit"}
+    monkeypatch.setattr(lifecycle, "installed_recorders", lambda: {"old": Recorder(hooks=hooks)})
+    with tracediff.record(tmp_path):
+        tracediff.log("x", 1.0)
+    assert tracediff.open(tmp_path).notes == ["this version of os cannot be recorded"]
+    assert "no_such_hook" in capsys.readouterr().err

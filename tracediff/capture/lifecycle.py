@@ -2,7 +2,7 @@
 
 import errno
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 from tracediff.capture.environment import library_versions, machine_facts
 from tracediff.capture.imports import ImportWatcher
 from tracediff.capture.options import Options
-from tracediff.capture.recorder import installed_recorders
+from tracediff.capture.recorder import Recorder, installed_recorders
 from tracediff.capture.seating import own_seat
 from tracediff.capture.session import Session
 from tracediff.errors import TracediffError
@@ -45,16 +45,31 @@ def _start(session: Session) -> None:
     watcher = ImportWatcher()
     session.patches.on_undo(watcher.stop)
     for recorder in installed_recorders().values():
-        for module, hook in recorder.hooks.items():
+        unfit: list[str] = []
+        for module in recorder.hooks:
+            install = partial(_install, recorder, module, unfit, session)
             if sys.modules.get(module) is None:
-                watcher.when_imported(module, partial(_install, hook, session))
+                watcher.when_imported(module, partial(_then_spread, install, session))
             else:
-                resolve_name(hook)(session)
+                install()
     session.patches.spread()
 
 
-def _install(hook: str, session: Session) -> None:
-    resolve_name(hook)(session)
+def _install(recorder: Recorder, module: str, unfit: list[str], session: Session) -> None:
+    """A program may import an old framework that it never uses, and that must not stop it."""
+    if unfit:
+        return  # A recorder's hooks rely on its earlier ones.
+    try:
+        resolve_name(recorder.hooks[module])(session)
+    except (ImportError, AttributeError) as error:
+        unfit.append(module)
+        problem = f"this version of {module} cannot be recorded"
+        session.note(problem)
+        warn(f"{problem}: {error}. For one that can: {recorder.how_to_install or 'upgrade it'}")
+
+
+def _then_spread(install: Callable[[], None], session: Session) -> None:
+    install()
     session.patches.spread()
 
 
