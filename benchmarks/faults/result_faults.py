@@ -1,4 +1,4 @@
-"""Faults in results that are logged by hand, or that a port does not return."""
+"""Faults in results that are logged by hand."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,8 +17,6 @@ def cases() -> Iterator[Case]:
     recorded = Subject("detector", "", _recorded, in_place(_recorded))
     logged = Subject("detector", "logged-as-float32", _logged, _logged)
     yield from (Case(subject, dtype) for subject in (recorded, logged) for dtype in ALL)
-    drops = code("", ', "boxes": features[:, :4].sigmoid()', "")
-    yield from planted(recorded, [Fault("result-dropped", drops, "logits", "boxes", ["missing"])])
     scales = code("", "self.head(features)", "1.1 * self.head(features)")
     yield from planted(logged, [Fault("scaled", scales, "logits", "scores", ["factor"])])
 

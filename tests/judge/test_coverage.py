@@ -109,7 +109,7 @@ def test_a_crash_between_micro_batches_is_no_fault_in_the_gradients(tmp_path):
     assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == "inconclusive"
 
 
-def test_a_dropped_result_fails_unless_it_was_compared_on_the_way(tmp_path):
+def test_a_dropped_result_is_named_unless_it_was_compared_on_the_way(tmp_path):
     def returning(name, extra):
         model, kept = net(), []
         after(model.blocks[1], kept.append)
@@ -118,9 +118,9 @@ def test_a_dropped_result_fails_unless_it_was_compared_on_the_way(tmp_path):
         return run(tmp_path / name, model)
 
     candidate = run(tmp_path / "candidate", net())
-    assert tracediff.compare(returning("hidden", lambda x: x), candidate).passed
+    assert "not compared" not in str(tracediff.compare(returning("hidden", lambda x: x), candidate))
     pooled = returning("pooled", lambda x: x.mean(1))
-    assert "FAIL  the candidate returns no extra" in str(tracediff.compare(pooled, candidate))
-    assert tracediff.compare(pooled, candidate, strict=False).passed
-    assert tracediff.compare(pooled, candidate, tol="all:extra:ignore").passed
-    assert tracediff.compare(candidate, pooled).passed
+    report = tracediff.compare(pooled, candidate)
+    assert report.passed
+    assert "were not compared: extra" in str(report)
+    assert not tracediff.compare(pooled, candidate, strict=True).passed

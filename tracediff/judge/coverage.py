@@ -40,8 +40,6 @@ def gaps(
     for entries in grouped(required, lambda entry: entry.stage).values():
         names = listed(dict.fromkeys(entry.name for entry in entries))
         found.append(Gap(f"the candidate lacks {names}", entry=entries[0]))
-    if config.strict is None and not found:
-        found += _dropped_results(alignment, lost)
     if hidden := [item.entry for item in unpaired if item.entry.fed and item.side == "candidate"]:
         names = listed(dict.fromkeys(entry.name for entry in hidden))
         way_out = "Compare with the reference and the config of the replay"
@@ -120,29 +118,6 @@ def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
             names = listed(result.name for result in unwritten)
             where = f" for {case_text(ours)}" if ours.case else ""
             yield Gap(f"the candidate's {theirs.path} gives no {names}{where}", entry=unwritten[0])
-
-
-def _dropped_results(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
-    """A result that only the reference returns, unless its values were compared on the way."""
-    compared = [pair.reference.entry for pair in alignment.pairs]
-    bits = {entry.checksum for entry in compared if entry.checksum}
-    # A generation need not score every chunk of its prompt.
-    names = {(entry.root, entry.name) for entry in compared if entry.stage is Stage.LOGITS}
-    models = {call.id for call, _, _ in alignment.calls if not call.is_kernel}
-    dropped = [
-        entry
-        for entry in lost
-        if entry.stage is Stage.LOGITS
-        and entry.call in models
-        and entry.size
-        and not (entry.cached or entry.slot.startswith(CHANGED))
-        and entry.checksum not in bits
-        and (entry.root, entry.name) not in names
-    ]
-    if dropped:
-        lacking = listed(dict.fromkeys(entry.name for entry in dropped))
-        problem = f"the candidate returns no {lacking}. If that is meant, pass --no-strict"
-        yield Gap(problem, entry=dropped[0])
 
 
 def _partings(alignment: Alignment) -> Iterator[Gap]:

@@ -25,12 +25,12 @@ def is_named_result(entry: Entry) -> bool:
 def narrower_type(entries: Iterable[Entry]) -> str | None:
     """The half-precision type that most of one side's named results were computed in.
 
-    One such tensor, but for a model's only result, may be an embedding or a cast by mistake.
+    One such tensor alone may be an embedding or a cast by mistake.
     """
     wide = [e for e in entries if is_named_result(e) and e.dtype in ("float32", "float64")]
     spread = wide[:: len(wide) // _MOST_TENSORS + 1]
     shown = {entry: name for entry in spread if (name := _type_shown(entry))}
-    if len(shown) == 1 and all(entry.stage is not Stage.LOGITS for entry in shown):
+    if len(shown) == 1:
         return None
     votes = Counter(shown.values())
     return next((name for name in _SIGNIFICANT_BITS if 2 * votes[name] > votes.total()), None)

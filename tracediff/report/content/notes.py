@@ -33,6 +33,7 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     yield from (str(parting) for parting in alignment.partings if parting.is_near_tie)
     yield from _logic_or_precision(judgement)
     yield from _lone_results(judgement)
+    yield from _lone_losses(judgement)
     yield from _masking(judgement)
     yield from _dropout_settings(judgement)
     yield from _steps_with_only_a_loss(judgement)
@@ -68,6 +69,12 @@ def _lone_results(judgement: Judgement) -> Iterator[str]:
     for side, items in grouped(results, lambda item: item.side).items():
         names = listed(dict.fromkeys(item.entry.name for item in items))
         yield f"{side}: these results of the model were not compared: {names}"
+
+
+def _lone_losses(judgement: Judgement) -> Iterator[str]:
+    sides = {item.side for item in judgement.unpaired if item.entry.stage is Stage.LOSS}
+    if len(sides) == 2 and all(r.entry.stage is not Stage.LOSS for r in judgement.rulings):
+        yield "no loss was compared: the two sides have different numbers of them in a step"
 
 
 def _masking(judgement: Judgement) -> Iterator[str]:

@@ -48,7 +48,10 @@ def is_drowned_by_quantization(judgement: Judgement) -> bool:
 
 
 def predictions_of(judgement: Judgement) -> list[Predictions]:
-    if not differs_in_quantization(judgement):
+    # In a replay, the last layer may have been given the reference's values.
+    if "replay" in judgement.alignment.candidate.environment or not differs_in_quantization(
+        judgement
+    ):
         return []
     results = list(filter(_may_be_logits, judgement.rulings))
     named = [r for r in results if any("logits" in entry.slot for entry in r.pair.entries)]
