@@ -4,6 +4,7 @@ import inspect
 import re
 from dataclasses import fields
 from pathlib import Path
+from typing import get_args
 
 import click
 import numpy as np
@@ -13,9 +14,11 @@ import tracediff
 from tests.toys import net, run
 from tracediff.cli import main
 from tracediff.config.tolerances import Tolerance
+from tracediff.explain.suspect import Kind
 from tracediff.golden.fixture import Golden
 
-REFERENCE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
+DOCS = Path(__file__).parents[1] / "docs"
+REFERENCE = (DOCS / "reference.md").read_text()
 PROGRAM = "-o --output -m --force --model --backend --dtype --device --prompt --generate"
 FLAGS = {
     "record": f"{PROGRAM} --include --exclude --stage --depth --steps --activation-grads "
@@ -59,6 +62,13 @@ TOLERANCE_KEYS = (
     "atol rtol mismatch_fraction rel_l2 max_abs exact argmax top1 kl finite nonzero equal_nan "
     "ignore"
 )
+KINDS = (
+    "accumulation activation all_reduce attention_scale cache clamp eps factor finite heads "
+    "inputs lost_update mask missing nan nibble_order nonzero normalization offset optimizer "
+    "overflow padding permutation position precision quantizer_rounding quantizer_scale random "
+    "reduction replicas residual scale_rounding setting shape shift softmax statistic "
+    "stopped_gradient swizzle ties transpose unwritten weights "
+)
 
 
 def bare_signature(function):
@@ -100,6 +110,12 @@ def test_the_objects(tmp_path, kind):
     objects = {"report": report, "divergence": report.first_divergence, "trace": trace}
     objects |= {"entry": next(iter(trace)), "call": tracediff.load_call(path)}
     assert [name for name in ATTRIBUTES[kind].split() if not hasattr(objects[kind], name)] == []
+
+
+def test_the_kinds_of_cause():
+    assert set(get_args(Kind)) == set(KINDS.split())
+    method = (DOCS / "method.md").read_text()
+    assert [kind for kind in get_args(Kind) if f"`{kind}`" not in method] == []
 
 
 def test_the_reference_page_names_it_all():

@@ -9,7 +9,7 @@ from tracediff.version import VERSION as __version__
 if TYPE_CHECKING:
     from tracediff.capture.api import case, log, record, step
     from tracediff.capture.kernel import kernel
-    from tracediff.capture.quantized import Quantized
+    from tracediff.capture.tensors.quantized import Quantized
     from tracediff.pipeline import assert_close, compare
     from tracediff.replay.extraction import load_call
     from tracediff.trace.opening import open
@@ -31,7 +31,7 @@ __all__ = [
 
 # Loaded on first use, so that a model which only calls `log` pays nothing for the differ.
 _HOMES = {
-    "Quantized": "tracediff.capture.quantized",
+    "Quantized": "tracediff.capture.tensors.quantized",
     "assert_close": "tracediff.pipeline",
     "case": "tracediff.capture.api",
     "compare": "tracediff.pipeline",

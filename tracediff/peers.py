@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from tracediff.align.aligner import align
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.model import Alignment
-from tracediff.align.side import grouped
 from tracediff.config.pair_rules import Counterpart, PairRule
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import ToleranceRule
-from tracediff.judge.baseline import Baseline
+from tracediff.grouping import grouped
+from tracediff.judge.judging import judge
 from tracediff.judge.model import Judgement
-from tracediff.judge.verdict import judge
+from tracediff.judge.rounding.baseline import Baseline
 from tracediff.measure.layouts import Layout
 from tracediff.trace.model import Trace
 from tracediff.trace.stages import Stage

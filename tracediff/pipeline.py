@@ -9,8 +9,8 @@ from tracediff.align.aligner import align
 from tracediff.align.model import Alignment
 from tracediff.config.settings import Config, load_config
 from tracediff.errors import TracediffError
-from tracediff.judge.baseline import Baseline
-from tracediff.judge.verdict import judge
+from tracediff.judge.judging import judge
+from tracediff.judge.rounding.baseline import Baseline
 from tracediff.measure.verification import verify
 from tracediff.peers import judge_peers
 from tracediff.report.findings import Findings

@@ -109,7 +109,7 @@ def _llama() -> list[Fault]:
             "norm-subtracts-mean",
             around(norm, lambda f, _, x: f(x - x.mean(-1, keepdims=True))),
             norm,
-            ["normalisation"],
+            ["normalization"],
             held_out=True,
         ),
         fault(
@@ -222,7 +222,7 @@ def _phi3() -> list[Fault]:
             value(f"{attention}.scale", lambda _: 64**-0.5),
             "activations",
             attention,
-            ["attention scale", "setting"],
+            ["attention_scale", "setting"],
         ),
     ]
 

@@ -73,7 +73,7 @@ def cases() -> Iterator[Case]:
                 in_layer(2, "attention", "** -0.5", "** -1.0"),
                 "activations",
                 attention,
-                ["attention scale"],
+                ["attention_scale"],
             ),
             Fault(
                 "token-types-dropped",

@@ -32,7 +32,7 @@ def _distilgpt2() -> list[Fault]:
             "scale-dropped",
             value(f"{attention}.scale", lambda _: 1.0),
             "h.3.attn",
-            ["attention scale", "setting"],
+            ["attention_scale", "setting"],
         ),
         fault(
             "weight-transposed",

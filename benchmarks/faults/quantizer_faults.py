@@ -22,13 +22,13 @@ _READS_HIGH_FIRST = code("", "q.codes & 15, q.codes >> 4", "q.codes >> 4, q.code
 _FAULTS = (
     # An input with all of float32's bits holds no tie.
     Fault("ties-away-from-zero", _TIES_AWAY, "logits", "quantize", ["ties"], HALF),
-    Fault("truncated", _TRUNCATED, "logits", "quantize", ["rounding"]),
+    Fault("truncated", _TRUNCATED, "logits", "quantize", ["quantizer_rounding"]),
     Fault("scales-never-swizzled", _NEVER_SWIZZLED, "logits", "quantize", ["swizzle"]),
     Fault("scales-left-swizzled", _LEFT_SWIZZLED, "logits", "dequantize", ["swizzle"]),
-    Fault("nibbles-packed-swapped", _PACKS_HIGH_FIRST, "logits", "quantize", ["nibble order"]),
-    Fault("nibbles-read-swapped", _READS_HIGH_FIRST, "logits", "dequantize", ["nibble order"]),
+    Fault("nibbles-packed-swapped", _PACKS_HIGH_FIRST, "logits", "quantize", ["nibble_order"]),
+    Fault("nibbles-read-swapped", _READS_HIGH_FIRST, "logits", "dequantize", ["nibble_order"]),
 )
-_SCALE_FAULT = Fault("scale-to-nearest", _NEAREST_SCALE, "logits", "quantize", ["scale rounding"])
+_SCALE_FAULT = Fault("scale-to-nearest", _NEAREST_SCALE, "logits", "quantize", ["scale_rounding"])
 
 
 def cases() -> Iterator[Case]:

@@ -25,14 +25,14 @@ def cases() -> Iterator[Case]:
                 code("encoder.blocks.0.own", "scale=1.0", "scale=0.25"),
                 "activations",
                 first,
-                ["attention scale"],
+                ["attention_scale"],
             ),
             _fault(
                 "scaled-causal-scores",
                 code("decoder.blocks.1.own", "scale=1.0", "scale=0.25"),
                 "activations",
                 later.replace("encoder", "decoder"),
-                ["attention scale"],
+                ["attention_scale"],
             ),
             _fault(
                 "bias-in-first-layer-only",

@@ -34,7 +34,7 @@ def cases() -> Iterator[Case]:
                 text(_REDUCED, "partial + self.bias / ranks"),
                 "activations",
                 first,
-                ["all-reduce"],
+                ["all_reduce"],
             ),
             _fault(
                 "bias-on-every-rank",
@@ -48,7 +48,7 @@ def cases() -> Iterator[Case]:
                 text("x.register_hook(summed)", "pass"),
                 "gradients",
                 "blocks.1.norm2",
-                ["all-reduce"],
+                ["all_reduce"],
             ),
             _fault(
                 "averaged-partial-sums",
@@ -87,7 +87,7 @@ def cases() -> Iterator[Case]:
                 text('if way == "by-hand" else', "if False else"),
                 "gradients",
                 _ANY,
-                ["all-reduce"],
+                ["all_reduce"],
             ),
             _fault(
                 "seed-for-each-rank",

@@ -60,7 +60,7 @@ def cases() -> Iterator[Case]:
                 text("self.linear1(self.ln2(x))", "self.linear1(mx.stop_gradient(self.ln2(x)))"),
                 "gradients",
                 "blocks.1.norm2.*",
-                ["stopped gradient"],
+                ["stopped_gradient"],
                 _NO_FLOAT16,
             ),
             Fault(
@@ -82,7 +82,7 @@ def cases() -> Iterator[Case]:
                 text("optimizer.update(model, grads)", _LOST_IN_MLX),
                 "updates",
                 "blocks.1.mlp.0.weight",
-                ["lost update"],
+                ["lost_update"],
                 _NO_FLOAT16,
             ),
             Fault(
@@ -164,7 +164,7 @@ def cases() -> Iterator[Case]:
                 text("optimizer = ", "model.embed.requires_grad_(False)\noptimizer = "),
                 "gradients",
                 "embed.weight",
-                ["stopped gradient"],
+                ["stopped_gradient"],
             ),
             Fault(
                 "label-smoothing",

@@ -10,7 +10,7 @@ from jax._src import callback, effects
 from jax.experimental import io_callback
 from jax.extend.core import find_top_trace, get_opaque_trace_state
 
-from tracediff.capture.patches import Patches
+from tracediff.capture.hooks.patches import Patches
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()

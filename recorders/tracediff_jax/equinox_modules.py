@@ -8,12 +8,12 @@ import equinox
 import jax
 import jax.numpy as jnp
 
-from tracediff.capture.calls import Place
-from tracediff.capture.classes import hook_subclasses
-from tracediff.capture.leaves import Leaf, Weight
-from tracediff.capture.models import walk
+from tracediff.capture.calls.following import Place
+from tracediff.capture.calls.models import walk
+from tracediff.capture.hooks.classes import hook_subclasses
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.text import dotted
 from tracediff.trace.model import Role
 from tracediff_jax.gradients import check_for_unseen_gradient

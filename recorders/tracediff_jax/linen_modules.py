@@ -6,10 +6,10 @@ from typing import Any
 
 from flax import linen
 
-from tracediff.capture.calls import Place
-from tracediff.capture.leaves import Weight
+from tracediff.capture.calls.following import Place
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Weight
 from tracediff.text import dotted
 from tracediff.trace.model import Role
 from tracediff_jax.gradients import check_for_unseen_gradient

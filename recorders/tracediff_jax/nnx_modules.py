@@ -8,11 +8,11 @@ from typing import Any
 from flax import nnx
 from flax.nnx.nn import attention
 
-from tracediff.capture.classes import hook_subclasses
-from tracediff.capture.leaves import find_leaves
-from tracediff.capture.models import weights_in
+from tracediff.capture.calls.models import weights_in
+from tracediff.capture.hooks.classes import hook_subclasses
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import find_leaves
 from tracediff.text import dotted
 from tracediff.trace.model import Role
 from tracediff_jax.gradients import check_for_unseen_gradient

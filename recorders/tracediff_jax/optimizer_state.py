@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.capture.functional import FunctionalGradients
-from tracediff.capture.leaves import Leaf, Weight
+from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.capture.training import State
 from tracediff_jax.trees import BARE, arrays_in
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from tracediff.capture.leaves import Leaf
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Leaf
 
 _NOT_DRAWS = {"clone", "fold_in", "split"}
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tracediff.capture.leaves import Leaf
+from tracediff.capture.tensors.leaves import Leaf
 from tracediff.text import dotted
 
 BARE = "argument.0"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tracediff.capture.leaves import Weight
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Weight
 from tracediff_jax.trees import parameters_in
 
 

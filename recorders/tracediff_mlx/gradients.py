@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from tracediff.capture.leaves import Leaf
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Leaf
 from tracediff_mlx.tensors import arrays_in
 
 

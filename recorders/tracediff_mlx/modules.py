@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from tracediff.capture.classes import hook_subclasses
-from tracediff.capture.describe import frames
-from tracediff.capture.leaves import find_leaves
-from tracediff.capture.quantized import Quantized
+from tracediff.capture.calls.describe import frames
+from tracediff.capture.hooks.classes import hook_subclasses
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import find_leaves
+from tracediff.capture.tensors.quantized import Quantized
 from tracediff.trace.model import Role
 from tracediff.trace.quantized.formats import FORMATS
 from tracediff_mlx.compiled import compiling_inside_model

@@ -6,8 +6,8 @@ from typing import Any
 
 from mlx import optimizers
 
-from tracediff.capture.leaves import Leaf, Weight
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.capture.training import State
 from tracediff_mlx.tensors import arrays_in
 

@@ -6,8 +6,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from tracediff.capture.leaves import Leaf, find_leaves
 from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.capture.tensors.leaves import Leaf, find_leaves
 from tracediff.trace.dtypes import Array, HostTensor
 
 

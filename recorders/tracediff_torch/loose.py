@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tracediff.capture.leaves import Weight
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Weight
 from tracediff_torch.gradients import names_by_identity
 
 

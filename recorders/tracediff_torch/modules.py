@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-from tracediff.capture.describe import frames
+from tracediff.capture.calls.describe import frames
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
 from tracediff.trace.model import Role

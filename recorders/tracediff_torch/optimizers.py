@@ -10,9 +10,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from tracediff.capture.describe import frames
-from tracediff.capture.leaves import Leaf, Weight
+from tracediff.capture.calls.describe import frames
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.capture.training import State
 from tracediff_torch.loose import LooseParameters
 from tracediff_torch.tensors import overwrite

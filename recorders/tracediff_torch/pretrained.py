@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tracediff.capture.pretrained import Forward, PretrainedRun, checked_prompt
+from tracediff.capture.programs.pretrained import Forward, PretrainedRun, checked_prompt
 from tracediff.errors import TracediffError
 
 # The name depends on the model, and on the version of transformers.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tracediff.capture.leaves import Weight, find_leaves
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Weight, find_leaves
 from tracediff_torch.gradients import parameters
 from tracediff_torch.shards import local_part
 from tracediff_torch.tensors import TorchTensors

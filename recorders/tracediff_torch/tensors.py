@@ -8,8 +8,8 @@ import torch
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
-from tracediff.capture.quantized import Quantized
 from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.capture.tensors.quantized import Quantized
 from tracediff.trace.dtypes import Array, HostTensor, dtype_named
 from tracediff_torch.quantized import as_quantized, is_torchao
 from tracediff_torch.shards import local_part

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import distributed
 
-from tracediff.capture.launcher import check_script
+from tracediff.capture.programs.launcher import check_script
 from tracediff.errors import TracediffError
 from tracediff.streams import warn
 

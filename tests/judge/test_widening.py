@@ -49,8 +49,8 @@ def test_weights_that_went_through_half_precision_still_fail(tmp_path):
     assert not tracediff.compare(reference, candidate).passed
 
 
-@pytest.mark.parametrize(("stage", "passes"), [("logits", True), ("activations", False)])
-def test_a_lone_tensor_is_taken_at_its_type_unless_it_is_the_result(tmp_path, stage, passes):
+@pytest.mark.parametrize("stage", ["logits", "activations"])
+def test_a_lone_tensor_is_taken_at_its_type(tmp_path, stage):
     ours, theirs = (net().to(dtype)(tokens()).float() for dtype in (torch.float32, torch.bfloat16))
     traces = logged(tmp_path / "a", stage, x=ours), logged(tmp_path / "b", stage, x=theirs)
-    assert tracediff.compare(*traces).passed == passes
+    assert not tracediff.compare(*traces).passed

@@ -74,7 +74,7 @@ def test_torchaos_default_scale_rule_is_not_mlxs(tmp_path):
     report = as_kernels(
         tmp_path, in_mlx, lambda x: MXTensor.to_mx(torch.tensor(x), torch.float4_e2m1fn_x2)
     )
-    assert report.first_divergence.kind == "scale rounding"
+    assert report.first_divergence.kind == "scale_rounding"
     assert report.first_divergence.evidence.endswith("scales are one step lower")
     assert toys.statuses(report)["q:output:codes"] == "inherited"
 
@@ -121,7 +121,7 @@ def test_one_code_that_is_not_near_a_threshold_fails(tmp_path):
     [
         (lambda: in_mlx(X), None),
         (lambda: in_mlx(X, "affine", 2), None),
-        (lambda: in_mlx(X, high_nibble_first=True), "nibble order"),
+        (lambda: in_mlx(X, high_nibble_first=True), "nibble_order"),
         (lambda: in_mlx(X, swizzled=True, mode="nvfp4"), "swizzle"),
         (lambda: in_mlx(X, global_scale=2), "factor"),
     ],

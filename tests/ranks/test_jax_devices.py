@@ -75,7 +75,7 @@ def test_a_fault_in_a_compiled_step_names_the_devices_that_hold_it(compare):
 
 
 def test_a_missing_psum_is_named(compare):
-    assert compare("product", "unreduced").first_divergence.kind == "all-reduce"
+    assert compare("product", "unreduced").first_divergence.kind == "all_reduce"
 
 
 def test_a_replica_that_reading_the_array_would_never_show_is_found(compare):

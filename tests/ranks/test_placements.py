@@ -73,7 +73,7 @@ def test_a_partial_sum_stands_only_if_a_whole_follows(write):
     reference = write(product=[X], reduced=[X])
     tracediff.assert_close(reference, write(product=[X - Y, Y], reduced=[X, X]))
     report = tracediff.compare(reference, write(product=[X - Y, Y], reduced=[X - Y, Y]))
-    assert report.first_divergence.kind == "all-reduce"
+    assert report.first_divergence.kind == "all_reduce"
 
 
 def test_a_term_that_is_scaled_names_its_rank(write):
@@ -83,7 +83,7 @@ def test_a_term_that_is_scaled_names_its_rank(write):
 
 def test_gradients_are_partial_only_where_the_config_says_so(write, tmp_path):
     traces = write(Stage.GRADIENTS, w=[X]), write(Stage.GRADIENTS, w=[X - Y, X + Y])
-    assert tracediff.compare(*traces).first_divergence.kind == "all-reduce"
+    assert tracediff.compare(*traces).first_divergence.kind == "all_reduce"
     tracediff.assert_close(*traces, **configured(tmp_path, '[placement.candidate]\n"w*" = "mean"'))
     assert not tracediff.compare(*traces, **configured(tmp_path, 'placement.w = "sum"')).passed
 

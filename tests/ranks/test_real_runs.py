@@ -79,7 +79,7 @@ def test_a_fault_on_one_rank_names_the_rank(recorded, single, way):
 
 def test_a_partial_sum_that_is_used_as_a_whole_is_not_explained_away(recorded, single):
     first = tracediff.compare(single, recorded("megatron", *PLAIN_ROWS)).first_divergence
-    assert (first.reference, first.kind) == ("blocks.0.mlp.down", "all-reduce")
+    assert (first.reference, first.kind) == ("blocks.0.mlp.down", "all_reduce")
 
 
 def test_other_names_need_no_config(recorded, single):
@@ -90,7 +90,7 @@ def test_other_names_need_no_config(recorded, single):
 
     tracediff.assert_close(recorded("megatron"), renamed(), strict=True)
     first = tracediff.compare(single, renamed(*PLAIN_ROWS)).first_divergence
-    assert (first.candidate, first.kind) == ("layers.0.mlp.down", "all-reduce")
+    assert (first.candidate, first.kind) == ("layers.0.mlp.down", "all_reduce")
 
 
 def test_a_rank_that_skips_the_last_update_is_no_pass(recorded, single):

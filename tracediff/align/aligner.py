@@ -2,23 +2,23 @@
 
 from dataclasses import replace
 
-from tracediff.align.boundaries import different_quantities
-from tracediff.align.calls import Anchors, CallMatcher
-from tracediff.align.followers import output_gradients, stress_results
+from tracediff.align.calls.matching import Anchors, CallMatcher
+from tracediff.align.calls.scopes import Scopes
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.leftovers import leftovers
-from tracediff.align.links import Links
 from tracediff.align.model import Alignment
-from tracediff.align.named import NamedPairer, pair_by_hand
 from tracediff.align.names import Prefixes
-from tracediff.align.placing import place
 from tracediff.align.ranks.assembly import assembled
 from tracediff.align.sampling import Sampler
-from tracediff.align.scopes import Scopes
 from tracediff.align.side import Side, belongs_to_weight
-from tracediff.align.tensors import TensorPairer
-from tracediff.align.weight_layouts import WeightLayouts
-from tracediff.align.weights import link_weights, names_hold
+from tracediff.align.tensors.boundaries import different_quantities
+from tracediff.align.tensors.followers import output_gradients, stress_results
+from tracediff.align.tensors.named import NamedPairer, pair_by_hand
+from tracediff.align.tensors.pairing import TensorPairer
+from tracediff.align.tensors.placing import place
+from tracediff.align.weights.linking import link_weights, names_hold
+from tracediff.align.weights.links import Links
+from tracediff.align.weights.weight_layouts import WeightLayouts
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import name_matches
 from tracediff.measure.view import View

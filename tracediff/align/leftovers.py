@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tracediff.align.links import Links
-from tracediff.align.masks import is_mask
-from tracediff.align.model import Pair, Parting, SideName, Unpaired, weight_key
+from tracediff.align.model import TIED, Pair, Parting, SideName, Unpaired, weight_key
 from tracediff.align.side import Side, belongs_to_weight
-from tracediff.align.tensors import CallPair
+from tracediff.align.tensors.masks import is_mask
+from tracediff.align.tensors.pairing import CallPair
+from tracediff.align.weights.links import Links
 from tracediff.trace.model import Entry, Role
 
 
@@ -40,7 +40,7 @@ def leftovers(
                 key = weight_key(entry)
                 twin = twins.get(side.weights[key].checksum or "", key[1])
                 if twin != key[1]:
-                    reason = f"tied to {twin}"
+                    reason = f"{TIED} {twin}"
                 elif not links.is_free(side, key):
                     reason = f"the other side's weight has no such {entry.role} in this step"
                 else:
@@ -51,7 +51,7 @@ def leftovers(
                 reason = "the kernel writes over it, so it may have held anything"
             elif side.trace.calls[entry.call] in paired_calls:
                 reason = _reason_within_call(entry)
-            elif [*side.trace.lineage(entry.call)][-1] in paired_calls or entry.step not in parted:
+            elif side.trace.root_of(entry.call) in paired_calls or entry.step not in parted:
                 reason = "no call of the other side matches"
             else:
                 reason = "after the generated tokens parted"

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from tracediff.align.model import Alignment, Pair
 from tracediff.align.names import without_numbers
 from tracediff.align.patterns import Line, folded
-from tracediff.align.side import belongs_to_weight, grouped
-from tracediff.align.weight_layouts import REORDERED
+from tracediff.align.side import belongs_to_weight
+from tracediff.align.weights.weight_layouts import REORDERED
+from tracediff.grouping import grouped
 from tracediff.measure.layouts import Layout, as_written
 from tracediff.text import counted, printable
 from tracediff.trace.model import Role

@@ -12,6 +12,8 @@ from tracediff.trace.model import Call, Entry, Trace
 SideName = Literal["reference", "candidate"]
 WeightKey = tuple[str, str]
 """A weight's root and name."""
+# How the reasons begin that later steps ask about.
+TIED, AMBIGUOUS, OTHER_QUANTITY = "tied to", "ambiguous", "not the same quantity"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,11 @@ class Unpaired:
     side: SideName
     entry: Entry
     reason: str
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether it is only another name for a weight that has a partner."""
+        return self.reason.startswith(TIED)
 
 
 @dataclass(frozen=True)

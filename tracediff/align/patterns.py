@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from tracediff.align.side import grouped
+from tracediff.grouping import grouped
 
 _NUMBER = re.compile(r"(?<![\d-])(0|[1-9]\d*)(?!\d)")
 _VARIABLES = "nm"

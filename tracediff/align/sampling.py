@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from tracediff.align.layouts import arrangements
-from tracediff.align.masks import spread_mask
+from tracediff.align.layouts.arrangements import arrangements
+from tracediff.align.tensors.masks import spread_mask
 from tracediff.measure.layouts import arrange
 from tracediff.measure.sketches.samples import common_sample, is_sketched, known_values
 from tracediff.measure.view import View

@@ -1,27 +1,17 @@
 """One trace, indexed in the ways that the aligner asks about it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TypeVar
 
 from tracediff.align.model import WeightKey, weight_key
+from tracediff.grouping import grouped
 from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 ModuleKey = tuple[str, str]
 """A module's root and path."""
-_Item = TypeVar("_Item")
-_Key = TypeVar("_Key", bound=Hashable)
 
 WEIGHT_ROLES = (Role.PARAMETER, Role.BUFFER, Role.GRADIENT, Role.STATE)
-
-
-def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    groups: dict[_Key, list[_Item]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def module_key(call: Call) -> ModuleKey:

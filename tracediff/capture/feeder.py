@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tracediff.capture.leaves import Leaf, Weight
 from tracediff.capture.recorder import Modules
+from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.model import Entry
 
 if TYPE_CHECKING:
-    from tracediff.capture.calls import Place
+    from tracediff.capture.calls.following import Place
 
 Replacements = Mapping[int, Any]
 """For the id of a tensor, the tensor that the program must go on with."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tracediff.capture.leaves import Leaf, Weight
+from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.model import Role
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from tracediff.capture.environment import library_versions, machine_facts
-from tracediff.capture.imports import ImportWatcher
+from tracediff.capture.hooks.imports import ImportWatcher
 from tracediff.capture.options import Options
+from tracediff.capture.programs.environment import library_versions, machine_facts
+from tracediff.capture.programs.seating import own_seat
 from tracediff.capture.recorder import Recorder, installed_recorders
-from tracediff.capture.seating import own_seat
 from tracediff.capture.session import Session
 from tracediff.errors import TracediffError
 from tracediff.streams import warn

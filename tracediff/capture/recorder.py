@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Any
 
-from tracediff.capture.describe import named_arguments
-from tracediff.capture.leaves import replace_leaves
-from tracediff.capture.quantized import Quantized
+from tracediff.capture.calls.describe import named_arguments
+from tracediff.capture.tensors.leaves import replace_leaves
+from tracediff.capture.tensors.quantized import Quantized
 from tracediff.errors import TracediffError
 from tracediff.trace.dtypes import Array, HostTensor
 from tracediff.trace.model import Role

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.capture.calls import Calls
+from tracediff.capture.calls.following import Calls
+from tracediff.capture.calls.kernel_calls import KernelCalls
 from tracediff.capture.feeder import Replacements
 from tracediff.capture.functional import FunctionalGradients
-from tracediff.capture.host_tensors import NumpyTensors, one_value_an_element
-from tracediff.capture.kernel_calls import KernelCalls
-from tracediff.capture.leaves import Leaf, Weight, find_leaves
+from tracediff.capture.hooks.patches import Patches
 from tracediff.capture.options import Options
-from tracediff.capture.packer import pack
-from tracediff.capture.patches import Patches
-from tracediff.capture.quantized import Quantized, emptied, refilled, tensors_in
 from tracediff.capture.recorder import Tensors
 from tracediff.capture.tape import Tape
+from tracediff.capture.tensors.host_tensors import NumpyTensors, one_value_an_element
+from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
+from tracediff.capture.tensors.packer import pack
+from tracediff.capture.tensors.quantized import Quantized, emptied, refilled, tensors_in
 from tracediff.capture.training import Training
 from tracediff.errors import TracediffError
 from tracediff.streams import warn

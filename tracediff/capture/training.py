@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracediff.capture.describe import simple_settings
+from tracediff.capture.calls.describe import simple_settings
 from tracediff.capture.feeder import Replacements
-from tracediff.capture.leaves import Leaf, Weight
+from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.model import OptimizerRun, Role
 from tracediff.trace.stages import Stage
 

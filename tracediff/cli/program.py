@@ -51,9 +51,9 @@ class Program:
         self, output: Path, options: Options, *, force: bool, quiet: bool = False
     ) -> str | int | None:
         """Returns the program's exit status."""
-        from tracediff.capture import launcher
         from tracediff.capture.api import recording
-        from tracediff.capture.environment import without_secrets
+        from tracediff.capture.programs import launcher
+        from tracediff.capture.programs.environment import without_secrets
 
         run, process = self._loaded(), os.getpid()
         status: str | int | None = 0
@@ -81,7 +81,7 @@ class Program:
         return [*model, *(["-m"] if self.is_module else []), *self.words]
 
     def check(self) -> None:
-        from tracediff.capture.launcher import check_script
+        from tracediff.capture.programs.launcher import check_script
 
         misplaced = [f"--{key}" for key, value in self.model.items() if value is not None]
         if self.words and misplaced:
@@ -97,7 +97,7 @@ class Program:
             raise click.UsageError("--model needs --backend torch or --backend mlx.")
 
     def _loaded(self) -> Callable[[], object]:
-        from tracediff.capture import launcher, pretrained
+        from tracediff.capture.programs import launcher, pretrained
 
         if self.words:
             name, *args = self.words

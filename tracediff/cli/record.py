@@ -24,7 +24,7 @@ from tracediff.cli.program import Program, program_options
 @click.argument("words", nargs=-1, type=PATH_OR_URL, metavar="[SCRIPT [ARGS]...]")
 def record(output: Path, words: tuple[str, ...], force: bool, **given: Any) -> None:
     """Run a script, unchanged, and record its tensors. All after SCRIPT belongs to the script."""
-    from tracediff.capture.launcher import starter_of_workers
+    from tracediff.capture.programs.launcher import starter_of_workers
 
     program = Program.take(words, given)
     options = Options.parse(**given)

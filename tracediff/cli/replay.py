@@ -49,7 +49,7 @@ def replay(
     **given: Any,
 ) -> None:
     """Record a script, unchanged, while feeding its model the values in REFERENCE."""
-    from tracediff.capture.launcher import starter_of_workers
+    from tracediff.capture.programs.launcher import starter_of_workers
     from tracediff.replay import passes
     from tracediff.trace.destination import claim
     from tracediff.trace.stores.urls import is_url

@@ -55,5 +55,5 @@ def _sequence_axes(entry: Entry, given: tuple[int, ...]) -> list[Axis] | None:
 def _model_input(entry: Entry, trace: Trace) -> tuple[int, ...] | None:
     if entry.call is None:
         return None
-    inputs = trace.tensors_of([*trace.lineage(entry.call)][-1], Role.INPUT)
+    inputs = trace.tensors_of(trace.root_of(entry.call), Role.INPUT)
     return inputs[0].shape if inputs else None

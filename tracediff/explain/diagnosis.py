@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from typing import cast
 
 import numpy as np
 
-from tracediff.explain import (
+from tracediff.explain.detectors import (
     activations,
     arithmetic,
     attention,
@@ -21,89 +23,74 @@ from tracediff.explain import (
     token_losses,
     training,
 )
-from tracediff.explain.case import Case, Cause
+from tracediff.explain.detectors.quantizers import cause_in_quantizer
 from tracediff.explain.location import locate
-from tracediff.explain.quantized_case import Block, QuantizedCase
-from tracediff.explain.quantizers import cause_in_quantizer
+from tracediff.explain.quantized_suspect import Block, QuantizedSuspect
+from tracediff.explain.suspect import Cause, Kind, Suspect
 from tracediff.judge.model import Fault, Judgement, Status
-from tracediff.judge.sanity import SANITY_RULES
+from tracediff.judge.rules.sanity import SANITY_RULES
 from tracediff.trace.sketch import SketchedError
 
-Detector = Callable[[Case], Cause | None]
+Detector = Callable[[Suspect], Cause | None]
 
-_WITHOUT_VALUES: Sequence[Detector] = (
-    given.wrong_shape,
-    precision.non_finite,
-    training.missing_gradient,
-    settings.wrong_eps,
-)
+
+class Needs(IntEnum):
+    """How much of the pair a detector must be able to see."""
+
+    NOTHING = auto()
+    SETTINGS = auto()
+    """Two tensors of one shape, whose values it does not read."""
+    A_SAMPLE = auto()
+    """It asks nothing about an element's place, so a sketch will do."""
+    VALUES = auto()
+
+
 # The narrower explanations come first.
-_FROM_VALUES: Sequence[Detector] = (
-    ranks.missing_reduction,
-    ranks.summed_for_averaged,
-    ranks.bias_on_every_rank,
-    given.different_inputs,
-    dequantizers.misread_bytes,
-    optimizers.lost_update,
-    optimizers.optimizer_settings,
-    optimizers.fitted_update,
-    optimizers.another_step,
-    optimizers.decay_in_state,
-    training.loss_reduction,
-    token_losses.counted_tokens,
-    optimizers.running_statistic,
-    given.swapped_weight,
-    precision.rounded_values,
-    given.missing_weight,
-    positions.unwritten_rows,
-    activations.variant,
-    training.accumulated_gradient,
-    normalisations.variant,
-    normalisations.eps,
-    arithmetic.factor_or_offset,
-    arithmetic.missing_term,
-    arithmetic.scaled_branch,
-    attention.refitted,
-    rearrangements.transposed,
-    rearrangements.transposed_weight,
-    rearrangements.odd_layout,
-    rearrangements.shifted,
-    rearrangements.permuted,
-    arithmetic.clamp,
-    positions.borders,
-    settings.uneven_padding,
-    positions.cached_decoding,
-    positions.mask_or_position,
-    arithmetic.factor_or_offset_along_axis,
-    settings.differing_setting,
-    precision.rounded_operands,
-    ranks.disagreeing_replicas,
-    given.unrelated_weight,
-)
-# These ask nothing about an element's place, so a sketch's sample will do.
-_FROM_A_SAMPLE: Sequence[Detector] = (
-    optimizers.lost_update,
-    optimizers.fitted_update,
-    optimizers.decay_in_state,
-    precision.rounded_values,
-    activations.variant,
-    training.accumulated_gradient,
-    arithmetic.factor_or_offset,
-    arithmetic.missing_term,
-    arithmetic.scaled_branch,
-    arithmetic.clamp,
-    ranks.missing_reduction,
-    ranks.summed_for_averaged,
-    given.unrelated_weight,
-)
-_FROM_SETTINGS: Sequence[Detector] = (
-    given.different_inputs,
-    optimizers.optimizer_settings,
-    optimizers.another_step,
-    given.missing_weight,
-    settings.uneven_padding,
-    settings.differing_setting,
-    ranks.disagreeing_replicas,
+_DETECTORS: Sequence[tuple[Detector, Needs]] = (
+    (given.wrong_shape, Needs.NOTHING),
+    (precision.non_finite, Needs.NOTHING),
+    (training.missing_gradient, Needs.NOTHING),
+    (settings.wrong_eps, Needs.NOTHING),
+    (ranks.missing_reduction, Needs.A_SAMPLE),
+    (ranks.summed_for_averaged, Needs.A_SAMPLE),
+    (ranks.bias_on_every_rank, Needs.VALUES),
+    (given.different_inputs, Needs.SETTINGS),
+    (dequantizers.misread_bytes, Needs.VALUES),
+    (optimizers.lost_update, Needs.A_SAMPLE),
+    (optimizers.optimizer_settings, Needs.SETTINGS),
+    (optimizers.fitted_update, Needs.A_SAMPLE),
+    (optimizers.another_step, Needs.SETTINGS),
+    (optimizers.decay_in_state, Needs.A_SAMPLE),
+    (training.loss_reduction, Needs.VALUES),
+    (token_losses.counted_tokens, Needs.VALUES),
+    (optimizers.running_statistic, Needs.VALUES),
+    (given.swapped_weight, Needs.VALUES),
+    (precision.rounded_values, Needs.A_SAMPLE),
+    (given.missing_weight, Needs.SETTINGS),
+    (positions.unwritten_rows, Needs.VALUES),
+    (activations.variant, Needs.A_SAMPLE),
+    (training.accumulated_gradient, Needs.A_SAMPLE),
+    (normalisations.variant, Needs.VALUES),
+    (normalisations.eps, Needs.VALUES),
+    (arithmetic.factor_or_offset, Needs.A_SAMPLE),
+    (arithmetic.missing_term, Needs.A_SAMPLE),
+    (arithmetic.scaled_branch, Needs.A_SAMPLE),
+    (attention.refitted, Needs.VALUES),
+    (rearrangements.transposed, Needs.VALUES),
+    (rearrangements.transposed_weight, Needs.VALUES),
+    (rearrangements.odd_layout, Needs.VALUES),
+    (rearrangements.shifted, Needs.VALUES),
+    (rearrangements.permuted, Needs.VALUES),
+    (arithmetic.clamp, Needs.A_SAMPLE),
+    (positions.borders, Needs.VALUES),
+    (settings.uneven_padding, Needs.SETTINGS),
+    (positions.cached_decoding, Needs.VALUES),
+    (positions.mask_or_position, Needs.VALUES),
+    (arithmetic.factor_or_offset_along_axis, Needs.VALUES),
+    (settings.differing_setting, Needs.SETTINGS),
+    (precision.rounded_operands, Needs.VALUES),
+    (ranks.disagreeing_replicas, Needs.SETTINGS),
+    (given.unrelated_weight, Needs.A_SAMPLE),
 )
 
 
@@ -116,37 +103,45 @@ class Diagnosis:
 
 
 def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
-    ruling, case = fault.ruling, Case(fault, judgement)
+    ruling, suspect = fault.ruling, Suspect(fault, judgement)
     if ruling.status is Status.INCONCLUSIVE:
         return Diagnosis(None, Cause("random", "a random draw, such as dropout", ruling.reason))
     if ruling.check.quantity in SANITY_RULES:
-        return Diagnosis(None, Cause(ruling.check.quantity, "a sanity rule", str(ruling.check)))
-    if quantized := QuantizedCase.of(case):
+        rule = cast(Kind, ruling.check.quantity)
+        return Diagnosis(None, Cause(rule, "a sanity rule", str(ruling.check)))
+    if quantized := QuantizedSuspect.of(suspect):
         with np.errstate(all="ignore"):
             return Diagnosis(None, cause_in_quantizer(quantized), quantized.first_block())
-    has_values = ruling.pair.is_measurable and ruling.pair.reference.size > 0
     with np.errstate(all="ignore"):
-        detectors = [*_WITHOUT_VALUES, *(_from_values(case) if has_values else ())]
-        cause = next(filter(None, (_cause_by(detect, case) for detect in detectors)), None)
-        if cause and cause.kind not in ("setting", "eps") and (odd := settings.odd_one_out(case)):
+        at_hand = _at_hand(suspect)
+        has_values = at_hand > Needs.NOTHING
+        detectors = (detect for detect, needs in _DETECTORS if needs <= at_hand)
+        cause = next(filter(None, (_cause_by(detect, suspect) for detect in detectors)), None)
+        if (
+            cause
+            and cause.kind not in ("setting", "eps")
+            and (odd := settings.odd_setting(suspect))
+        ):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
         is_in_values = has_values and not (cause and cause.kind == "eps")
-        where = locate(case) if is_in_values else None
-        return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(case) if has_values else ())
+        where = locate(suspect) if is_in_values else None
+        return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(suspect) if has_values else ())
 
 
-def _from_values(case: Case) -> Sequence[Detector]:
-    if not case.ruling.pair.is_sketched:
-        return _FROM_VALUES
+def _at_hand(suspect: Suspect) -> Needs:
+    pair = suspect.ruling.pair
+    if not (pair.is_measurable and pair.reference.size):
+        return Needs.NOTHING
+    if not pair.is_sketched:
+        return Needs.VALUES
     # A sample that misses the difference would be explained by anything.
-    is_shown = case.error > case.ruling.measurement.relative_error / 4
-    usable = {*_FROM_SETTINGS, *(_FROM_A_SAMPLE if is_shown else ())}
-    return [detect for detect in _FROM_VALUES if detect in usable]
+    is_shown = suspect.error > suspect.ruling.measurement.relative_error / 4
+    return Needs.A_SAMPLE if is_shown else Needs.SETTINGS
 
 
-def _cause_by(detect: Detector, case: Case) -> Cause | None:
+def _cause_by(detect: Detector, suspect: Suspect) -> Cause | None:
     """A detector that would need the whole of a sketched tensor finds nothing."""
     try:
-        return detect(case)
+        return detect(suspect)
     except SketchedError:
         return None

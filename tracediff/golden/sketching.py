@@ -11,13 +11,12 @@ from tracediff.align.aligner import align
 from tracediff.config.settings import Config
 from tracediff.golden.zip_writer import ZipWriter
 from tracediff.measure.executor import Task, run_all
-from tracediff.measure.fill_values import STAGES_WITH_FILLS
 from tracediff.measure.sketches.summarising import summarise
 from tracediff.measure.verification import verify
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.sketch import LARGEST_UNSKETCHED, sketch_of
-from tracediff.trace.stages import Stage
+from tracediff.trace.stages import FORWARD, Stage
 
 _SMALL_INPUT = 1 << 14
 _MOST_TOKENS = 1 << 18
@@ -70,4 +69,4 @@ def _padding_masks(trace: Trace) -> dict[Entry, Array]:
 def _content(entry: Entry, keep: Array | None) -> Hashable:
     mask = None if keep is None else (keep.shape, keep.tobytes())
     bits = entry.checksum, entry.dtype, entry.shape, str(entry.packing)
-    return entry.rank, *bits, mask, entry.stage in STAGES_WITH_FILLS
+    return entry.rank, *bits, mask, entry.stage in FORWARD

@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from tracediff.align.kernels import case_text
 from tracediff.align.model import Alignment, Pair, Unpaired
-from tracediff.align.side import grouped
 from tracediff.config.settings import Config
+from tracediff.grouping import grouped
 from tracediff.judge.model import Gap, Verdict
 from tracediff.text import listed
 from tracediff.trace.model import CHANGED, Entry, Role, Trace
@@ -116,7 +115,7 @@ def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
         ]
         if unwritten:
             names = listed(result.name for result in unwritten)
-            where = f" for {case_text(ours)}" if ours.case else ""
+            where = f" for {ours.case_text}" if ours.case else ""
             yield Gap(f"the candidate's {theirs.path} gives no {names}{where}", entry=unwritten[0])
 
 

@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
-from tracediff.align.kernels import case_text
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
+from tracediff.judge.excuses.near_ties import ROUTED
 from tracediff.judge.history import History
 from tracediff.judge.model import Ruling, Status
-from tracediff.judge.near_ties import ROUTED
-from tracediff.judge.noise import Noise
-from tracediff.judge.plain import is_discrete
 from tracediff.judge.quantized.twins import is_quantized
+from tracediff.judge.rounding.noise import Noise
+from tracediff.judge.rules.plain import is_discrete
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
@@ -129,7 +128,7 @@ class Flow:
         return self._outside[""]
 
     def _around(self, call: Call) -> Scope:
-        return self._outside[case_text(call)] if call.case else self._enclosing(call.parent)
+        return self._outside[call.case_text] if call.case else self._enclosing(call.parent)
 
     def _find_weights(self, call: Call | None) -> tuple[list[Ruling], Noise]:
         """Those of a call's module, and of the modules inside it that were not compared."""

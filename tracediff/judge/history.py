@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tracediff.align.model import Alignment, Pair, weight_key
-from tracediff.align.side import ModuleKey, Side, belongs_to_weight, grouped, owner_key
-from tracediff.judge.baseline import Baseline
+from tracediff.align.side import ModuleKey, Side, belongs_to_weight, owner_key
+from tracediff.grouping import grouped
+from tracediff.judge.excuses.near_ties import ROUTED
 from tracediff.judge.model import Ruling, Status
-from tracediff.judge.near_ties import ROUTED
-from tracediff.judge.precision import Precisions
+from tracediff.judge.rounding.baseline import Baseline
+from tracediff.judge.rounding.precision import Precisions
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 NUMERICALLY_ZERO = "the gradient is zero but for rounding"
-FORWARD_STAGES = (Stage.INPUTS, Stage.ACTIVATIONS, Stage.LOGITS)
 
 
 class History:

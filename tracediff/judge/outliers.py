@@ -1,8 +1,8 @@
 """Counts the elements outside tolerance, where the tolerance was not given element by element."""
 
 from tracediff.judge.model import Ruling, Status
-from tracediff.judge.noise import ERROR
-from tracediff.judge.plain import is_discrete
+from tracediff.judge.rounding.noise import ERROR
+from tracediff.judge.rules.plain import is_discrete
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Closeness
 

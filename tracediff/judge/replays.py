@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tracediff.align.model import Pair
 from tracediff.judge.model import Ruling, Status
-from tracediff.judge.precision import is_low, is_upcast
+from tracediff.judge.rounding.precision import is_low, is_upcast
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Entry, Role, Trace

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tracediff.align.model import Pair
-from tracediff.align.side import grouped
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import Tolerance, tolerance_for
+from tracediff.grouping import grouped
 from tracediff.judge.coverage import is_output
+from tracediff.judge.excuses.near_ties import UNSEEN_TIE
 from tracediff.judge.model import Check, Gap, Ruling, Verdict
-from tracediff.judge.near_ties import UNSEEN_TIE
-from tracediff.judge.noise import ERROR, WORST_ROW
-from tracediff.judge.plain import is_discrete
+from tracediff.judge.rounding.noise import ERROR, WORST_ROW
+from tracediff.judge.rules.plain import is_discrete
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.estimates import Estimate
 from tracediff.measure.sketches.frames import Obstacle, obstacle

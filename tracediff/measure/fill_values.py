@@ -3,9 +3,7 @@
 import numpy as np
 
 from tracediff.trace.dtypes import Array
-from tracediff.trace.stages import Stage
 
-STAGES_WITH_FILLS = (Stage.INPUTS, Stage.ACTIVATIONS, Stage.LOGITS)
 _LOWEST = (65504.0, 3.3895e38, 3.4028e38)
 _FILLS = np.sort([*10.0 ** np.arange(4, 39), *_LOWEST, *np.divide(_LOWEST, 2)])
 _BETWEEN_FILLS = (_FILLS[1:] + _FILLS[:-1]) / 2

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from tracediff.capture.feeder import Feeder, Invocation, Replacements
-from tracediff.capture.leaves import Leaf, Weight, find_leaves
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
 from tracediff.replay.feeds import Feed
 from tracediff.replay.inputs import Key, key_of
 from tracediff.replay.plan import Plan

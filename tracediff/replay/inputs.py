@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracediff.align.generation import TokenStream
+from tracediff.align.calls.generation import TokenStream
 from tracediff.align.model import Alignment
-from tracediff.align.side import Side, grouped, module_key
+from tracediff.align.side import Side, module_key
+from tracediff.grouping import grouped
 from tracediff.replay.feeds import Feed, can_be_fed, plain_values
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tracediff.capture.options import Options
-from tracediff.capture.seating import own_seat
+from tracediff.capture.programs.seating import own_seat
 from tracediff.config.settings import load_config
 from tracediff.errors import TracediffError
 from tracediff.pipeline import aligned

@@ -6,8 +6,9 @@ from functools import partial
 
 from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.sampling import SAME_WEIGHT, Sampler
-from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.align.side import belongs_to_weight
 from tracediff.errors import TracediffError
+from tracediff.grouping import grouped
 from tracediff.measure.engine import measure
 from tracediff.replay.feeds import Feed, can_be_fed
 from tracediff.replay.inputs import Key, key_of, model_inputs

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tracediff.capture.feeder import Invocation
-from tracediff.capture.leaves import Leaf, find_leaves
 from tracediff.capture.recorder import Tensors
 from tracediff.capture.session import Session
+from tracediff.capture.tensors.leaves import Leaf, find_leaves
 from tracediff.replay.feeds import Feed
 from tracediff.trace.dtypes import Array
 

@@ -7,19 +7,18 @@ from functools import cached_property
 from statistics import median
 
 from tracediff.explain.diagnosis import Diagnosis, diagnose
-from tracediff.explain.quantized_case import Block
+from tracediff.explain.quantized_suspect import Block
 from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
-from tracediff.judge.noise import ERROR
+from tracediff.judge.rounding.noise import ERROR
 from tracediff.report.content.advice import next_command
 from tracediff.report.content.notes import notes_on
 from tracediff.report.figures.cases import Case, cases_of, in_common
 from tracediff.report.figures.courses import Course, courses_of
 from tracediff.report.figures.drift import Drift, drift_by_step
 from tracediff.report.figures.predictions import Predictions, predictions_of
-from tracediff.trace.stages import Stage
+from tracediff.trace.stages import COMPUTED, Stage
 
 _MOST_DIAGNOSED = 12
-_FORWARD = (Stage.ACTIVATIONS, Stage.LOGITS)
 
 
 @dataclass(frozen=True)
@@ -118,11 +117,11 @@ class Findings:
     @cached_property
     def sensitivity(self) -> Sensitivity | None:
         judged = [r for r in self.judgement.rulings if r.checks[0].quantity == ERROR]
-        is_forward = any(stage in self.stages for stage in _FORWARD)
+        is_forward = any(stage in self.stages for stage in COMPUTED)
         allowances = [
             ruling.checks[0].allowed
             for ruling in judged
-            if ruling.entry.stage in _FORWARD or not is_forward
+            if ruling.entry.stage in COMPUTED or not is_forward
         ]
         return Sensitivity(median(allowances), max(allowances)) if allowances else None
 

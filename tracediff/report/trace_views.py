@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from rich.text import Text
 
-from tracediff.align.side import grouped
 from tracediff.config.tolerances import name_matches
 from tracediff.errors import TracediffError
+from tracediff.grouping import grouped
 from tracediff.measure.view import View
 from tracediff.report.figures.statistics import statistics
 from tracediff.report.formats.console import INDENT, labelled, plain, table

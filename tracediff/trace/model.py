@@ -136,6 +136,10 @@ class Call:
         """The labels that `tracediff.case` gave to a root."""
         return {k.removeprefix(CASE): v for k, v in self.settings.items() if k.startswith(CASE)}
 
+    @property
+    def case_text(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.case.items())
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OptimizerRun:
@@ -196,6 +200,9 @@ class Trace:
         while call is not None:
             yield self.calls[call]
             call = self.calls[call].parent
+
+    def root_of(self, call: int | None) -> Call:
+        return [*self.lineage(call)][-1]
 
     @cached_property
     def provisional(self) -> frozenset[Entry]:

@@ -21,3 +21,9 @@ class Stage(StrEnum):
             return cls(str(text).strip().lower())
         except ValueError:
             raise unknown("stage", text, map(str, cls)) from None
+
+
+COMPUTED = (Stage.ACTIVATIONS, Stage.LOGITS)
+"""What a model's own code makes in the forward pass."""
+FORWARD = (Stage.INPUTS, *COMPUTED)
+BEFORE_BACKWARD = (*FORWARD, Stage.LOSS)

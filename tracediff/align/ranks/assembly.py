@@ -11,9 +11,9 @@ from tracediff.align.ranks.likeness import Likeness
 from tracediff.align.ranks.micro_batches import in_order_of_rows
 from tracediff.align.ranks.reductions import unsum_what_is_never_reduced
 from tracediff.align.ranks.sharded import Evidence, Sharded
-from tracediff.align.ranks.values import holding
-from tracediff.align.side import grouped
+from tracediff.align.ranks.values import with_values_of
 from tracediff.config.settings import Config
+from tracediff.grouping import grouped
 from tracediff.progress import progress
 from tracediff.text import listed
 from tracediff.trace.model import Role, Trace
@@ -53,7 +53,7 @@ def _as_one(side: Sharded) -> Trace:
     ids: dict[int | None, int] = {e.id: n for n, h in enumerate(side.holdings) for e in h.entries}
     entries = [
         replace(
-            holding(each.entry, side.readings[each].whole),
+            with_values_of(each.entry, side.readings[each].whole),
             id=number,
             rank=0,
             call=call_ids.get(each.entry.call),

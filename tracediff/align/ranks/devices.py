@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tracediff.align.ranks.values import holding, whole_of
+from tracediff.align.ranks.values import whole_of, with_values_of
 from tracediff.align.ranks.whole import Whole
 from tracediff.errors import DamagedTraceError
 from tracediff.trace.dtypes import Array
@@ -36,7 +36,7 @@ def unstacked(trace: Trace) -> Trace:
     for entry in stacked:
         if (whole := _on_devices(entry)) is None:
             raise DamagedTraceError(trace.path, f"the shards of {entry.name!r} do not make a whole")
-        wholes[entry] = holding(entry, whole)
+        wholes[entry] = with_values_of(entry, whole)
     return replace(trace, entries=[wholes.get(e, e) for e in trace]) if wholes else trace
 
 

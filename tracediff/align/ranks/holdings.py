@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from tracediff.align.ranks.whole import Whole, joined
-from tracediff.align.side import grouped
 from tracediff.config.placement_rules import REPLICATED, Way
 from tracediff.errors import DamagedTraceError
+from tracediff.grouping import grouped
 from tracediff.trace.model import Call, Entry, Trace
 from tracediff.trace.placement import Placement
 

@@ -5,13 +5,14 @@ from functools import cache
 
 import numpy as np
 
-from tracediff.align.layouts import arrangements
+from tracediff.align.layouts.arrangements import arrangements
 from tracediff.align.ranks.holdings import Holding
 from tracediff.align.ranks.sharded import Sharded
 from tracediff.align.ranks.values import values_at
 from tracediff.align.ranks.whole import Whole
 from tracediff.align.sampling import Sampler, as_plain_floats, sample_positions
-from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.align.side import belongs_to_weight
+from tracediff.grouping import grouped
 from tracediff.measure.layouts import Shape, Slice
 from tracediff.measure.sketches.samples import common_sample
 from tracediff.measure.view import View

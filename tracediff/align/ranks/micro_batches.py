@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from tracediff.align.ranks.holdings import DIRECTIONS, Holding
 from tracediff.align.ranks.likeness import Likeness
 from tracediff.align.ranks.whole import Whole, joined
-from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.align.side import belongs_to_weight
 from tracediff.config.placement_rules import Way
+from tracediff.grouping import grouped
 from tracediff.trace.stages import Stage
 
 _SAME_DATA = 0.02

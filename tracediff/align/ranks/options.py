@@ -11,13 +11,13 @@ from itertools import product
 from tracediff.align.model import weight_key
 from tracediff.align.names import without_numbers
 from tracediff.align.ranks.holdings import DIRECTIONS, Holding, Ways
-from tracediff.align.side import ModuleKey, belongs_to_weight, grouped, owner_key
+from tracediff.align.side import ModuleKey, belongs_to_weight, owner_key
 from tracediff.config.placement_rules import MEAN, REPLICATED, SUM, Way
+from tracediff.grouping import grouped
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Entry, Role, Trace
-from tracediff.trace.stages import Stage
+from tracediff.trace.stages import BEFORE_BACKWARD, Stage
 
-FORWARD = (Stage.INPUTS, Stage.ACTIVATIONS, Stage.LOGITS, Stage.LOSS)
 _FUSED = (2, 3)
 
 
@@ -76,7 +76,7 @@ class Options:
         if holding.is_known(direction) or (entry.role is Role.STATE and not entry.path):
             yield REPLICATED
             return
-        if entry.stage in FORWARD and not holding.shape and not is_uniform:
+        if entry.stage in BEFORE_BACKWARD and not holding.shape and not is_uniform:
             is_of_a_share = direction in self._splits_results or not self._shows_data
             yield from (MEAN, SUM) if is_of_a_share and _is_float(entry) else ()
             yield SUM if is_of_a_share else REPLICATED
@@ -142,5 +142,5 @@ def _is_bias(holding: Holding) -> bool:
 
 
 def _may_be_partial(entry: Entry) -> bool:
-    is_computed = entry.stage in FORWARD and entry.stage is not Stage.INPUTS
+    is_computed = entry.stage in BEFORE_BACKWARD and entry.stage is not Stage.INPUTS
     return is_computed or entry.role is Role.OUTPUT_GRADIENT

@@ -7,16 +7,17 @@ what the program took it for: replicas, which disagree.
 from collections.abc import Sequence
 
 from tracediff.align.ranks.holdings import DIRECTIONS, Holding
-from tracediff.align.ranks.options import FORWARD
 from tracediff.align.ranks.sharded import Evidence, Reading, Sharded, read
-from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.align.side import belongs_to_weight
 from tracediff.config.placement_rules import REPLICATED
+from tracediff.grouping import grouped
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Role
+from tracediff.trace.stages import BEFORE_BACKWARD
 
 
 def unsum_what_is_never_reduced(side: Sharded) -> None:
-    forward = (h for h in side.holdings if h.entry.stage in FORWARD)
+    forward = (h for h in side.holdings if h.entry.stage in BEFORE_BACKWARD)
     floats = (h for h in forward if not dtype_named(h.entry.dtype).is_exact)
     steps = list(grouped(floats, lambda holding: holding.entry.step).values())
     for step in steps:

@@ -9,9 +9,10 @@ from tracediff.align.model import weight_key
 from tracediff.align.ranks.holdings import DIRECTIONS, Holding, Ways
 from tracediff.align.ranks.options import Options
 from tracediff.align.ranks.whole import Whole
-from tracediff.align.side import belongs_to_weight, grouped
+from tracediff.align.side import belongs_to_weight
 from tracediff.config.placement_rules import MEAN, REPLICATED, PlacementRule, Way
 from tracediff.errors import TracediffError
+from tracediff.grouping import grouped
 from tracediff.text import listed
 from tracediff.trace.model import Entry, Role, Trace
 from tracediff.trace.stages import Stage

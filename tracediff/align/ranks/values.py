@@ -40,7 +40,7 @@ class Joined:
             entry.data.verify()
 
 
-def holding(entry: Entry, whole: Whole) -> Entry:
+def with_values_of(entry: Entry, whole: Whole) -> Entry:
     """An entry like this one, with the values of the whole."""
     own, entry = whole.entry, replace(entry, placement=None)
     if whole.is_plain:

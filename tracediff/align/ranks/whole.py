@@ -8,8 +8,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from tracediff.align.side import grouped
 from tracediff.config.placement_rules import Way
+from tracediff.grouping import grouped
 from tracediff.measure.layouts import Shape
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry

@@ -13,11 +13,11 @@ from tracediff.config.tolerances import Tolerance
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Ruling
-from tracediff.judge.noise import ERROR, Noise, checks_within
-from tracediff.judge.plain import share_of
-from tracediff.judge.precision import FLOAT32_EPS
 from tracediff.judge.quantized.thresholds import Thresholds
 from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
+from tracediff.judge.rounding.noise import ERROR, Noise, checks_within
+from tracediff.judge.rounding.precision import FLOAT32_EPS
+from tracediff.judge.rules.plain import share_of
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.quantization_error import ImpliedError, implied_error

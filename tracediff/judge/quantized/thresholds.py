@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.judge.model import Ruling
-from tracediff.judge.precision import FLOAT32_EPS, stored_eps
 from tracediff.judge.quantized.ties import Ties, direction, levels_of, steps_between
 from tracediff.judge.quantized.twins import Index, Twins
+from tracediff.judge.rounding.precision import FLOAT32_EPS, stored_eps
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.quantized.parts import PartName

@@ -7,7 +7,7 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from tracediff.measure.differences import plain
-from tracediff.measure.fill_values import STAGES_WITH_FILLS, fills_in
+from tracediff.measure.fill_values import fills_in
 from tracediff.measure.quantization_error import implied_error
 from tracediff.measure.sketches.pattern import sample_positions
 from tracediff.measure.sketches.projecting import FILL_LIMIT, blocks, project
@@ -16,6 +16,7 @@ from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
 from tracediff.trace.quantized.decoding import Packed
 from tracediff.trace.sketch import Form, Statistics, Summary
+from tracediff.trace.stages import FORWARD
 
 
 def summarise(entry: Entry, keep: Array | None) -> tuple[Form, Summary]:
@@ -43,7 +44,7 @@ def _power_of_two(largest: float) -> float:
 
 def _has_fills(view: View, form: Form, keep: Array | None) -> bool:
     """Only if no other value comes near them, so that rounding cannot make one a fill."""
-    if view.entry.stage not in STAGES_WITH_FILLS or view.dtype.kind != "float":
+    if view.entry.stage not in FORWARD or view.dtype.kind != "float":
         return False
     count = 0
     for block in blocks(view, form, keep):

@@ -2,10 +2,10 @@
 
 import shlex
 
-from tracediff.judge.draws import ONE_SIDED
+from tracediff.judge.excuses.draws import ONE_SIDED
 from tracediff.judge.model import Judgement, Status, Verdict
-from tracediff.judge.precision import is_low
 from tracediff.judge.quantized.twins import part_name
+from tracediff.judge.rounding.precision import is_low
 from tracediff.report.figures.predictions import is_drowned_by_quantization
 from tracediff.trace.model import Role
 from tracediff.trace.sketch import sketch_of

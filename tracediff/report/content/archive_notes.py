@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from tracediff.align.model import Pair
-from tracediff.align.side import grouped
+from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement
 from tracediff.judge.quantized.twins import is_quantized
 from tracediff.text import counted, listed

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from tracediff.align.side import grouped
+from tracediff.align.model import AMBIGUOUS, OTHER_QUANTITY
+from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Status
-from tracediff.judge.precision import declared_eps, is_low, is_upcast, stored_eps
+from tracediff.judge.rounding.precision import declared_eps, is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
 from tracediff.report.figures.predictions import is_drowned_by_quantization
@@ -22,12 +23,12 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     for reason, rulings in grouped(excused, lambda ruling: ruling.reason).items():
         names = dict.fromkeys(ruling.entry.path or ruling.entry.name for ruling in rulings)
         yield f"excused {listed(names, 2)}: {reason}"
-    boundaries = (u for u in judgement.unpaired if u.reason.startswith("not the same quantity"))
+    boundaries = (u for u in judgement.unpaired if u.reason.startswith(OTHER_QUANTITY))
     ours = (item for item in boundaries if item.side == "reference")
     for reason, items in grouped(ours, lambda item: item.reason).items():
         names = dict.fromkeys(item.entry.name for item in items)
         yield f"left {listed(names, 2)} unpaired: {reason}"
-    ambiguous = (item for item in judgement.unpaired if item.reason.startswith("ambiguous"))
+    ambiguous = (item for item in judgement.unpaired if item.reason.startswith(AMBIGUOUS))
     if first := next(ambiguous, None):
         yield f"{first.entry.name} is {first.reason}; pair it in the config"
     yield from (str(parting) for parting in alignment.partings if parting.is_near_tie)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 from typing import Any
 
-from tracediff.align.kernels import case_text
-from tracediff.align.side import grouped
+from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Ruling, Verdict, verdict_on
 from tracediff.trace.model import CASE, Call, Role, Trace
 
@@ -37,9 +36,9 @@ def cases_of(judgement: Judgement) -> list[Case]:
         return []
     by_root = grouped(
         (ruling for ruling in judgement.rulings if ruling.entry.call is not None),
-        lambda ruling: [*trace.lineage(ruling.entry.call)][-1],
+        lambda ruling: trace.root_of(ruling.entry.call),
     )
-    roots = grouped(filter(_is_case, by_root), lambda root: case_text(root) or root.id)
+    roots = grouped(filter(_is_case, by_root), lambda root: root.case_text or root.id)
     cases = [_case(trace, {call: by_root[call] for call in calls}) for calls in roots.values()]
     return cases if len(cases) > 1 else []
 
@@ -77,7 +76,7 @@ def _case(trace: Trace, calls: Mapping[Call, Sequence[Ruling]]) -> Case:
         traits |= {f"{argument}.shape[{axis}]": size for axis, size in enumerate(entry.shape)}
     return Case(
         root=root.path or root.type,
-        name=case_text(root) or f"call {root.occurrence + 1}",
+        name=root.case_text or f"call {root.occurrence + 1}",
         labels=root.case,
         traits=traits,
         verdict=verdict_on([ruling for rulings in calls.values() for ruling in rulings]),

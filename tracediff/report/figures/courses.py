@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracediff.align.side import grouped
+from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Ruling, Status
-from tracediff.judge.noise import ERROR
+from tracediff.judge.rounding.noise import ERROR
 from tracediff.trace.stages import Stage
 
 FORWARD, BACKWARD = "Forward pass", "Backward pass"

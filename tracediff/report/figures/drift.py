@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tracediff.align.side import grouped
+from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage

@@ -10,7 +10,7 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.explain.axes import axes_of
 from tracediff.judge.model import Ruling
-from tracediff.judge.precision import stored_eps
+from tracediff.judge.rounding.precision import stored_eps
 from tracediff.measure import differences
 from tracediff.measure.blocks import flat_range
 from tracediff.report.figures.courses import Point

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracediff.align.model import Pair
-from tracediff.align.side import grouped
+from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Ruling
-from tracediff.judge.noise import ERROR
 from tracediff.judge.quantized.twins import Twins, is_quantized
+from tracediff.judge.rounding.noise import ERROR
 from tracediff.measure.distributions import kl_divergence
 from tracediff.measure.engine import same_argmax
 from tracediff.trace.model import Role

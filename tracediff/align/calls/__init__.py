@@ -1,0 +1,1 @@
+"""Pairs the calls of modules and kernels."""

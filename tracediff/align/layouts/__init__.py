@@ -1,0 +1,1 @@
+"""The rearrangements and cuts that are tried, and the choice among those that fit."""

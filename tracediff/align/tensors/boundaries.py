@@ -1,0 +1,147 @@
+"""Unpairs tensors that differ only because two ports draw a module's boundary differently.
+
+One port scales inside its embedding and the other just after it. The two outputs then differ
+grossly, but they are not the same quantity, and what consumes them agrees.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from tracediff.align.model import OTHER_QUANTITY, Pair
+from tracediff.align.names import without_numbers
+from tracediff.align.side import Side, module_key
+from tracediff.align.tensors.masks import is_mask
+from tracediff.align.tensors.pairing import CallPair
+from tracediff.grouping import grouped
+from tracediff.measure.layouts import Slice
+from tracediff.measure.view import View
+from tracediff.trace.model import Role
+
+_GROSS = 0.02
+_HEALING = 30
+"""How many times closer than the tensor itself its consumers must be."""
+_ROUNDING_FLOOR = 1e-4
+_ROUNDING_EPS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A paired input or output, with how far apart it is: infinitely, if its shapes differ."""
+
+    pair: Pair
+    calls: CallPair
+    distance: float
+
+    @property
+    def role(self) -> Role:
+        return self.pair.reference.entry.role
+
+    @property
+    def eps(self) -> float:
+        return max(self.pair.reference.dtype.eps, self.pair.candidate.dtype.eps)
+
+    @property
+    def kind(self) -> Hashable:
+        """What this tensor has in common with its like in every other layer."""
+        ours, theirs = self.pair.entries
+        return without_numbers(ours.name), theirs.slot, self.calls.candidate.type
+
+    def heals(self, other: "Placed") -> bool:
+        rounding = max(_ROUNDING_FLOOR, _ROUNDING_EPS * self.eps)
+        return self.distance <= min(rounding, other.distance / _HEALING)
+
+
+def different_quantities(reference: Side, placed: Sequence[Placed]) -> dict[Placed, str]:
+    """The pairs that should not be, each with the reason."""
+    finder = _Finder(reference, placed)
+    # What follows a tensor that a replay replaced agrees, whatever the tensor was.
+    suspects = [i for i in placed if i.distance > _GROSS and not i.pair.candidate.entry.fed]
+    found = {item: reason for item in suspects if (reason := finder.reason(item))}
+    # After a bug nothing agrees, so later layers follow what earlier ones showed.
+    by_kind = {item.kind: reason for item, reason in found.items() if not item.calls.is_root}
+    agreeing = {item.kind for item in placed if item.distance <= _GROSS}
+    for item in suspects:
+        if item.kind in by_kind and item.kind not in agreeing:
+            found.setdefault(item, by_kind[item.kind])
+    # A cache may hold the very tensor that was found to be another quantity.
+    by_bits = {_bits(item.pair.reference): reason for item, reason in found.items()}
+    for item in suspects:
+        if item.pair.reference.entry.cached and _bits(item.pair.reference) in by_bits:
+            found.setdefault(item, by_bits[_bits(item.pair.reference)])
+    return found
+
+
+class _Finder:
+    def __init__(self, reference: Side, placed: Sequence[Placed]) -> None:
+        self._reference = reference
+        outputs = [item for item in placed if item.role is Role.OUTPUT]
+        self._outputs = grouped(outputs, lambda item: item.calls.reference.id)
+        self._sharing = [
+            grouped(placed, lambda item: _bits(item.pair.reference)),
+            grouped(placed, lambda item: _bits(item.pair.candidate)),
+        ]
+
+    def reason(self, item: Placed) -> str | None:
+        ours, theirs = item.pair.entries
+        if item.calls.is_root:
+            if item.role is Role.INPUT and is_mask(ours) and self._results_heal(item, ours.call):
+                return "the two sides encode this mask differently, and the results agree"
+            return None
+        if not item.pair.is_measurable:
+            if not self._shapes_recover(item):
+                return None
+            return f"{OTHER_QUANTITY}: the shapes are {ours.shape} and {theirs.shape}"
+        views = item.pair.reference, item.pair.candidate
+        alike = (o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)])
+        # Another run of the model on the same input has the same bits, but is no evidence.
+        relatives = [other for other in alike if self._is_same_run(item, other)]
+        if any(self._continues(item, other) for other in relatives):
+            return None
+        if item.role is Role.INPUT:
+            if self._results_heal(item, ours.call):
+                return f"{OTHER_QUANTITY}: the module's boundary differs, and its results agree"
+        elif any(o.pair.reference.entry.id > ours.id and o.heals(item) for o in relatives):
+            return f"{OTHER_QUANTITY}: the module's boundary differs, and what follows agrees"
+        # In half precision a real fault in a small branch could pass for this.
+        parent = self._paired_parent(item)
+        if item.eps < _ROUNDING_FLOOR and self._results_heal(item, parent):
+            return f"{OTHER_QUANTITY}: the module's boundary differs, and its parent agrees"
+        return None
+
+    def _is_same_run(self, *items: Placed) -> bool:
+        trace = self._reference.trace
+        a, b = (trace.root_of(item.calls.reference.id) for item in items)
+        return a is b or (a.step == b.step and module_key(a) != module_key(b))
+
+    def _continues(self, item: Placed, other: Placed) -> bool:
+        """Whether both sides hand this very tensor from one paired call to another."""
+        same_bits = all(
+            a.checksum == b.checksum
+            for a, b in zip(item.pair.entries, other.pair.entries, strict=True)
+        )
+        return same_bits and other.role is not item.role and other.calls is not item.calls
+
+    def _results_heal(self, item: Placed, call: int | None) -> bool:
+        results = [] if call is None else self._outputs.get(call, [])
+        measured = [other for other in results if other.pair.is_measurable]
+        return bool(measured) and all(other.heals(item) for other in measured)
+
+    def _paired_parent(self, item: Placed) -> int | None:
+        """The innermost call around a tensor that does more than hand it back."""
+        bits = item.pair.reference.entry.checksum
+        for call in self._reference.trace.lineage(item.calls.reference.parent):
+            results = [o.pair.reference.entry.checksum for o in self._outputs.get(call.id, ())]
+            if results and bits not in results:
+                return call.id
+        return None
+
+    def _shapes_recover(self, item: Placed) -> bool:
+        """A wrong shape that is a fault carries on to the model's results."""
+        root = self._reference.trace.root_of(item.calls.reference.id)
+        return all(other.pair.is_measurable for other in self._outputs.get(root.id, ()))
+
+
+def _bits(view: View) -> Hashable:
+    """One stretch of tokens, or one part of a fused tensor, says nothing about another."""
+    cuts = tuple((step.start, step.stop) for step in view.layout if isinstance(step, Slice))
+    return view.entry.checksum, cuts

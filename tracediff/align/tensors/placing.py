@@ -1,0 +1,34 @@
+"""Gives each paired input and output its layout and its mask."""
+
+import math
+from collections.abc import Sequence
+
+from tracediff.align.layouts.conventions import Conventions
+from tracediff.align.model import Pair
+from tracediff.align.tensors.boundaries import Placed
+from tracediff.align.tensors.masks import is_mask, spread_mask
+from tracediff.align.tensors.pairing import Draft
+from tracediff.align.tensors.streams import second_stream
+from tracediff.trace.model import Role, Trace
+
+
+def place(drafts: Sequence[Draft], reference: Trace) -> list[Placed]:
+    def is_model_input(draft: Draft) -> bool:
+        return draft.calls.is_root and draft.reference.entry.role is Role.INPUT
+
+    conventions = Conventions()
+    for draft in sorted(drafts, key=lambda draft: draft.reference.entry.id):
+        conventions.observe(draft.fits, trusted=is_model_input(draft))
+    is_padded = any(draft.calls.window.real is not None for draft in drafts)
+    unpadded = second_stream(reference) if is_padded else set()
+    placed = []
+    for draft in drafts:
+        fit = conventions.choose(draft.fits) if draft.fits else None
+        entry = draft.reference.entry
+        real = None if is_mask(entry) or entry in unpadded else draft.calls.window.real
+        keep = spread_mask(real, draft.reference.shape)
+        pair = Pair(
+            draft.reference, fit.candidate if fit else draft.candidate, draft.calls.evidence, keep
+        )
+        placed.append(Placed(pair, draft.calls, fit.distance if fit else math.inf))
+    return placed

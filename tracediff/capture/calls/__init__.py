@@ -1,0 +1,1 @@
+"""Follows, names and logs the calls of modules and kernels."""

@@ -1,0 +1,252 @@
+"""Writes module calls to the tape, as their values come to exist."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracediff.capture.tape import Snapshot, Tape
+from tracediff.capture.tensors.leaves import Leaf, Weight
+from tracediff.text import dotted, listed
+from tracediff.trace.model import CHANGED, Call, Entry, Role, Settings
+from tracediff.trace.stages import Stage
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Site:
+    """A call as the program's code made it. Compiled code runs one site many times."""
+
+    root: str
+    path: str
+    caller: str
+    """The path of the module that made the call."""
+    type: str
+    kind: str
+    settings: Settings
+    source: str
+    precision: str
+    is_loss: bool
+    thread: int
+
+
+@dataclass
+class _OpenCall:
+    site: Site
+    call: Call | None
+    keeps_tensors: bool = False
+    input_checksums: dict[str, str] = field(default_factory=dict)
+
+
+class CallLog:
+    def __init__(self, tape: Tape) -> None:
+        self.paths_seen: dict[str, None] = {}
+        self._tape = tape
+        self._stacks: dict[int, list[_OpenCall]] = defaultdict(list)
+        self._drew = False
+        self._has_modules = False
+        self._awaiting_gradient: dict[tuple[Site, str], list[Entry]] = {}
+        self._watched: dict[tuple[str, str, str | None], Entry] = {}
+        self._received: set[int] = set()
+
+    def depth(self, thread: int) -> int:
+        return len(self._stacks[thread])
+
+    def innermost(self, thread: int) -> Call | None:
+        return self._stacks[thread][-1].call if self._stacks[thread] else None
+
+    def begin(
+        self, site: Site, drew: bool, weights: Sequence[Weight], inputs: Sequence[Leaf]
+    ) -> None:
+        tape, stack = self._tape, self._stacks[site.thread]
+        if not (stack or tape.backward_passes):
+            tape.begin_step_if_updated()
+            tape.step.has_calls = True
+            self._drew = drew = False
+            self._has_modules |= site.kind != "kernel"
+            # Later steps are cut short because a model is large. A kernel's cases all count.
+            tape.step.in_full |= not (self._has_modules or tape.options.chooses_steps)
+        if tape.backward_passes or not tape.step.in_full or (stack and not stack[-1].call):
+            stack.append(_OpenCall(site, None))
+            return
+        self._drew |= drew
+        parent = self.innermost(site.thread)
+        path = _path_under(parent, site)
+        self.paths_seen[path] = None
+        self.add_weights(weights)
+        call = tape.writer.add_call(
+            parent=parent and parent.id,
+            step=tape.step.number,
+            root=site.root,
+            path=path,
+            type=site.type,
+            kind=site.kind,
+            occurrence=tape.step.count(site.root, path),
+            settings=site.settings,
+            source=site.source,
+            precision=site.precision,
+        )
+        selected = tape.options.keeps_depth(len(stack)) and tape.options.keeps_path(path)
+        opened = _OpenCall(site, call, keeps_tensors=selected or not stack)
+        stack.append(opened)
+        if opened.keeps_tensors:
+            self._add_inputs(opened, call, inputs)
+
+    def end(
+        self,
+        site: Site,
+        drew: bool,
+        watched: frozenset[str],
+        outputs: Sequence[Leaf],
+        arguments: Sequence[Leaf],
+    ) -> None:
+        """`arguments` are as the call left them. `watched` are slots that await gradients."""
+        if (opened := self._close(site)) is None:
+            return
+        if opened.call is None:
+            self._redirect_gradients(site, [leaf for leaf in outputs if leaf.slot in watched])
+            return
+        self._drew |= drew
+        if not opened.keeps_tensors:
+            return
+        for leaf in outputs:
+            entry = self._add_output(opened, opened.call, leaf)
+            if entry is not None and leaf.slot in watched:
+                self._awaiting_gradient.setdefault((site, leaf.slot), []).append(entry)
+            # Under reentrant checkpointing, only the recomputed copy can be watched.
+            if entry is not None and self._tape.options.activation_grads:
+                self._watched[site.type, leaf.slot, entry.checksum] = entry
+        self._add_changed_arguments(opened, opened.call, outputs, arguments)
+
+    def abort(self, site: Site) -> None:
+        self._close(site)
+
+    def mark_draw(self) -> None:
+        """Mark the next tensor as following a random draw, in code that has no random state."""
+        self._drew = True
+
+    def add_weights(self, weights: Iterable[Weight]) -> None:
+        """Store each weight unless this step already holds it with the same bits."""
+        tape = self._tape
+        for weight in weights if tape.wants(Stage.PARAMETERS) else ():
+            if tape.options.keeps_path(weight.name) and (snapshot := tape.snapshot(weight.value)):
+                known = tape.step.weights.setdefault((weight.root, weight.name), set())
+                if snapshot.checksum not in known:
+                    known.add(snapshot.checksum)
+                    about = {"root": weight.root, "path": weight.name, "role": weight.role}
+                    tape.add(weight.name, Stage.PARAMETERS, snapshot, **about)
+
+    def output_gradient(self, site: Site, gradient: Leaf) -> None:
+        waiting = self._awaiting_gradient.get((site, gradient.slot))
+        # A loop's body runs backwards through its iterations.
+        output = waiting.pop() if waiting else None
+        if output is None or output.step != self._tape.step.number:
+            return
+        self._received.add(output.id)
+        if self._tape.wants(Stage.GRADIENTS) and (snapshot := self._tape.snapshot(gradient.value)):
+            about = {key: getattr(output, key) for key in ("root", "path", "slot", "occurrence")}
+            about |= {"role": Role.OUTPUT_GRADIENT, "call": output.call, "origin": output.id}
+            self._tape.add(output.name, Stage.GRADIENTS, snapshot, **about)
+
+    def settle_gradients(self) -> None:
+        """After a backward pass, note the outputs whose gradients never came."""
+        waiting = (entry for entries in self._awaiting_gradient.values() for entry in entries)
+        missing = {
+            entry.name: None
+            for entry in waiting
+            if entry.id not in self._received and entry.step == self._tape.step.number
+        }
+        if missing:
+            self._tape.note(
+                f"no gradient was captured for {listed(missing)}: the loss does not depend on "
+                "them, or they are views that were then changed in place"
+            )
+        self._awaiting_gradient.clear()
+        self._watched.clear()
+        self._received.clear()
+
+    def _close(self, site: Site) -> _OpenCall | None:
+        """A compiler may move a call's beginning or its end out of a loop, without the other."""
+        stack = self._stacks[site.thread]
+        for depth in reversed(range(len(stack))):
+            if (opened := stack[depth]).site is site:
+                del stack[depth:]
+                return opened
+        self._tape.note(f"some calls of {site.path or site.type} in a loop were not captured")
+        return None
+
+    def _redirect_gradients(self, site: Site, recomputed: Iterable[Leaf]) -> None:
+        """Under checkpointing a gradient may arrive at the recomputed copy of an output."""
+        for leaf in recomputed if self._watched else ():
+            snapshot = self._tape.snapshot(leaf.value)
+            original = snapshot and self._watched.get((site.type, leaf.slot, snapshot.checksum))
+            if original:
+                self._awaiting_gradient.setdefault((site, leaf.slot), [original])
+
+    def _add_inputs(self, opened: _OpenCall, call: Call, inputs: Sequence[Leaf]) -> None:
+        tape = self._tape
+        if call.parent is not None and not tape.wants(Stage.ACTIVATIONS):
+            return
+        for position, leaf in enumerate(inputs):
+            if (snapshot := tape.snapshot(leaf.value)) is None:
+                continue
+            opened.input_checksums[leaf.slot] = snapshot.checksum
+            stage = Stage.ACTIVATIONS
+            if call.parent is None and not (
+                leaf.cached or snapshot.checksum in tape.step.producers
+            ):
+                stage = Stage.INPUTS
+                tape.step.given.add(snapshot.checksum)
+            name = f"{call.path}:{dotted('input', leaf.slot if position else '')}"
+            self._add(name if call.path else leaf.slot, stage, snapshot, call, Role.INPUT, leaf)
+
+    def _add_output(self, opened: _OpenCall, call: Call, leaf: Leaf) -> Entry | None:
+        stage = _output_stage(opened.site, call, leaf)
+        # A root's results are hashed even when unwanted, to tell later roots' inputs from them.
+        if not (self._tape.wants(stage) or call.parent is None):
+            return None
+        if (snapshot := self._tape.snapshot(leaf.value)) is None:
+            return None
+        name = dotted("output", leaf.slot)
+        if call.path:
+            name = f"{call.path}:{name}"
+        elif leaf.slot[:1].isalpha():
+            name = leaf.slot
+        entry = self._add(name, stage, snapshot, call, Role.OUTPUT, leaf)
+        if snapshot.checksum not in self._tape.step.given:
+            self._tape.step.producers[snapshot.checksum] = entry.id if entry else None
+        return entry
+
+    def _add_changed_arguments(
+        self, opened: _OpenCall, call: Call, outputs: Sequence[Leaf], arguments: Sequence[Leaf]
+    ) -> None:
+        # A kernel's buffer must be known for one even if it is returned too: it may have held junk.
+        returned = set() if call.is_kernel else {id(leaf.value) for leaf in outputs}
+        for leaf in arguments if call.parent is None or opened.input_checksums else ():
+            snapshot = None if id(leaf.value) in returned else self._tape.snapshot(leaf.value)
+            if snapshot and snapshot.checksum != opened.input_checksums.get(leaf.slot):
+                self._add_output(opened, call, Leaf(CHANGED + leaf.slot, leaf.value, leaf.cached))
+
+    def _add(
+        self, name: str, stage: Stage, snapshot: Snapshot, call: Call, role: Role, leaf: Leaf
+    ) -> Entry | None:
+        if not self._tape.wants(stage):
+            return None
+        about: dict[str, Any] = {"root": call.root, "path": call.path, "call": call.id}
+        about |= {"role": role, "slot": leaf.slot, "occurrence": call.occurrence}
+        about["cached"] = leaf.cached
+        origin = self._tape.step.producers.get(snapshot.checksum)
+        drew, self._drew = self._drew, False
+        return self._tape.add(name, stage, snapshot, origin=origin, after_draw=drew, **about)
+
+
+def _path_under(parent: Call | None, site: Site) -> str:
+    """Code that was compiled for one layer is run again for the layers like it."""
+    if parent is None or not site.path.startswith(f"{site.caller}."):
+        return site.path
+    return dotted(parent.path, site.path.removeprefix(f"{site.caller}."))
+
+
+def _output_stage(site: Site, call: Call, leaf: Leaf) -> Stage:
+    if site.is_loss or (call.parent is None and leaf.slot == "loss"):
+        return Stage.LOSS
+    return Stage.LOGITS if call.parent is None and not leaf.cached else Stage.ACTIVATIONS

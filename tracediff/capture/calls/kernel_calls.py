@@ -1,0 +1,61 @@
+"""Records a kernel's call as that of a module with no weights."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tracediff.capture.calls.describe import named_arguments
+from tracediff.capture.kernel import Launch, innermost
+from tracediff.capture.recorder import Modules
+from tracediff.trace.model import LAUNCH, Role
+
+if TYPE_CHECKING:
+    from tracediff.capture.session import Session
+
+
+class KernelCalls(Modules):
+    are_kernels = True
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+
+    def run(
+        self,
+        launch: Launch,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """A recorder wraps this, where its framework must know that a kernel is running."""
+        if not self._session.is_open:
+            return target(*args, **kwargs)
+        return self._session.calls.run(self, launch, target, args, kwargs)
+
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, Launch)
+
+    def children(self, module: Launch) -> Iterable[tuple[str, Any]]:
+        return ()
+
+    def weights(self, module: Launch) -> Iterable[tuple[str, Any, Role]]:
+        return ()
+
+    def attributes(self, module: Launch) -> Mapping[str, Any]:
+        return {LAUNCH + key: value for key, value in module.facts.items()}
+
+    def type_name(self, module: Launch) -> str:
+        return module.name
+
+    def arguments(
+        self, module: Launch, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        function = module.function
+        # A partial's own signature leaves out the arguments that it has been given.
+        plain = function if isinstance(function, partial) else innermost(function)
+        return named_arguments(plain, args, kwargs, is_method=False)
+
+    def contents(self, value: object) -> Mapping[str, Any]:
+        return {}
+
+    def is_loss(self, module: Launch) -> bool:
+        return False

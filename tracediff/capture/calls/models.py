@@ -1,0 +1,112 @@
+"""Gives modules their names: a label for each model, and a dotted path for what is inside it."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tracediff.capture.recorder import Modules
+from tracediff.capture.tensors.leaves import Weight
+from tracediff.text import dotted
+
+
+def walk(kind: Modules, module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every module in a tree with its path. One that is shared appears under each of its paths."""
+    stack: list[tuple[str, Any, tuple[int, ...]]] = [(path, module, ())]
+    while stack:
+        path, module, ancestors = stack.pop()
+        if id(module) not in ancestors:
+            yield path, module
+            inside = (*ancestors, id(module))
+            children = list(kind.children(module))
+            stack += [(dotted(path, name), child, inside) for name, child in reversed(children)]
+
+
+def weights_in(kind: Modules, module: Any, root: str, path: str = "") -> list[Weight]:
+    return [
+        Weight(root, dotted(owner_path, name), value, role)
+        for owner_path, owner in walk(kind, module, path)
+        for name, value, role in kind.weights(owner)
+    ]
+
+
+class ModuleTree:
+    """The paths of one model's modules, at the time of a call."""
+
+    def __init__(self, kind: Modules, model: Any) -> None:
+        # Keyed by id because some frameworks' modules are unhashable, and equal when empty.
+        self._paths: dict[int, list[str]] = {}
+        self._kept_alive: list[Any] = []
+        self._callers_of_helpers: dict[int, set[str]] = {}
+        self.adopt(kind, model, "")
+
+    def __contains__(self, module: object) -> bool:
+        return id(module) in self._paths
+
+    def is_helper(self, module: Any) -> bool:
+        return id(module) in self._callers_of_helpers
+
+    def is_helper_elsewhere(self, module: Any, caller: str) -> bool:
+        """Whether a module is a helper that has no name under this caller yet."""
+        return caller not in self._callers_of_helpers.get(id(module), {caller})
+
+    def adopt(self, kind: Modules, module: Any, path: str, *, is_helper: bool = False) -> None:
+        """A helper has no weights and no home in the model, so each caller names it anew."""
+        if is_helper:
+            self._callers_of_helpers.setdefault(id(module), set()).add(path.rpartition(".")[0])
+        for inner_path, inner in walk(kind, module, path):
+            self._paths.setdefault(id(inner), []).append(inner_path)
+            self._kept_alive.append(inner)
+
+    def path_of(self, module: Any, caller: str = "", turn: int = 0) -> str:
+        """A shared module is named by where it is called. `turn` counts the calls from there."""
+        paths = self._paths[id(module)]
+        inside = [path for path in paths if not caller or path.startswith(f"{caller}.")]
+        if not inside:
+            return paths[0]
+        depth = min(path.count(".") for path in inside)
+        nearest = [path for path in inside if path.count(".") == depth]
+        return nearest[turn % len(nearest)]
+
+
+@dataclass(frozen=True)
+class _Known:
+    label: str
+    kind: Modules
+    model: Callable[[], Any]
+
+
+class Models:
+    """The models that have been called. They are held weakly, so the program can free them."""
+
+    def __init__(self) -> None:
+        self._known: list[_Known] = []
+        self._labels: Counter[str] = Counter()
+
+    def label(self, kind: Modules, model: Any) -> str:
+        name = kind.type_name(model)
+        for known in self._known:
+            if known.model() is model:
+                return known.label
+        if kind.immutable or not weights_in(kind, model, name):
+            return name
+        self._labels[name] += 1
+        label = name if self._labels[name] == 1 else f"{name}#{self._labels[name]}"
+        self._known.append(_Known(label, kind, weakref.ref(model)))
+        return label
+
+    def owner_of(self, kind: Modules, module: Any) -> Any | None:
+        """The known model that a module is part of."""
+        for known, model in self._alive():
+            if known.kind is kind and any(inner is module for _, inner in walk(kind, model)):
+                return model
+        return None
+
+    def weights(self) -> list[Weight]:
+        """Every known model's parameters and buffers, as they are now."""
+        return [w for known, m in self._alive() for w in weights_in(known.kind, m, known.label)]
+
+    def _alive(self) -> Iterator[tuple[_Known, Any]]:
+        self._known = [known for known in self._known if known.model() is not None]
+        return ((known, known.model()) for known in self._known)

@@ -1,0 +1,1 @@
+"""Changes other people's code for as long as a recording lasts."""

@@ -1,0 +1,1 @@
+"""Runs the program to be recorded, and describes where it runs."""

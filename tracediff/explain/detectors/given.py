@@ -1,0 +1,95 @@
+"""Causes that lie in what the model was given: its inputs and its weights."""
+
+import numpy as np
+
+from tracediff.align.model import weight_key
+from tracediff.align.side import belongs_to_weight, owner_key
+from tracediff.explain.detectors import arithmetic, rearrangements
+from tracediff.explain.suspect import Cause, Suspect, relative_error
+from tracediff.judge.rounding.noise import scale_error
+from tracediff.measure.sketches.samples import known_values
+from tracediff.measure.view import View
+from tracediff.text import listed
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+_UNRELATED = 0.2
+
+
+def wrong_shape(suspect: Suspect) -> Cause | None:
+    if suspect.ruling.check.quantity != "shape":
+        return None
+    if suspect.entry.stage is Stage.INPUTS:
+        return Cause(
+            "inputs", "the two sides were given different inputs", str(suspect.ruling.check)
+        )
+    return Cause("shape", "the shapes differ", str(suspect.ruling.check))
+
+
+def different_inputs(suspect: Suspect) -> Cause | None:
+    if suspect.entry.stage is not Stage.INPUTS:
+        return None
+    if suspect.ruling.pair.is_sketched:
+        return Cause(
+            "inputs", "the two sides were given different inputs", str(suspect.ruling.check)
+        )
+    how = rearrangements.shifted(suspect) or arithmetic.factor_or_offset(suspect)
+    unequal = (
+        f"{suspect.ruling.measurement.outside:,} of {suspect.entry.size:,} elements are unequal"
+    )
+    return Cause(
+        "inputs", "the two sides were given different inputs", how.evidence if how else unequal
+    )
+
+
+def swapped_weight(suspect: Suspect) -> Cause | None:
+    ours, theirs = suspect.ruling.pair.entries
+    if ours.stage is not Stage.PARAMETERS or np.ptp(suspect.values[1]) == 0:
+        return None
+    for other in suspect.judgement.alignment.reference:
+        is_rival = other.stage is Stage.PARAMETERS and other.path != ours.path
+        if is_rival and other.shape == ours.shape == suspect.values[1].shape and not other.absent:
+            start = View(other).elements().reshape(-1)[:256].real.astype(np.float64)
+            if relative_error(start, suspect.values[1].reshape(-1)[:256]) <= suspect.allowed:
+                evidence = f"the candidate's {theirs.name} is the reference's {other.name}"
+                return Cause("weights", "a weight loaded into the wrong place", evidence)
+    return None
+
+
+def unrelated_weight(suspect: Suspect) -> Cause | None:
+    if suspect.entry.stage is not Stage.PARAMETERS or suspect.entry.step or suspect.entry.size < 16:
+        return None
+    measured = suspect.ruling.measurement
+    if suspect.ruling.pair.is_sketched and scale_error(measured) < 0.1 / np.sqrt(measured.elements):
+        return None  # Too near in size for chance, so these may be the same values rearranged.
+    ours, theirs = (side.reshape(-1) - side.mean() for side in suspect.values)
+    correlation = float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-300))
+    if abs(correlation) > max(_UNRELATED, 3 / np.sqrt(ours.size)):
+        return None
+    text = "different weights: not loaded, or initialised at random"
+    return Cause("weights", text, f"the two are unrelated (correlation {correlation:.2f})")
+
+
+def missing_weight(suspect: Suspect) -> Cause | None:
+    """A parameter that the blamed code uses on one side only, such as a bias or an untied head."""
+    if suspect.fault.calls is None:
+        return None
+    alignment = suspect.judgement.alignment
+    compared = {call for ours, theirs, _ in alignment.calls for call in (ours, theirs)}
+    for side, call in zip(("reference", "candidate"), suspect.fault.calls, strict=True):
+        children = (c for c in getattr(alignment, side).calls.values() if c.parent == call.id)
+        modules = {(c.root, c.path) for c in (call, *(c for c in children if c not in compared))}
+        names = [
+            item.entry.name
+            for item in suspect.judgement.unpaired
+            if item.side == side
+            and item.entry.role is Role.PARAMETER
+            and belongs_to_weight(item.entry)
+            and owner_key(weight_key(item.entry)) in modules
+            and not item.is_tied
+            and known_values(View(item.entry))[0].any()
+        ]
+        if names:
+            text = "a parameter that one side lacks, or ties to another"
+            return Cause("weights", text, f"only the {side} has {listed(dict.fromkeys(names))}")
+    return None

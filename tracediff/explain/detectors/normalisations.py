@@ -1,0 +1,84 @@
+"""Recognises how each side normalised a module's input."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tracediff.explain.detectors.arithmetic import fitted_factor
+from tracediff.explain.suspect import Cause, Suspect, relative_error, values_of
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Role
+
+_FEWEST_ROWS = 4
+_TINY = 1e-5
+
+
+def _rms(x: Array) -> Array:
+    normalised: Array = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + _TINY)
+    return normalised
+
+
+_KINDS: Mapping[str, Callable[[Array], Array]] = {
+    "no normalisation": lambda x: x,
+    "RMS normalisation": _rms,
+    "layer normalisation, which subtracts the mean": lambda x: _rms(x - x.mean(-1, keepdims=True)),
+}
+
+
+def variant(suspect: Suspect) -> Cause | None:
+    if (rows := _rows(suspect)) is None:
+        return None
+    given, *results = rows
+    fits = [{kind: _misfit(f(given), y) for kind, f in _KINDS.items()} for y in results]
+    ours, theirs = (min(fit, key=fit.__getitem__) for fit in fits)
+    left = max(fits[0][ours], fits[1][theirs])
+    if ours == theirs or left > min(max(suspect.allowed, 1e-3), 0.3 * suspect.error):
+        return None
+    evidence = f"the reference applies {ours}, and the candidate {theirs}"
+    return Cause("normalization", "a different kind of normalisation", evidence)
+
+
+def eps(suspect: Suspect) -> Cause | None:
+    """Each row is rescaled by as much as a different eps would, given that row's variance."""
+    if (rows := _rows(suspect)) is None:
+        return None
+    given, ours, theirs = rows
+    bias = _bias(suspect, ours.shape[-1])
+    ours, theirs = ours - bias, theirs - bias
+    limit = min(suspect.allowed, 0.3 * relative_error(ours, theirs))
+    if relative_error(ours * fitted_factor(ours, theirs), theirs) <= limit:
+        return None
+    stretch = fitted_factor(ours, theirs, (-1,)) ** -2.0 - 1
+    for variance in (given.var(-1, keepdims=True), np.mean(given**2, -1, keepdims=True)):
+        change = float(np.median(stretch * variance))
+        rescaled = ours / np.sqrt(1 + change / variance)
+        if abs(change) < 0.1 and relative_error(rescaled, theirs) <= limit:
+            direction = "larger" if change > 0 else "smaller"
+            evidence = f"each row is rescaled as by an eps {abs(change):.1e} {direction}"
+            return Cause("eps", "a different eps in a normalisation", evidence)
+    return None
+
+
+def _rows(suspect: Suspect) -> list[Array] | None:
+    """The rows of a module's only input and of its two results, less those that are padding."""
+    inputs = [ruling for ruling in suspect.operands() if ruling.entry.role is Role.INPUT]
+    if suspect.entry.role is not Role.OUTPUT or suspect.values[0].ndim < 2 or len(inputs) != 1:
+        return None
+    given = values_of(inputs[0].pair)[0]
+    if given.shape != suspect.values[0].shape:
+        return None
+    real = np.ptp(given, axis=-1) > 0
+    return [x[real] for x in (given, *suspect.values)] if real.sum() >= _FEWEST_ROWS else None
+
+
+def _misfit(normalised: Array, result: Array) -> float:
+    """What is left once each channel has been given its best gain and bias."""
+    x, y = normalised - normalised.mean(0), result - result.mean(0)
+    return relative_error(x * fitted_factor(x, y, (0,)) + result.mean(0), result)
+
+
+def _bias(suspect: Suspect, length: int) -> Array:
+    for ruling in suspect.judgement.rulings:
+        if ruling.entry.name == f"{suspect.entry.path}.bias" and ruling.entry.shape == (length,):
+            return values_of(ruling.pair)[0]
+    return np.zeros(length)

@@ -1,0 +1,84 @@
+"""Causes that lie in the number format: overflow, and less precision than the type says."""
+
+import numpy as np
+
+from tracediff.explain.suspect import Cause, Suspect, elements_of, relative_error
+from tracediff.judge.rounding.precision import is_low, stored_eps
+from tracediff.trace.dtypes import Array
+from tracediff.trace.stages import Stage
+
+_LOWER = "lower precision than the dtype says"
+_FLOAT16_MAX = 65504
+_MANTISSA_BITS = {"8-bit floats": 3, "bfloat16": 7, "float16 or TF32": 10}
+
+
+def non_finite(suspect: Suspect) -> Cause | None:
+    measured, pair = suspect.ruling.measurement, suspect.ruling.pair
+    if not (measured.unequal_non_finite or suspect.ruling.check.quantity == "NaN"):
+        return None
+    if origin := suspect.fault.origin:
+        evidence = f"it begins at the padded positions of {origin.entry.name}"
+        return Cause("nan", "a NaN that leaks from padding, as from a fully masked row", evidence)
+    if measured.candidate_infinities != measured.reference_infinities and pair.is_measurable:
+        side = "candidate" if measured.candidate_infinities else "reference"
+        largest = max(float(np.abs(values).max()) for values in suspect.values)
+        evidence = f"the {side} has infinities in {getattr(pair, side).entry.dtype}"
+        return Cause("overflow", "overflow", f"{evidence}, and the values reach {largest:.3g}")
+    if "float16" in (entry.dtype for entry in pair.entries):
+        for operand in suspect.operands():
+            if (largest := float(np.abs(elements_of(operand.pair)[0]).max())) ** 2 > _FLOAT16_MAX:
+                evidence = f"{operand.entry.name} reaches {largest:.3g}, too much to square"
+                return Cause("overflow", "overflow in float16, which leads to NaN", evidence)
+    return Cause("nan", "a NaN begins here", "everything that it is computed from is finite")
+
+
+def rounded_values(suspect: Suspect) -> Cause | None:
+    """One side's values all fit a narrower format, and the other's do not."""
+    ours, theirs = suspect.values
+    for name, bits in _MANTISSA_BITS.items():
+        fits = [np.array_equal(_rounded(side, bits), side) for side in (ours, theirs)]
+        is_coarser = 2.0**-bits > stored_eps(suspect.ruling.pair)
+        is_varied = ours.size >= 8 and np.ptp(ours) and np.ptp(theirs)
+        if (
+            fits[0] != fits[1]
+            and is_coarser
+            and is_varied
+            and suspect.error < min(4 * 2.0**-bits, 0.1)
+        ):
+            side = "reference" if fits[0] else "candidate"
+            return Cause("precision", _LOWER, f"every value of the {side} fits {name}")
+    return None
+
+
+def rounded_operands(suspect: Suspect) -> Cause | None:
+    """The error looks just like rounding, but is that of a coarser format."""
+    ours, theirs = suspect.values
+    is_forward = suspect.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
+    if not is_forward or is_low(stored_eps(suspect.ruling.pair)) or ours.size < 256:
+        return None
+    errors, measured = (theirs - ours).reshape(-1), suspect.ruling.measurement
+    is_unbiased = abs(float(errors @ ours.reshape(-1))) < 0.3 * _norm(errors) * _norm(ours)
+    is_even = measured.worst_row < 3 * measured.typical_row
+    if not (is_unbiased and is_even) or _is_systematic(ours, theirs):
+        return None
+    for name, bits in _MANTISSA_BITS.items():
+        if bits > 3 and 0.08 < relative_error(ours, theirs) / 2.0**-bits < 0.7:
+            evidence = f"the error is unbiased and even, and as large as rounding to {name}"
+            return Cause("precision", _LOWER, evidence)
+    return None
+
+
+def _is_systematic(ours: Array, theirs: Array) -> bool:
+    """Whether similar values have similar errors, as under a slightly different function."""
+    errors = (theirs - ours).reshape(-1)[np.argsort(ours, axis=None)]
+    return bool(errors[1:] @ errors[:-1] > 0.2 * (errors @ errors))
+
+
+def _norm(values: Array) -> float:
+    return float(np.linalg.norm(values))
+
+
+def _rounded(values: Array, bits: int) -> Array:
+    mantissas, exponents = np.frexp(values)
+    rounded: Array = np.ldexp(np.round(mantissas * 2.0 ** (bits + 1)), exponents - bits - 1)
+    return rounded

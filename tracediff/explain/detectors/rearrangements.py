@@ -1,0 +1,143 @@
+"""Causes that leave the right values in the wrong places."""
+
+from itertools import combinations, product
+
+import numpy as np
+
+from tracediff.align.model import Pair, weight_key
+from tracediff.align.names import without_numbers
+from tracediff.align.side import owner_key
+from tracediff.explain.axes import Axis
+from tracediff.explain.suspect import Cause, Suspect, relative_error, values_of
+from tracediff.measure.layouts import Permute
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+_SHIFTS = (1, -1, 2, -2)
+_GROSS = 0.1
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 64
+
+
+def transposed(suspect: Suspect) -> Cause | None:
+    ours = suspect.values[0]
+    for a, b in combinations(range(ours.ndim), 2):
+        if ours.shape[a] == ours.shape[b] > 1 and suspect.is_explained_by(ours.swapaxes(a, b)):
+            return Cause("transpose", "a transpose", f"the two agree with axes {a} and {b} swapped")
+    return None
+
+
+def transposed_weight(suspect: Suspect) -> Cause | None:
+    """The difference between the two outputs is x (W - W^T), whatever the bias."""
+    ours = suspect.values[0]
+    if suspect.entry.role is not Role.OUTPUT or not ours.ndim:
+        return None
+    square, module = (ours.shape[-1],) * 2, (suspect.entry.root, suspect.entry.path)
+    weights = [
+        ruling
+        for ruling in suspect.judgement.rulings
+        if (ruling.entry.stage, ruling.entry.step) == (Stage.PARAMETERS, suspect.entry.step)
+        and owner_key(weight_key(ruling.entry)) == module
+        and ruling.pair.reference.shape == square
+    ]
+    for weight, operand in product(weights, suspect.operands()):
+        matrix, given = values_of(weight.pair)[0], values_of(operand.pair)[0]
+        if given.shape == ours.shape and matrix.shape == square:
+            gap = given @ (matrix - matrix.T)
+            if suspect.is_explained_by(ours + gap) or suspect.is_explained_by(ours - gap):
+                evidence = (
+                    f"the candidate's output is its input times {weight.entry.name} transposed"
+                )
+                return Cause("transpose", "a square weight used transposed", evidence)
+    return None
+
+
+def odd_layout(suspect: Suspect) -> Cause | None:
+    """The module's weight is laid out unlike all the port's other weights of its kind."""
+    module = suspect.entry.root, suspect.entry.path
+    weights = [pair for pair in suspect.judgement.alignment.weights if pair.is_measurable]
+    for weight in weights if suspect.entry.role is Role.OUTPUT else ():
+        shape = weight.reference.shape
+        if owner_key(weight_key(weight.reference.entry)) == module and len(shape) > 1:
+            kind = without_numbers(weight.candidate.entry.name)
+            peers = (p for p in weights if without_numbers(p.candidate.entry.name) == kind)
+            usual = {_permutations(p) for p in peers if p is not weight}
+            if len(usual) == 1 and _permutations(weight) not in usual:
+                evidence = (
+                    f"{weight.candidate.entry.name} is laid out unlike its like in other layers"
+                )
+                return Cause("transpose", "a weight with its axes transposed", evidence)
+    return None
+
+
+def shifted(suspect: Suspect) -> Cause | None:
+    ours, theirs = suspect.values
+    moves = [{axis: shift} for axis, shift in product(range(ours.ndim), _SHIFTS)]
+    if Axis.HEIGHT in suspect.axes:
+        axes = suspect.axes.index(Axis.HEIGHT), suspect.axes.index(Axis.WIDTH)
+        moves += [dict.fromkeys(axes, shift) for shift in _SHIFTS]
+    for move in moves if suspect.error > _GROSS else ():
+        if any(ours.shape[axis] < 2 * abs(shift) + 2 for axis, shift in move.items()):
+            continue
+        # What is shifted in at an edge is anything at all, and may reach one cell further.
+        inner = tuple(
+            slice(abs(move[axis]), -abs(move[axis])) if axis in move else slice(None)
+            for axis in range(ours.ndim)
+        )
+        rolled = np.roll(ours, list(move.values()), list(move))
+        is_needed = relative_error(ours[inner], theirs[inner]) > _GROSS
+        if is_needed and relative_error(rolled[inner], theirs[inner]) <= min(
+            suspect.allowed, _GROSS
+        ):
+            how = " and ".join(
+                f"{shift:+} along {_name(suspect, axis)}" for axis, shift in move.items()
+            )
+            return Cause(
+                "shift",
+                "a shift (an offset index, or uneven padding)",
+                f"equal after a shift of {how}",
+            )
+    return None
+
+
+def permuted(suspect: Suspect) -> Cause | None:
+    ours, theirs = suspect.values
+    if ours.size < 8 or suspect.error < _GROSS:
+        return None
+    # Two samples of one distribution also look alike once sorted, but far less so than this.
+    limit = (
+        min(suspect.allowed / 2, 0.3 / np.sqrt(ours.size))
+        if ours.size > 4096
+        else suspect.allowed / 2
+    )
+    for axis in reversed(range(ours.ndim)):
+        a, b = (
+            np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]) for side in (ours, theirs)
+        )
+        if a.shape[1] > 1 and len(a) > 1 and _have_same_columns(a, b, suspect.allowed):
+            evidence = f"the same values, in another order along {_name(suspect, axis)}"
+            return Cause("permutation", "a permutation (a layout, or an order of parts)", evidence)
+    if relative_error(np.sort(ours, None), np.sort(theirs, None)) <= min(limit, 0.01):
+        evidence = "the same values, in another order"
+        return Cause("permutation", "a permutation (a layout, or an order of parts)", evidence)
+    return None
+
+
+def _permutations(pair: Pair) -> tuple[Permute, ...]:
+    return tuple(step for step in pair.candidate.layout if isinstance(step, Permute))
+
+
+def _have_same_columns(a: Array, b: Array, allowed: float) -> bool:
+    """Whether the columns of b that are most out of place are all somewhere in a."""
+    rows = np.random.default_rng(0).permutation(len(a))[:_SAMPLED_ROWS]
+    a, b = a[rows], b[rows]
+    gaps = np.linalg.norm(b - a, axis=0)
+    moved = np.argsort(-gaps)[:_SAMPLED_COLUMNS]
+    squares = (a**2).sum(0)[:, None] + (b[:, moved] ** 2).sum(0) - 2 * a.T @ b[:, moved]
+    remaining = np.linalg.norm(np.sqrt(np.maximum(squares.min(0), 0)))
+    rounding = max(allowed, 1e-6) * np.linalg.norm(b[:, moved])
+    return len(a) >= 4 and bool(remaining <= min(rounding, 0.1 * np.linalg.norm(gaps[moved])))
+
+
+def _name(suspect: Suspect, axis: int) -> str:
+    return f"axis {axis}" if suspect.axes[axis] is Axis.OTHER else f"the {suspect.axes[axis]}s"

@@ -1,0 +1,108 @@
+"""Causes that the modules' own recorded settings show."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from tracediff.align.names import without_numbers
+from tracediff.explain.suspect import Cause, Suspect
+from tracediff.trace.model import LAUNCH, Call, Setting, Trace
+
+_FEWEST_PEERS = 2
+
+
+def wrong_eps(suspect: Suspect) -> Cause | None:
+    for check in suspect.ruling.checks:
+        if check.quantity == "eps":
+            return Cause("eps", "a different eps in a normalisation", str(check))
+    return None
+
+
+def differing_setting(suspect: Suspect) -> Cause | None:
+    if suspect.fault.calls is None:
+        return None
+    ours, theirs = suspect.fault.calls
+    # A difference that earlier, agreeing calls also had is only a matter of spelling.
+    harmless = {
+        difference
+        for a, b, _ in suspect.judgement.alignment.calls
+        if a.id < ours.id and (a.type, b.type) == (ours.type, theirs.type)
+        for difference in _differences(a.settings, b.settings)
+    }
+    found = [d for d in _differences(ours.settings, theirs.settings) if d not in harmless]
+    if any(call.parent == ours.id for call in suspect.judgement.alignment.reference.calls.values()):
+        found = [text for text in found if not text.startswith("training ")]  # Only leaves use it.
+    evidence = "; ".join(found) or odd_setting(suspect)
+    return (
+        Cause("setting", "a setting that differs between the two modules", evidence)
+        if evidence
+        else None
+    )
+
+
+def uneven_padding(suspect: Suspect) -> Cause | None:
+    """With a stride, "SAME" pads the far edge more than the near one."""
+    if suspect.fault.calls is None:
+        return None
+    paddings = [call.settings.get("padding") for call in suspect.fault.calls]
+    strides = [
+        c.settings.get(key) or 1 for c in suspect.fault.calls for key in ("stride", "strides")
+    ]
+    is_same = [str(padding).lower() == "same" for padding in paddings]
+    if None in paddings or is_same[0] == is_same[1] or all(is_same_setting(s, 1) for s in strides):
+        return None
+    evidence = f"padding is {paddings[1]}, not {paddings[0]}"
+    return Cause("padding", "SAME padding, which is uneven with a stride", evidence)
+
+
+def odd_setting(suspect: Suspect) -> str | None:
+    """A setting in which the candidate's module, and only it, departs from the other layers."""
+    if suspect.fault.calls is None:
+        return None
+    alignment = suspect.judgement.alignment
+    ours, theirs = suspect.fault.calls
+    intended = {str(value) for _, value, _ in _oddities(alignment.reference, ours)}
+    for name, value, usual in _oddities(alignment.candidate, theirs):
+        if str(value) not in intended:
+            return f"the candidate's {name} is {value} here, and {usual} in the other layers"
+    return None
+
+
+def _oddities(trace: Trace, call: Call) -> Iterator[tuple[str, Setting, str]]:
+    for inner in (call, *(c for c in trace.calls.values() if c.parent == call.id)):
+        pattern = without_numbers(inner.path)
+        peers = {
+            other.path: other.settings
+            for other in trace.calls.values()
+            if other.path != inner.path and without_numbers(other.path) == pattern
+        }
+        for key, value in inner.settings.items():
+            usual = Counter(str(settings.get(key)) for settings in peers.values())
+            is_odd = len(usual) == 1 and len(peers) >= _FEWEST_PEERS and str(value) not in usual
+            if is_odd and "None" not in usual and not key.startswith("argument."):
+                yield (
+                    f"{inner.path.removeprefix(call.path)}.{key}".lstrip("."),
+                    value,
+                    next(iter(usual)),
+                )
+
+
+def _differences(ours: Mapping[str, Setting], theirs: Mapping[str, Setting]) -> Iterator[str]:
+    for key in ours:
+        if (
+            key in theirs
+            and not key.startswith(LAUNCH)
+            and not is_same_setting(ours[key], theirs[key])
+        ):
+            yield f"{key} is {theirs[key]}, not {ours[key]}"
+
+
+def is_same_setting(a: Setting, b: Setting) -> bool:
+    """Frameworks spell a stride as 2 or as [2, 2], and keep a rate in float32 or float64."""
+    if isinstance(a, list) or isinstance(b, list):
+        items = [side if isinstance(side, list) else [side] for side in (a, b)]
+        length = max(map(len, items))
+        return all(map(is_same_setting, *(side * (length // len(side)) for side in items)))
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=1e-5)
+    return type(a) is not type(b) or str(a).lower() == str(b).lower()

@@ -1,0 +1,118 @@
+"""Rules on each pair in the order of cause, with the model of rounding that fits its stage."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from tracediff.align.model import Pair
+from tracediff.align.side import belongs_to_weight
+from tracediff.config.tolerances import Tolerance
+from tracediff.judge.flow import Flow
+from tracediff.judge.history import NUMERICALLY_ZERO, History
+from tracediff.judge.model import Assessment, Check, Ruling, Status
+from tracediff.judge.quantized.rule import QuantizedRule
+from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
+from tracediff.judge.replays import as_continued
+from tracediff.judge.rules import plain
+from tracediff.judge.rules.forward import ForwardRule
+from tracediff.judge.rules.gradients import GradientRule
+from tracediff.judge.rules.losses import LossRule
+from tracediff.judge.rules.named import NamedRule
+from tracediff.judge.rules.optimizer_state import StateRule
+from tracediff.judge.rules.replicas import replica_checks
+from tracediff.judge.rules.sanity import broken_rule
+from tracediff.judge.rules.stress import StressRule
+from tracediff.judge.rules.weights import UPDATE_ERROR, WeightRule
+from tracediff.judge.sketched import with_margin
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+Rule = Callable[[Pair, Measurement], Assessment]
+
+
+class Bench:
+    def __init__(self, history: History, flow: Flow) -> None:
+        self._history = history
+        self._flow = flow
+        forward, gradients = ForwardRule(history, flow), GradientRule(history)
+        losses, state = LossRule(history, flow, forward), StateRule(history, gradients)
+        weights = WeightRule(history, gradients, state)
+        self._named: Rule = NamedRule(history, flow, forward, losses).assess
+        self._stress: Rule = StressRule(history).assess
+        self._quantized = QuantizedRule(history, flow)
+        self._rules: Mapping[Stage, Rule] = {
+            Stage.INPUTS: forward.assess,
+            Stage.PARAMETERS: weights.assess,
+            Stage.ACTIVATIONS: forward.assess,
+            Stage.LOGITS: forward.assess,
+            Stage.LOSS: losses.assess,
+            Stage.GRADIENTS: gradients.assess,
+            Stage.OPTIMIZER: state.assess,
+            Stage.UPDATES: weights.assess,
+        }
+
+    def rule_on(self, pair: Pair, tolerance: Tolerance) -> Ruling:
+        measured = self._history.measured[pair]
+        if part_name(pair):
+            return self._rule_on_part(pair, measured, tolerance)
+        expected = self._rule_for(pair)(pair, measured)
+        if is_quantized(pair):
+            expected = self._quantized.widened(expected, pair, measured, tolerance)
+            if Twins.of(pair):  # The parts have answered to these.
+                tolerance = replace(tolerance, exact=False, mismatch_fraction=None)
+        checks = list(expected.checks)
+        excuse, doubt = expected.excuse, expected.doubt
+        insane = broken_rule(pair.candidate.entry, tolerance)
+        if blatant := insane or plain.blatant_fault(pair, measured, tolerance):
+            checks, excuse, doubt = [blatant], "", ""
+        elif plain.is_discrete(pair):
+            checks = [plain.discrete_check(pair, measured, tolerance)]
+        elif tolerance.is_explicit:
+            checks = list(plain.explicit_checks(pair, measured, tolerance))
+            # Any relative tolerance on a weight would hide its far smaller update.
+            relative = tolerance.rel_l2 or (None if tolerance.atol else tolerance.rtol)
+            if relative and expected.update_error:
+                checks.append(Check(UPDATE_ERROR, expected.update_error, relative))
+        disputes = list(replica_checks(pair, tolerance))
+        checks += disputes
+        if tolerance.is_explicit or (disputes and excuse != NUMERICALLY_ZERO):
+            excuse = ""
+        checks = with_margin(checks, measured)
+        status, reason = _status(checks, expected.follows, excuse, doubt)
+        ruling = Ruling(pair, measured, status, checks, reason, tolerance)
+        continued = as_continued(ruling, self._history.alignment.candidate)
+        self._flow.add(ruling, continued)
+        self._history.add(ruling, continued)
+        return ruling
+
+    def _rule_on_part(self, pair: Pair, measured: Measurement, tolerance: Tolerance) -> Ruling:
+        """What comes later is computed from the decoded values, so only those travel on."""
+        expected = self._quantized.assess_part(pair, measured, tolerance)
+        status, reason = _status(expected.checks, expected.follows, expected.excuse, "")
+        ruling = Ruling(pair, measured, status, expected.checks, reason)
+        self._history.rulings.append(ruling)
+        return ruling
+
+    def _rule_for(self, pair: Pair) -> Rule:
+        entry = pair.reference.entry
+        if entry.role is Role.STRESS:
+            return self._stress
+        is_named = Role.NAMED in (entry.role, pair.candidate.entry.role)
+        if is_named and not (entry.stage is Stage.LOSS and entry.size == 1):
+            return self._named
+        if entry.stage is Stage.UPDATES and not belongs_to_weight(entry):
+            return self._named
+        return self._rules[entry.stage]
+
+
+def _status(
+    checks: Sequence[Check], follows: Ruling | None, excuse: str, doubt: str
+) -> tuple[Status, str]:
+    if all(check.holds for check in checks):
+        return Status.PASS, ""
+    if excuse:
+        return Status.EXCUSED, excuse
+    if follows is not None:
+        is_random = follows.status is Status.INCONCLUSIVE
+        return (Status.INCONCLUSIVE, "") if is_random else (Status.INHERITED, "")
+    return (Status.INCONCLUSIVE, doubt) if doubt else (Status.FAIL, "")

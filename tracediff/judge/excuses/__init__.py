@@ -1,0 +1,1 @@
+"""Differences that are no fault, or that prove nothing."""

@@ -1,0 +1,80 @@
+"""Excuses a weight that a port stores in another form, such as with a batch norm folded in."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracediff.align.model import Alignment, Pair, weight_key
+from tracediff.align.side import owner_key
+from tracediff.judge.history import History
+from tracediff.judge.rounding.noise import after_many_calls
+from tracediff.measure.measurement import Measurement
+from tracediff.measure.sketches.samples import known_values
+from tracediff.trace.model import Entry, Role
+
+STORED_DIFFERENTLY = "it is stored in another form, and what is computed from it agrees"
+_LEAST = 0.02
+_GROSS = 0.3
+_SAMPLE = 4096
+
+
+def excuse(pair: Pair, measured: Measurement, history: History) -> str:
+    if not pair.is_measurable or measured.typical_row < _LEAST or measured.unequal_non_finite:
+        return ""
+    if pair.candidate.entry.fed:
+        return ""  # What agrees was computed from the reference's weight.
+    results = list(_first_results(pair, history))
+    agree = (
+        result.is_measurable
+        and history.measured[result].worst_row
+        <= min(after_many_calls(history.precisions.of(result)).typical, measured.typical_row / 8)
+        for result in results
+    )
+    if not (results and all(agree)):
+        return ""
+    is_folded = _has_lone_neighbours(pair, history.alignment)
+    is_function = measured.typical_row >= _GROSS and _is_monotonic(pair)
+    return STORED_DIFFERENTLY if is_folded or is_function else ""
+
+
+def _has_lone_neighbours(pair: Pair, alignment: Alignment) -> bool:
+    """Whether a weight nearby lacks a partner, even in part, and so may be folded into this one."""
+    entries = dict(zip(("reference", "candidate"), pair.entries, strict=True))
+    around = {side: owner_key(owner_key(weight_key(e)))[1] for side, e in entries.items()}
+    covered: Counter[Entry] = Counter()
+    for view in (view for w in alignment.weights for view in (w.reference, w.candidate)):
+        if owner_key(weight_key(view.entry)) in map(owner_key, map(weight_key, pair.entries)):
+            covered[view.entry] += view.size
+    return any(size < entry.size for entry, size in covered.items()) or any(
+        item.entry.role is Role.PARAMETER
+        and item.entry.path.startswith(around[item.side])
+        and not item.is_tied
+        for item in alignment.unpaired
+    )
+
+
+def _is_monotonic(pair: Pair) -> bool:
+    """Whether one side is a rising or a falling function of the other."""
+    positions = np.linspace(
+        0, pair.reference.size - 1, min(pair.reference.size, _SAMPLE), dtype=int
+    )
+    views = pair.reference, pair.candidate
+    sides = (
+        known_values(*views) if pair.is_sketched else [v.elements().flat[positions] for v in views]
+    )
+    ours, theirs = (side.real.astype(np.float64) for side in sides)
+    if not (np.ptp(ours) and np.ptp(theirs)):
+        return bool(np.ptp(ours) == np.ptp(theirs))
+    steps = np.diff(theirs[np.argsort(ours)])
+    slack = 2 * max(pair.reference.dtype.eps, pair.candidate.dtype.eps) * np.abs(theirs).max()
+    return bool((steps >= -slack).all() or (steps <= slack).all())
+
+
+def _first_results(weight: Pair, history: History) -> Iterator[Pair]:
+    """The outputs of the innermost compared call around each use of a weight."""
+    side, entry, outputs = history.reference, weight.reference.entry, history.outputs_by_call
+    user = side.user_of(weight_key(entry))
+    uses = [call for call in side.calls_of[user] if call.step == entry.step] if user else []
+    nearest = {next((c.id for c in side.trace.lineage(u.id) if c.id in outputs), -1) for u in uses}
+    return (pair for call in nearest for pair in outputs.get(call, ()))

@@ -1,0 +1,93 @@
+"""Judges a whole alignment."""
+
+from collections.abc import Collection, Iterator
+
+from tracediff.align.model import Alignment
+from tracediff.align.side import Side
+from tracediff.config.settings import Config
+from tracediff.config.tolerances import tolerance_for
+from tracediff.judge.bench import Bench
+from tracediff.judge.blame import Blame
+from tracediff.judge.coverage import gaps
+from tracediff.judge.flow import Flow
+from tracediff.judge.history import History
+from tracediff.judge.model import Fault, Judgement, Status
+from tracediff.judge.pairs.effective_updates import with_effective_updates
+from tracediff.judge.pairs.measuring import measure_in_order
+from tracediff.judge.pairs.order import in_order_of_cause
+from tracediff.judge.quantized.rule import with_parts
+from tracediff.judge.rounding.baseline import Baseline
+from tracediff.judge.rules.replicas import with_worst_replicas
+from tracediff.judge.rules.sanity import SANITY_RULES, insane
+from tracediff.judge.sketched import beyond_sketches, open_questions
+from tracediff.trace.model import Entry
+from tracediff.trace.stages import Stage
+
+
+def judge(
+    alignment: Alignment, config: Config, stages: Collection[Stage], baseline: Baseline
+) -> Judgement:
+    """Judge the given stages, or all of them."""
+
+    def is_selected(entry: Entry) -> bool:
+        return not stages or entry.stage in stages
+
+    provisional = alignment.reference.provisional | alignment.candidate.provisional
+    selected = [
+        pair
+        for pair in with_worst_replicas(with_effective_updates(alignment.pairs))
+        if is_selected(pair.reference.entry) and provisional.isdisjoint(pair.entries)
+    ]
+    tolerances = {pair: tolerance_for(config.tolerances, *pair.entries) for pair in selected}
+    reference = Side(alignment.reference)
+    pairs = in_order_of_cause((pair for pair in selected if not tolerances[pair].ignore), reference)
+    alone = [item for item in alignment.unpaired if is_selected(item.entry)]
+    unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
+
+    unmeasured = beyond_sketches(pairs)
+    evidence = measure_in_order(
+        with_parts({pair: tolerances[pair] for pair in pairs if pair not in unmeasured})
+    )
+    history = History(
+        alignment, reference, {pair: m for pair, (m, _) in evidence.items()}, baseline
+    )
+    flow = Flow(history, unmeasured)
+    bench, blame = Bench(history, flow), Blame(history, flow)
+    faults: dict[tuple[Stage, str], Fault] = {}
+    for pair, (_, tolerance) in evidence.items():
+        ruling = bench.rule_on(pair, tolerance)
+        if ruling.status is Status.FAIL or (ruling.status is Status.INCONCLUSIVE and ruling.reason):
+            fault = blame.fault(ruling)
+            faults.setdefault((ruling.entry.stage, fault.reference), fault)
+
+    lone = [item.entry for item in unpaired if item.side == "candidate"]
+    unsound = insane(lone, alignment.candidate.entries, config)
+    undecided = open_questions(history.rulings, unmeasured, config)
+    return Judgement(
+        alignment=alignment,
+        rulings=history.rulings,
+        unpaired=unpaired,
+        faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
+        gaps=[
+            *gaps(alignment, pairs, unpaired, config, stages),
+            *unsound,
+            *undecided,
+        ],
+        warnings=[
+            *alignment.warnings,
+            *_config_warnings(alignment, config),
+            *history.precisions.remarks(),
+        ],
+        ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
+        unmeasured=unmeasured,
+    )
+
+
+def _config_warnings(alignment: Alignment, config: Config) -> Iterator[str]:
+    entries = [*alignment.reference, *alignment.candidate]
+    if config.found_at:
+        yield f"the settings in {config.found_at} apply"
+    for rule in config.tolerances:
+        is_limit = not rule.values.keys() <= {*SANITY_RULES, "ignore"}
+        if (rule.pattern or (rule.stage and is_limit)) and not any(map(rule.covers, entries)):
+            yield f"the tolerance for {rule} matches no tensor"

@@ -1,0 +1,1 @@
+"""Gets the pairs ready to be judged: in order, masked and measured."""

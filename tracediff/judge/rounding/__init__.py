@@ -1,0 +1,1 @@
+"""How much error rounding may leave."""

@@ -1,0 +1,148 @@
+"""How much more than usual a piece of code magnifies the error that it is given.
+
+Each estimate reads only tensors that agree, and the reference's size of the result. So a fault
+cannot raise its own allowance.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from tracediff.align.model import Pair
+from tracediff.judge.flow import Sources
+from tracediff.judge.model import Ruling
+from tracediff.judge.rounding.precision import FLOAT32_EPS
+from tracediff.measure.floats import LARGEST_READ, finite_floats
+from tracediff.measure.measurement import Measurement
+from tracediff.measure.sketches.samples import is_sketched, known_values
+from tracediff.measure.view import View
+from tracediff.trace.dtypes import Array
+from tracediff.trace.model import Role
+
+_RARE = 1e-3
+"""The chance of a cancellation that is still allowed for."""
+_USUAL_GAIN = 2
+"""What the ordinary allowance already covers."""
+_MOST_GAIN = 1000
+_NEAREST = 4
+_SPARSE = 0.35
+
+
+def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
+    rulings = (ruling for ruling in sources.scope.rulings if ruling.status.agrees)
+    operands = [r for r in rulings if r.pair.is_measurable and not r.pair.reference.dtype.is_exact]
+    if not (operands and pair.is_measurable and measured.reference_size):
+        return 1.0
+    alike = [r for r in operands if r.pair.reference.shape == pair.reference.shape][-_NEAREST:]
+    estimates = (
+        _few_sums(measured, operands),
+        _products(pair, measured, operands, sources.weights) / _USUAL_GAIN,
+        _scores(pair, operands) / _USUAL_GAIN,
+        _difference(pair, measured, alike) / _USUAL_GAIN,
+        _rectification(pair, measured, alike) / _USUAL_GAIN,
+        _centring(operands[-1]) / _USUAL_GAIN,
+    )
+    return min(max(1.0, *estimates), _MOST_GAIN)
+
+
+def summation_error(pair: Pair, sources: Sources) -> float:
+    """What a plain float32 loop loses over the longest sum that this code can have made."""
+    operands = [ruling.entry for ruling in sources.scope.rulings[-1:] if ruling.entry.size]
+    if not (operands and pair.reference.size):
+        return 0.0
+    terms = max([operands[0].size // pair.reference.entry.size, *operands[0].shape[-1:]])
+    if any(len(weight.entry.shape) > 1 for weight in sources.weights):
+        return 0.3 * math.sqrt(terms) * FLOAT32_EPS
+    # Terms of one sign, as in a mean or a softmax, are all rounded the same way.
+    return (0.3 * math.sqrt(terms) + 0.03 * terms) * FLOAT32_EPS
+
+
+def _few_sums(measured: Measurement, operands: Sequence[Ruling]) -> float:
+    """All of n sums come out c times too small with a chance of about c**-n."""
+    by_chance: float = _RARE ** (-1 / max(measured.elements, 1))
+    return min(operands[-1].measurement.reference_size / measured.reference_size, by_chance)
+
+
+def _products(
+    pair: Pair, measured: Measurement, operands: Sequence[Ruling], weights: Sequence[Ruling]
+) -> float:
+    """In a matrix product the terms' errors add up, even where the terms themselves cancel."""
+    matrices = [weight for weight in weights if len(weight.entry.shape) > 1]
+    if pair.reference.entry.role is not Role.OUTPUT or len(matrices) != 1:
+        return 1.0
+    [matrix] = matrices
+    widths = set(matrix.pair.reference.shape) & set(pair.reference.shape)
+    terms = matrix.pair.reference.size / max(widths, default=matrix.pair.reference.size)
+    uncancelled = matrix.measurement.reference_size * operands[-1].measurement.reference_size
+    return uncancelled * math.sqrt(terms) / measured.reference_size
+
+
+def _scores(pair: Pair, operands: Sequence[Ruling]) -> float:
+    """Softmax turns the absolute error of query times key into a relative one.
+
+    Attention is known by three projections, two of them of one input; or by one that is wider.
+    """
+    entry = pair.reference.entry
+    outputs = [ruling for ruling in operands if ruling.entry.role is Role.OUTPUT]
+    children = {ruling.entry.call for ruling in outputs}
+    inputs = {
+        r.entry.call: r.entry.checksum for r in reversed(operands) if r.entry.call in children
+    }
+    # A result that was handed on to another module is not what this code multiplies.
+    unused = [ruling for ruling in outputs if ruling.entry.checksum not in inputs.values()]
+    is_fused = entry.role is Role.INPUT and bool(unused) and unused[0].entry.size > 1.2 * entry.size
+    shares_input = len(set(inputs.values())) < len(inputs)
+    is_attention = is_fused or (shares_input and len({r.entry.call for r in unused}) >= 3)
+    sizes = sorted((ruling.measurement.reference_size for ruling in unused), reverse=True)
+    return math.prod((sizes * 2)[:2]) if is_attention else 1.0
+
+
+def _difference(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> float:
+    """Two operands that nearly cancel leave their own absolute error in a small result."""
+    large = [
+        r for r in alike if r.measurement.reference_size > _USUAL_GAIN * measured.reference_size
+    ]
+    for a, b in combinations(large, 2) if pair.reference.size <= LARGEST_READ else ():
+        x, y = map(finite_floats, known_values(_whole_side(a), _whole_side(b)))
+        remainder = min(_size(x - y), _size(x + y))
+        if remainder and math.isclose(remainder, measured.reference_size, rel_tol=0.5):
+            return a.measurement.reference_size / measured.reference_size
+    return 1.0
+
+
+def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> float:
+    """What a ReLU lets through of a mostly negative input is small, but has the input's error."""
+    if not alike or pair.reference.size > LARGEST_READ:
+        return 1.0
+    values = np.abs(known_values(pair.reference)[0].real.astype(np.float64))
+    live = float(np.mean(values > 0.1 * measured.reference_size))
+    given = alike[-1].measurement.reference_size
+    return given / measured.reference_size if live < _SPARSE else 1.0
+
+
+def _centring(operand: Ruling) -> float:
+    """A norm or a softmax takes away what its input has in common, but not that part's error."""
+    if operand.pair.reference.size > LARGEST_READ or len(operand.pair.reference.shape) < 2:
+        return 1.0
+    values = finite_floats(*known_values(_whole_side(operand)))
+    axes = set(range(values.ndim))
+    options = [{values.ndim - 1}, axes - {values.ndim - 1}, axes - {1}]
+    spreads = [
+        _size(values - values.mean(tuple(over), keepdims=True))
+        for over in options
+        if math.prod(values.shape[axis] for axis in over) >= 8
+    ]
+    spread = min(spreads, default=0.0)
+    return _size(values) / spread if spread else 1.0
+
+
+def _whole_side(ruling: Ruling) -> View:
+    """Of a pair that agrees, either side will do."""
+    pair = ruling.pair
+    return pair.candidate if is_sketched(pair.reference) else pair.reference
+
+
+def _size(values: Array) -> float:
+    return float(np.linalg.norm(values)) / math.sqrt(values.size or 1)

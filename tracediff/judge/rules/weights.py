@@ -1,0 +1,159 @@
+"""Judges parameters and buffers: as they were loaded, and then by how each step moves them."""
+
+import math
+from dataclasses import replace
+
+from tracediff.align.model import Pair
+from tracediff.judge.excuses import reparametrisation
+from tracediff.judge.history import NUMERICALLY_ZERO, History
+from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.rounding.noise import (
+    ERROR,
+    Noise,
+    after_many_calls,
+    after_one_call,
+    checks_within,
+)
+from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low, stored_eps
+from tracediff.judge.rules.gradients import GradientRule
+from tracediff.judge.rules.movement import Movement, measure_movement
+from tracediff.judge.rules.optimizer_state import StateRule
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+UPDATE_ERROR = "the update's error"
+_BIAS_CORRECTION = 1e-4
+"""1 - 0.999**step is known to about this in float32."""
+_WARM_UP = 5e-3
+_SIGN_FLIPS = 0.02
+_UNRECORDED_DRIFT = 0.5
+_DEVIATIONS = 3
+_FEWEST_MOVED = 32
+_GROSS = 0.3
+
+
+class WeightRule:
+    def __init__(self, history: History, gradients: GradientRule, state: StateRule) -> None:
+        self._history = history
+        self._gradients = gradients
+        self._state = state
+
+    def assess(self, pair: Pair, measured: Measurement) -> Assessment:
+        entry = pair.reference.entry
+        earlier = self._history.of_weight(pair, Stage.PARAMETERS, Stage.UPDATES)
+        if same := next((r for r in reversed(earlier) if _same_bits(r.pair, pair)), None):
+            return _as_before(same)
+        # After a recorded update, the next step's value is still judged from before that update.
+        values = [
+            r for r in earlier if r.entry.stage is Stage.PARAMETERS and _same_shape(r.pair, pair)
+        ]
+        before = max(
+            reversed(values), key=lambda r: (r.entry.step, _same_types(r.pair, pair)), default=None
+        )
+        if before is not None and entry.step - before.entry.step <= 1:
+            return self._moved(before, pair, measured)
+        if entry.step or entry.stage is Stage.UPDATES:
+            return self._drifted(pair, measured)
+        checks = checks_within(_as_loaded(pair), pair, measured)
+        return Assessment(checks, excuse=reparametrisation.excuse(pair, measured, self._history))
+
+    def _moved(self, before: Ruling, pair: Pair, measured: Measurement) -> Assessment:
+        history, entry = self._history, pair.reference.entry
+        step = entry.step if entry.stage is Stage.UPDATES else before.entry.step
+        causes = history.of_weight(pair, Stage.GRADIENTS, Stage.OPTIMIZER)
+        causes = [ruling for ruling in causes if ruling.entry.step == step]
+        follows = next((r for r in (before, *causes) if not r.status.agrees), None)
+        follows = follows or self._state.difference_in_gradients(step)
+        is_trained = any(ruling.measurement.size for ruling in causes)
+        has_gradients = bool(history.of_stage(step, Stage.GRADIENTS))
+        if pair.reference.entry.role is Role.BUFFER or (has_gradients and not is_trained):
+            return Assessment(self._statistic_checks(before, pair, measured), follows)
+        drivers = [r.pair for r in causes if _is_rounding(r) and _same_shape(r.pair, pair)]
+        error = self._state.gradient_error(before.pair)
+        noise = max(4 * error, _BIAS_CORRECTION) + _schedule_rounding(
+            history.learning_rates(pair, step)
+        )
+        movement = measure_movement(before.pair, pair, drivers, noise)
+        is_zero = history.has_zero_gradient(pair)
+        check = _update_check(movement, error)
+        if check.holds and movement.is_sampled and movement.moved < _FEWEST_MOVED:
+            check = _gross_update_check(movement, error, stored_eps(pair) * measured.size)
+        if is_zero or check.holds:
+            return Assessment([check], follows, excuse=NUMERICALLY_ZERO if is_zero else "")
+        return Assessment([check], follows, update_error=movement.relative_error)
+
+    def _statistic_checks(self, before: Ruling, pair: Pair, measured: Measurement) -> list[Check]:
+        """A running statistic has the forward pass's error, in units of its module's largest."""
+        noise = after_one_call(Noise.even(self._gradients.noise(before.pair)), stored_eps(pair))
+        allowed = 1.5 * before.measurement.error_size + stored_eps(pair) * measured.size
+        if pair.reference.entry.checksum != before.entry.checksum:
+            share = 0.08 if is_low(stored_eps(pair)) else 0.25
+            allowed += share * noise.typical * self._history.module_size(pair)
+        return [Check(ERROR, measured.relative_error, allowed / (measured.size or 1.0))]
+
+    def _drifted(self, pair: Pair, measured: Measurement) -> Assessment:
+        """After updates that were not recorded, only the loss can show a small fault."""
+        allowed = _UNRECORDED_DRIFT * self._history.module_size(pair) / (measured.size or 1.0)
+        check = Check("drift", measured.relative_error, allowed)
+        return Assessment([check], self._history.first_difference)
+
+
+def _as_loaded(pair: Pair) -> Noise:
+    eps = stored_eps(pair)
+    if pair.reference.entry.role is Role.BUFFER and not is_low(eps):
+        return after_many_calls(eps)  # A table that each side works out for itself.
+    return Noise(1, 1, 1) * (eps if is_low(eps) else max(8 * eps, FLOAT32_EPS))
+
+
+def _is_rounding(ruling: Ruling) -> bool:
+    return ruling.status.agrees and ruling.reason in ("", NUMERICALLY_ZERO)
+
+
+def _schedule_rounding(rates: tuple[float, float] | None) -> float:
+    """Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal."""
+    if rates is None or not max(rates):
+        return 0.0
+    error = abs(rates[0] - rates[1]) / max(rates)
+    return 2 * error if error < _WARM_UP else 0.0
+
+
+def _as_before(same: Ruling) -> Assessment:
+    if same.status.agrees:
+        return Assessment(same.checks, excuse=same.reason)
+    return Assessment(same.checks, follows=same)
+
+
+def _update_check(movement: Movement, gradient_error: float) -> Check:
+    # An optimizer that takes a sign moves a few elements the other way for any error at all.
+    allowed = int(max(_SIGN_FLIPS, min(2 * gradient_error, 0.25)) * movement.moved)
+    elements = "sampled elements" if movement.is_sampled else "elements"
+    if movement.is_sampled:
+        allowed += math.ceil(_DEVIATIONS * math.sqrt(allowed + 1))
+    check = Check("elements updated differently:", movement.unexplained, allowed)
+    wording = (
+        f"{UPDATE_ERROR} is {movement.relative_error:.1e}; {check.observed:,} of "
+        f"{movement.moved:,} {elements} are beyond rounding, allowed {allowed:,}"
+    )
+    return replace(check, wording=wording)
+
+
+def _gross_update_check(movement: Movement, gradient_error: float, rounding: float) -> Check:
+    """For an update so sparse that a sketch's sample misses it, as in a large embedding."""
+    size = max(movement.reference_size, movement.candidate_size)
+    allowed = _GROSS + 4 * math.sqrt(gradient_error) + (2 * rounding / size if size else 0.0)
+    return Check(UPDATE_ERROR, movement.relative_error, allowed)
+
+
+def _same_bits(a: Pair, b: Pair) -> bool:
+    sides = zip(a.entries, b.entries, strict=True)
+    return all(x.checksum is not None and x.checksum == y.checksum for x, y in sides)
+
+
+def _same_shape(a: Pair, b: Pair) -> bool:
+    return a.is_measurable and b.is_measurable and a.reference.shape == b.reference.shape
+
+
+def _same_types(a: Pair, b: Pair) -> bool:
+    """A step may hold both a master copy and a rounded one."""
+    return all(x.dtype == y.dtype for x, y in zip(a.entries, b.entries, strict=True))
