@@ -204,7 +204,7 @@ def test_a_scheduler_that_is_not_there_is_named(form):
 def test_without_dask_the_extra_is_named():
     with (
         patch.dict(sys.modules, distributed=None),
-        pytest.raises(TracediffError, match=r"\.\[dask\]"),
+        pytest.raises(TracediffError, match=r"tracediff-ml\[dask\]"),
         on_cluster("unused"),
     ):
         pass

@@ -31,6 +31,10 @@ class Pair:
         return self.reference.entry, self.candidate.entry
 
     @property
+    def present(self) -> list[View]:
+        return [view for view in (self.reference, self.candidate) if not view.entry.absent]
+
+    @property
     def is_measurable(self) -> bool:
         present = not (self.reference.entry.absent or self.candidate.entry.absent)
         return present and self.reference.shape == self.candidate.shape

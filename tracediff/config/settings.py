@@ -44,6 +44,10 @@ class Config:
     found_at: Path | None = None
     """The file that was read without being named, which the report must therefore name."""
 
+    def requires(self, entry: Entry) -> bool:
+        """Whether a tensor of the reference must be compared."""
+        return entry.role is Role.NAMED if self.strict is None else self.strict
+
     def keeps_key(self, entry: Entry) -> bool:
         """Whether a tensor is part of a round trip, which must keep names as well as bits."""
         return entry.role is Role.NAMED and tolerance_for(self.tolerances, entry).exact

@@ -10,7 +10,7 @@ from tracediff.text import listed
 from tracediff.trace.model import CHANGED, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
-_MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
+MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
 
 
 def gaps(
@@ -33,8 +33,7 @@ def gaps(
     required = [
         entry
         for entry in lost
-        if (entry.role is Role.NAMED if config.strict is None else config.strict)
-        and (entry.step, entry.stage) not in reported
+        if config.requires(entry) and (entry.step, entry.stage) not in reported
     ]
     for entries in grouped(required, lambda entry: entry.stage).values():
         names = listed(dict.fromkeys(entry.name for entry in entries))
@@ -79,7 +78,7 @@ def _missing_stages(
         for entry in lost
         if _moment(entry) not in paired
         and not entry.cached
-        and (_moment(entry) not in offered or entry.stage in _MUST_PAIR)
+        and (_moment(entry) not in offered or entry.stage in MUST_PAIR)
     ]
     steps = {step for step, _ in offered}
     if absent := [entry for entry in missing if entry.step not in steps]:

@@ -7,7 +7,7 @@ from tracediff.align.model import Pair
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import Tolerance, tolerance_for
 from tracediff.grouping import grouped
-from tracediff.judge.coverage import is_output
+from tracediff.judge.coverage import MUST_PAIR, is_output
 from tracediff.judge.excuses.near_ties import UNSEEN_TIE
 from tracediff.judge.model import Check, Gap, Ruling, Verdict
 from tracediff.judge.rounding.noise import ERROR, WORST_ROW
@@ -16,10 +16,7 @@ from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.estimates import Estimate
 from tracediff.measure.sketches.frames import Obstacle, obstacle
 from tracediff.text import listed
-from tracediff.trace.model import Role
-from tracediff.trace.stages import Stage
 
-_RESULTS = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
 _ESTIMATED = (ERROR, WORST_ROW, "rel_l2")
 _WAY_OUT = "Compare the full traces"
 
@@ -53,8 +50,8 @@ def open_questions(
         for pair in unmeasured
         for entry in [pair.reference.entry]
         if (is_output(pair) and not has_output)
-        or (entry.role is Role.NAMED if config.strict is None else config.strict)
-        or (entry.stage in _RESULTS and (entry.step, entry.stage) not in judged)
+        or config.requires(entry)
+        or (entry.stage in MUST_PAIR and (entry.step, entry.stage) not in judged)
         or tolerance_for(config.tolerances, *pair.entries).is_explicit
     ]
     for entries in grouped(required, lambda entry: entry.stage).values():
@@ -74,7 +71,7 @@ def open_questions(
 def _obstacle_in(pair: Pair) -> Obstacle | None:
     if pair.is_measurable:
         return obstacle(pair.reference, pair.candidate, pair.keep)
-    present = [view for view in (pair.reference, pair.candidate) if not view.entry.absent]
+    present = pair.present
     return obstacle(present[0], present[0]) if len(present) == 1 else None
 
 

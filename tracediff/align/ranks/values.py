@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,10 @@ from xxhash import xxh3_128
 
 from tracediff.align.ranks.whole import Block, Positions, Whole
 from tracediff.align.sampling import as_plain_floats
-from tracediff.errors import TracediffError
 from tracediff.measure.layouts import Shape
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, HostTensor, as_values
-from tracediff.trace.mapped import release_pages
+from tracediff.trace.mapped import release_pages, temporary_array
 from tracediff.trace.model import Entry
 
 _AT_ONCE = 1 << 18
@@ -152,19 +150,4 @@ def _slices(window: Sequence[range]) -> tuple[Any, ...]:
 
 
 def _room(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Zeros. Many of them lie in a temporary file."""
-    size = math.prod(shape) * dtype.itemsize
-    if math.prod(shape) <= _LARGEST_IN_MEMORY:
-        return np.zeros(shape, dtype)
-    try:
-        with TemporaryFile() as file:
-            # Really written: a full disk would otherwise kill the process at some later store.
-            for start in range(0, size, _AT_ONCE):
-                file.write(bytes(min(_AT_ONCE, size - start)))
-            file.flush()
-            return np.asarray(np.memmap(file, np.uint8, "r+")).view(dtype).reshape(shape)
-    except OSError as error:
-        raise TracediffError(
-            f"cannot join the shards of a tensor of {size:,} bytes in a temporary file: "
-            f"{error.strerror}. Set TMPDIR to a folder with room for it."
-        ) from None
+    return (np.zeros if math.prod(shape) <= _LARGEST_IN_MEMORY else temporary_array)(shape, dtype)

@@ -9,6 +9,7 @@ from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import owner_key
 from tracediff.judge.history import History
 from tracediff.judge.rounding.noise import after_many_calls
+from tracediff.judge.rounding.precision import stored_eps
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import known_values
 from tracediff.trace.model import Entry, Role
@@ -67,7 +68,7 @@ def _is_monotonic(pair: Pair) -> bool:
     if not (np.ptp(ours) and np.ptp(theirs)):
         return bool(np.ptp(ours) == np.ptp(theirs))
     steps = np.diff(theirs[np.argsort(ours)])
-    slack = 2 * max(pair.reference.dtype.eps, pair.candidate.dtype.eps) * np.abs(theirs).max()
+    slack = 2 * stored_eps(pair) * np.abs(theirs).max()
     return bool((steps >= -slack).all() or (steps <= slack).all())
 
 

@@ -9,7 +9,6 @@ from tracediff.judge.pairs.fills import without_fills
 from tracediff.judge.rules.plain import closeness_for
 from tracediff.measure.engine import Request, measure_all
 from tracediff.measure.measurement import Closeness, Measurement
-from tracediff.measure.view import View
 
 
 def measure_in_order(pairs: Mapping[Pair, Tolerance]) -> dict[Pair, tuple[Measurement, Tolerance]]:
@@ -23,7 +22,7 @@ def measure_in_order(pairs: Mapping[Pair, Tolerance]) -> dict[Pair, tuple[Measur
 
 def _measure_all(pairs: Mapping[Pair, Closeness]) -> dict[Pair, Measurement]:
     measured = dict.fromkeys(pairs, Measurement())
-    readable = (pair for pair in pairs if pair.is_measurable or len(_present(pair)) == 1)
+    readable = (pair for pair in pairs if pair.is_measurable or len(pair.present) == 1)
     repeats = list(grouped(readable, lambda pair: (_content(pair), pairs[pair])).values())
     requests = [_request(pair, pairs[pair]) for pair, *_ in repeats]
     for same, found in zip(repeats, measure_all(requests), strict=True):
@@ -32,14 +31,10 @@ def _measure_all(pairs: Mapping[Pair, Closeness]) -> dict[Pair, Measurement]:
     return measured
 
 
-def _present(pair: Pair) -> list[View]:
-    return [view for view in (pair.reference, pair.candidate) if not view.entry.absent]
-
-
 def _request(pair: Pair, closeness: Closeness) -> Request:
     if pair.is_measurable:
         return Request(pair.reference, pair.candidate, pair.keep, closeness)
-    (alone,) = _present(pair)
+    (alone,) = pair.present
     return Request(alone, alone, None, Closeness())
 
 

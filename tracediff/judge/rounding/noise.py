@@ -10,7 +10,7 @@ from tracediff.measure.measurement import Measurement
 
 ERROR = "error"
 WORST_ROW = "worst row's error"
-_FEWEST_FOR_SCALE = 64
+FEWEST_FOR_SCALE = 64
 _LEAST_QUANTIZED = 1e-3
 
 
@@ -99,7 +99,7 @@ def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Che
         Check(ERROR, measured.typical_row, allowed.typical),
         Check(WORST_ROW, measured.worst_row, allowed.worst),
     ]
-    if measured.elements >= _FEWEST_FOR_SCALE:
+    if measured.elements >= FEWEST_FOR_SCALE:
         checks.append(scale_check(allowed.scale, measured))
     return checks
 

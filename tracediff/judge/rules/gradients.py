@@ -11,7 +11,7 @@ from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import module_key
 from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling
-from tracediff.judge.rounding.noise import ERROR, after_many_calls, scale_check
+from tracediff.judge.rounding.noise import ERROR, FEWEST_FOR_SCALE, after_many_calls, scale_check
 from tracediff.judge.rounding.precision import FLOAT32_EPS, stored_eps, underflow
 from tracediff.judge.rules.losses import longest_row
 from tracediff.measure.floats import LARGEST_READ
@@ -54,12 +54,13 @@ class GradientRule:
         checks = [Check(ERROR, measured.relative_error, allowed)]
         if absence := _absence(pair, measured):
             checks.insert(0, Check.failed(ABSENT, absence))
-        elif measured.elements >= 64:
+        elif measured.elements >= FEWEST_FOR_SCALE:
             in_scale = max(8 * noise, self._step_noise(step).summation, allowed / 4)
             checks.append(scale_check(min(in_scale, _MOST_IN_SCALE), measured))
         is_zero = measured.error_size <= self._rounding_of_neighbours(pair, noise)
         is_unused = pair.reference.entry.role is Role.GRADIENT and self._is_left_alone(pair)
-        return Assessment(checks, follows, NUMERICALLY_ZERO if is_zero else UNUSED * is_unused)
+        excuse = NUMERICALLY_ZERO if is_zero else UNUSED if is_unused else ""
+        return Assessment(checks, follows, excuse)
 
     def noise(self, pair: Pair) -> float:
         eps = self._history.precisions.of(pair)

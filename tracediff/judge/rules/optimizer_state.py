@@ -5,7 +5,7 @@ import math
 from tracediff.align.model import Pair
 from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling, Status
-from tracediff.judge.rounding.noise import ERROR, scale_check
+from tracediff.judge.rounding.noise import ERROR, FEWEST_FOR_SCALE, scale_check
 from tracediff.judge.rounding.precision import stored_eps, underflow
 from tracediff.judge.rules.gradients import GradientRule
 from tracediff.measure.measurement import Measurement
@@ -33,7 +33,7 @@ class StateRule:
         if measured.size:
             allowed += underflow(pair) / measured.size
         checks = [Check(ERROR, measured.relative_error, allowed)]
-        if measured.elements >= 64:
+        if measured.elements >= FEWEST_FOR_SCALE:
             checks.append(scale_check(max(allowed / 2, rounding), measured))
         if not checks[0].holds and self._is_scaled_by_rate(pair, measured, allowed):
             return Assessment(checks, follows, excuse=TIMES_THE_RATE)

@@ -22,7 +22,7 @@ def closeness_for(tolerance: Tolerance, pair: Pair) -> Closeness:
 
 
 def is_discrete(pair: Pair) -> bool:
-    present = [view for view in (pair.reference, pair.candidate) if not view.entry.absent]
+    present = pair.present
     return is_counter(pair) or (bool(present) and all(view.dtype.is_exact for view in present))
 
 

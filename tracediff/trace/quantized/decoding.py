@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from tempfile import TemporaryFile
 
 import numpy as np
 
 from tracediff.trace.dtypes import Array, as_values
-from tracediff.trace.mapped import release_pages
+from tracediff.trace.mapped import release_pages, temporary_array
 from tracediff.trace.model import Data, Entry
 from tracediff.trace.quantized.bit_streams import unpacked
 from tracediff.trace.quantized.packing import Packing
@@ -76,8 +75,7 @@ class Packed:
         if count * length <= _LARGEST_IN_MEMORY:
             result = np.empty((count, length), dtype)
         else:
-            with TemporaryFile() as file:
-                result = np.asarray(np.memmap(file, dtype, "w+", shape=(count, length)))
+            result = temporary_array((count, length), np.dtype(dtype))
         step = max(_AT_ONCE // length, 1)
         for rows in (range(first, min(first + step, count)) for first in range(0, count, step)):
             span = rows.start * length, rows.stop * length
