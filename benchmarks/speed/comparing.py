@@ -38,7 +38,7 @@ def against_a_script(folder: Path) -> Iterator[Figure]:
         dump.mkdir()
         for entry in tracediff.open(dump.with_suffix("")):
             np.save(dump / f"{entry.name}.npy", entry.read())
-    ours, theirs = fastest_runs([command, ["-c", _SCRIPT, *dumps]], 3)
+    ours, theirs = fastest_runs([command, ["-c", _SCRIPT, *dumps]], 5)
     yield Figure(
         "`compare` on two 1 GB traces, to a NumPy script",
         theirs.seconds / ours.seconds,

@@ -51,5 +51,6 @@ def run_python(*arguments: object) -> Run:
 
 
 def fastest_runs(commands: Sequence[Sequence[object]], repeats: int) -> list[Run]:
+    os.sync()  # Or the kernel takes a core to write out the files that were just made.
     rounds = [[run_python(*command) for command in commands] for _ in range(repeats)]
     return [min(runs, key=lambda run: run.seconds) for runs in zip(*rounds, strict=True)]

@@ -63,6 +63,12 @@ def test_large_tasks_run_side_by_side():
         assert sorted(run_all("", [Task(meeting.wait, 1 << 24)] * 3)) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("remote", [False, True])
+def test_small_tasks_go_to_other_threads_only_to_wait_for_the_network(remote):
+    threads = set(run_all("", [Task(threading.get_ident, 256)] * 500, remote=remote))
+    assert (threading.get_ident() in threads) != remote
+
+
 @pytest.mark.usefixtures("each_engine")
 @pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.bfloat16, np.float32, np.int64, complex])
 @pytest.mark.parametrize("window", [200, 5000, 1 << 23])

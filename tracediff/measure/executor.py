@@ -73,8 +73,9 @@ def run_all(
 
     `remote` tasks mostly wait for the network, so more of them run at once than there are cores.
     """
-    executor = _chosen.get() or Threads(_MOST_THREADS if remote else None)
-    batches, costs = _batched(list(tasks), executor)
+    tasks = list(tasks)
+    executor = _chosen.get() or _threads_for(tasks, remote)
+    batches, costs = _batched(tasks, executor)
     with progress(description, sum(costs)) as advance:
         for cost, results in zip(costs, executor.results(batches), strict=True):
             yield from results
@@ -84,6 +85,14 @@ def run_all(
 def run_batch(batch: Batch) -> list[Any]:
     """Empties the batch as it goes, so that each task lets go of the tensors that it opened."""
     return [batch.popleft()() for _ in range(len(batch))]
+
+
+def _threads_for(tasks: list[Task[Any]], remote: bool) -> Threads:
+    if remote:
+        return Threads(_MOST_THREADS)
+    # Small tasks are mostly Python, so threads would only lose time in passing the GIL around.
+    are_small = sum(task.elements for task in tasks) < len(tasks) * _OPENING_COST
+    return Threads(1 if are_small else None)
 
 
 def _batched(tasks: list[Task[Any]], executor: Executor) -> tuple[list[Batch], list[int]]:
