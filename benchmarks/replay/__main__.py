@@ -14,7 +14,7 @@ from benchmarks.faults.model import HALF, Case
 from benchmarks.faults.running import all_cases, run
 from benchmarks.faults.tables import share
 from benchmarks.replay.cases import hidden_eps, three_at_once
-from benchmarks.replay.running import blamed, can_be_stressed
+from benchmarks.replay.running import blamed, can_be_replayed, can_be_stressed
 from tracediff.text import listed
 
 
@@ -49,12 +49,15 @@ def _score(case: Case, folder: Path, culprits: dict[str, list[str]]) -> dict[str
             "Three faults at once: those three blamed": set(found) == set(culprits[case.name])
         }
     elif case.fault is None:
+        if not can_be_replayed(case, folder):
+            return {}
         stress = can_be_stressed(case)
         found = blamed(case, folder, stress=stress)
         scores = {f"False alarms{', with --stress' if stress else ''}": bool(found)}
     else:
         is_caught = not run(case, folder, keep=True).passed
-        found = [] if is_caught else blamed(case, folder, stress=can_be_stressed(case))
+        if not is_caught and can_be_replayed(case, folder):
+            found = blamed(case, folder, stress=can_be_stressed(case))
         scores = {"Half-precision faults caught by a free run": is_caught}
         scores["Half-precision faults caught with replay too"] = is_caught or bool(found)
     print(case.name, *map(int, scores.values()), listed(found), file=sys.stderr, flush=True)

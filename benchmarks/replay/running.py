@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import tracediff
 from benchmarks.faults.model import Case
 from benchmarks.faults.running import traces_of
 from benchmarks.ports import pretrained
@@ -28,6 +29,12 @@ def blamed(case: Case, folder: Path, *, stress: bool = False) -> list[str]:
     ]
     shutil.rmtree(candidate)
     return found
+
+
+def can_be_replayed(case: Case, folder: Path) -> bool:
+    """A replay feeds the calls of one process."""
+    traces = map(tracediff.open, traces_of(case, folder))
+    return all(trace.calls and trace.ranks == 1 for trace in traces)
 
 
 def can_be_stressed(case: Case) -> bool:

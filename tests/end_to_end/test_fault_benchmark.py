@@ -3,9 +3,11 @@
 from fnmatch import fnmatchcase
 
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.faults.running import all_cases, run
 from benchmarks.faults.tables import line, tables
+from benchmarks.replay.__main__ import main as replay_benchmark
 
 QUICK = (
     "llama/*/float32",
@@ -65,6 +67,15 @@ def test_what_a_sketch_loses_is_named(folder):
     assert "| tracediff, from a sketch | 0 of 2 (0%) | 1 of 1 (100%) | 1 of 2 (50%) |" in rows
     assert "| Undecided | 1 | `qwen2-cached/correct/float16` |" in rows
     assert "| The fault is missed | 1 | `mxfp4-bfloat16/ties-away-from-zero/bfloat16` |" in rows
+
+
+def test_the_replay_benchmark_leaves_out_what_has_no_calls(folder):
+    done = CliRunner().invoke(replay_benchmark, ["detector*/bfloat16", "--keep", str(folder)])
+    assert done.stdout.splitlines()[2:] == [
+        "| False alarms, with --stress | 0 of 1 (0%) |",
+        "| Half-precision faults caught by a free run | 1 of 1 (100%) |",
+        "| Half-precision faults caught with replay too | 1 of 1 (100%) |",
+    ]
 
 
 def test_the_benchmark_is_as_large_as_it_says():
