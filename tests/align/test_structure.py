@@ -128,6 +128,19 @@ def test_a_transposed_square_result_is_not_explained_away(tmp_path):
     assert (report.first_divergence.reference, report.first_divergence.kind) == ("0", "transpose")
 
 
+@pytest.mark.parametrize("length", [7, 8], ids=["no reshape fits", "a reshape fits by chance"])
+def test_a_projection_may_return_its_heads_first(tmp_path, length):
+    def plant(model):
+        after(model[0], lambda y: y.unflatten(-1, (4, 4)).transpose(1, 2))
+        model.forward = lambda x: model[1](model[0](x).transpose(1, 2).flatten(2))
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh()), torch.randn(2, length, 16)
+    report = compared(tmp_path, plant, model=model, args=[x])
+    assert report.passed
+    assert statuses(report)["0:output"] == "pass"
+
+
 def test_a_scale_on_the_other_side_of_a_boundary_is_no_fault(tmp_path):
     inside, outside = net(), net()
     after(inside.embed, lambda y: 8 * y)

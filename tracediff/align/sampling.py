@@ -39,6 +39,7 @@ class Fit:
     candidate: View
     order: tuple[int, ...]
     distance: float
+    is_loose: bool = False
 
 
 class Sampler:
@@ -72,11 +73,12 @@ class Sampler:
 
     def fits(self, reference: View, candidate: View, padding: Array | None = None) -> list[Fit]:
         """Every layout in which the shapes agree, simplest first."""
-        views = (
-            (candidate.then(*option.layout), option.order)
-            for option in arrangements(candidate.shape, reference.shape)
-        )
-        return [Fit(view, order, self.distance(reference, view, padding)) for view, order in views]
+        options = arrangements(candidate.shape, reference.shape)
+        views = (candidate.then(*option.layout) for option in options)
+        return [
+            Fit(view, option.order, self.distance(reference, view, padding), option.is_loose)
+            for view, option in zip(views, options, strict=True)
+        ]
 
     def nearest(self, reference: View, candidate: View, padding: Array | None = None) -> float:
         """The distance in the best layout; infinite if there is none."""

@@ -18,6 +18,8 @@ class Arrangement:
     layout: Layout
     order: tuple[int, ...]
     """How the axes move, whatever their sizes. Empty where the elements keep their order."""
+    is_loose: bool = False
+    """Whether it both splits and merges axes, which many shapes allow by chance."""
 
 
 @lru_cache(maxsize=4096)
@@ -27,7 +29,8 @@ def arrangements(source: Shape, target: Shape) -> tuple[Arrangement, ...]:
         return ()
     found: dict[tuple[Shape, tuple[int, ...]], Arrangement] = {}
     if _regroups(source, target) or 0 in source:
-        found[(), ()] = Arrangement(_steps(source, source, None, target), ())
+        is_loose = not _only_splits_or_merges(source, target)
+        found[(), ()] = Arrangement(_steps(source, source, None, target), (), is_loose)
     axes, wanted = _squeezed(source), _squeezed(target)
     for order in _orders(len(axes)):
         if _regroups(tuple(axes[axis] for axis in order), target):
@@ -82,11 +85,19 @@ def _orders(axes: int) -> list[tuple[int, ...]]:
     return list(permutations(range(axes)))[1:] if axes <= _MOST_PERMUTED_AXES else []
 
 
+def _edges(shape: Shape) -> set[int]:
+    return set(accumulate(_squeezed(shape), mul))
+
+
+def _only_splits_or_merges(a: Shape, b: Shape) -> bool:
+    return _edges(a) <= _edges(b) or _edges(b) <= _edges(a)
+
+
 def _regroups(a: Shape, b: Shape) -> bool:
     """Whether the shapes differ only by splitting and merging neighbouring axes."""
-    edges_a, edges_b = (set(accumulate(_squeezed(shape), mul)) for shape in (a, b))
-    if edges_a <= edges_b or edges_b <= edges_a:
+    if _only_splits_or_merges(a, b):
         return True
+    edges_a, edges_b = _edges(a), _edges(b)
     # As for [batch * time, heads, dim] and [batch, time, heads * dim], but never two matrices.
     nested = all(later % earlier == 0 for earlier, later in pairwise(sorted(edges_a | edges_b)))
     return nested and len(edges_a & edges_b) > 1

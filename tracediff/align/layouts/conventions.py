@@ -42,7 +42,8 @@ class Conventions:
         return max(plausible, key=lambda fit: self._votes[_convention(fit)])
 
     def _usual(self, fits: Sequence[Fit]) -> Sequence[Fit]:
-        return [fit for fit in fits if not fit.order or self._votes[_convention(fit)]] or fits
+        usual = [fit for fit in fits if not fit.order or self._votes[_convention(fit)]]
+        return fits if all(fit.is_loose for fit in usual) else usual
 
 
 def _convention(fit: Fit) -> tuple[int, tuple[int, ...]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from tracediff.align.calls.windows import Window
@@ -175,7 +175,8 @@ class TensorPairer:
                 view = fit.candidate.then(*layout)
                 distance = self._sampler.distance(reference, view, real)
                 if distance < fit.distance:
-                    fits = [Fit(view, f.order, distance) if f is fit else f for f in fits]
+                    shuffled = replace(fit, candidate=view, distance=distance)
+                    fits = [shuffled if f is fit else f for f in fits]
         return fits
 
     def _share_a_layout(self, calls: CallPair) -> bool:
