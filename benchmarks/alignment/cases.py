@@ -59,7 +59,7 @@ def _encoder(_: Path, *, scanned: bool) -> Ports:
 
 
 CASES: Mapping[str, Callable[[Path], Ports]] = {
-    **{name: partial(_decoder, name) for name in decoders.ARCHITECTURES},
+    **{name: partial(_decoder, name) for name in _DECODER_FAULTS},
     "resnet, MLX": _resnet_mlx,
     "resnet, linen": _resnet_linen,
     "MiniLM, linen": partial(_encoder, scanned=False),

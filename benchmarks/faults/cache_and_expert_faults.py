@@ -14,6 +14,8 @@ def cases() -> Iterator[Case]:
     yield from planted(decoder("qwen2", "cached", chunks=((14,), (6, 5, 1, 1, 1))), _cached())
     yield from planted(decoder("mixtral"), _experts_in_mlx())
     yield from planted(decoder("mixtral", "sdpa", backend="sdpa"), _experts_in_torch())
+    for model in ("deepseek_v3", "dots1"):
+        yield from planted(decoder(model, "router", backend="sdpa", length=32), _biased_router())
 
 
 def _cached() -> list[Fault]:
@@ -98,6 +100,19 @@ def _experts_in_torch() -> list[Fault]:
             router,
             [],
         ),
+    ]
+
+
+def _biased_router() -> list[Fault]:
+    router = "model.layers.1.mlp.gate"
+    edits = {
+        "bias-forgotten": ("scores + self.e_score_correction_bias", "scores", []),
+        "groups-ignored": ("k=self.topk_group", "k=self.num_group", []),
+        "other-scale": ("* self.routed_scaling_factor", "* 2.0", ["factor"]),
+    }
+    return [
+        Fault(name, code(router, old, new), "activations", router, causes, ("float32", "bfloat16"))
+        for name, (old, new, causes) in edits.items()
     ]
 
 

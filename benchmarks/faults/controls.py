@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.faults import subjects
 from benchmarks.faults.encoder_faults import with_junk_at_padding
-from benchmarks.faults.model import ALL, FLOAT32, Case, Subject
+from benchmarks.faults.model import ALL, FLOAT32, HALF, Case, Subject
 from benchmarks.faults.plants import text
 from benchmarks.faults.subjects import decoder, minilm, script
 from benchmarks.ports import encoder, pretrained
@@ -48,6 +48,10 @@ def _decoders() -> Iterator[tuple[Subject, Sequence[str]]]:
     yield decoder("mixtral"), FLOAT32
     for seed in range(6):  # Some of these tip a near tie between experts.
         yield decoder("mixtral", f"sdpa-{seed}", backend="sdpa", seed=seed, length=32), ["bfloat16"]
+    for model in ("deepseek_v3", "dots1"):  # Their routers add a bias, and choose among groups.
+        yield decoder(model), FLOAT32
+        yield decoder(model, "sdpa", backend="sdpa", length=32), HALF
+    yield decoder("deepseek_v3", "dense", first_k_dense_replace=3, length=40), ALL
 
 
 def _others() -> Iterator[tuple[Subject, Sequence[str]]]:

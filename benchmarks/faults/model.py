@@ -14,7 +14,7 @@ HALF = ("bfloat16", "float16")
 ALL = (*FLOAT32, *HALF)
 
 HELD_OUT_MODELS = {
-    *("gemma2", "phi3", "gpt_neox", "mamba", "resnet-linen", "train-flax"),
+    *("gemma2", "phi3", "gpt_neox", "mamba", "dots1", "resnet-linen", "train-flax"),
     *("flan-t5", "bert", "whisper", "wav2vec2", "nvfp4-outliers"),
 }
 """No constant of the judge was chosen with these models in sight, nor with held-out faults."""

@@ -24,6 +24,19 @@ PROMPT = (
 )
 _ATTENTION = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 _GROUPED = _ATTENTION | {"num_key_value_heads": 2}
+_BIASED_ROUTER = _ATTENTION | {
+    "num_key_value_heads": 4,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 ARCHITECTURES: Mapping[str, Mapping[str, Any]] = {
     "llama": _GROUPED | {"tie_word_embeddings": False},
     "qwen2": _GROUPED | {"tie_word_embeddings": True},
@@ -32,6 +45,8 @@ ARCHITECTURES: Mapping[str, Mapping[str, Any]] = {
     "gpt2": {"n_embd": 64, "n_head": 4, "n_positions": 128, "n_ctx": 128},
     "gpt_neox": _ATTENTION | {"intermediate_size": 256, "hidden_act": "gelu_fast"},
     "mixtral": _GROUPED | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "deepseek_v3": _BIASED_ROUTER | _LATENT | {"v_head_dim": 16},
+    "dots1": _BIASED_ROUTER,
     "mamba": {"hidden_size": 64, "state_size": 8},
 }
 
@@ -64,6 +79,9 @@ def random_checkpoint(
                 weight.normal_(0, 1 / math.sqrt(weight.shape[0 if is_input_first else -1]))
                 if name.endswith(("q_proj.weight", "k_proj.weight", "c_attn.weight")):
                     weight.mul_(sharpness)
+        for name, buffer in model.named_buffers():
+            if name.endswith("bias"):
+                buffer.normal_(0, 0.1)
     model.save_pretrained(folder)
     _spell_rope_for_mlx(folder / "config.json")
     return folder

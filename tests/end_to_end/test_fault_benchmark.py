@@ -16,6 +16,7 @@ QUICK = (
     "qwen2-cached/*/float16",
     "mixtral/weights-*",
     "mixtral-sdpa-[04]/*",
+    "deepseek_v3*/[co]*/bfloat16",
     "minilm/[cnps]*/bfloat16",
     "resnet-mlx/[cekpu]*/bfloat16",
     "resnet-linen/same-padding/float32",

@@ -8,7 +8,8 @@ from functools import cache
 
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
-from tracediff.judge.excuses.near_ties import ROUTED
+from tracediff.judge.excuses.experts import WITHIN_THE_BLOCK
+from tracediff.judge.excuses.routing import Routings
 from tracediff.judge.history import History
 from tracediff.judge.model import Ruling, Status
 from tracediff.judge.quantized.twins import is_quantized
@@ -50,6 +51,7 @@ class Sources:
 
 class Flow:
     def __init__(self, history: History, unmeasured: Iterable[Pair]) -> None:
+        self.routings = Routings(history)
         self._side = history.reference
         self._traces = history.alignment.reference, history.alignment.candidate
         self._compared = {entry for pair in history.measured for entry in pair.entries}
@@ -117,7 +119,8 @@ class Flow:
 
     def _noise_left_by(self, ruling: Ruling) -> Noise:
         """Only rounding may widen later allowances. A fault passes on the noise that it got."""
-        if not ruling.status.agrees or _is_excused_outright(ruling) or is_discrete(ruling.pair):
+        is_choice = is_discrete(ruling.pair) or self.routings.weighs_choices(ruling.pair)
+        if is_choice or not ruling.status.agrees or _is_excused_outright(ruling):
             return self.sources_of(ruling.pair).noise
         return Noise.seen_in(ruling.measurement)
 
@@ -184,7 +187,8 @@ class Flow:
 
 def _is_excused_outright(ruling: Ruling) -> bool:
     """Unlike a tipped choice, such a difference does not travel on as noise."""
-    return ruling.reason == ROUTED or bool(ruling.reason and ruling.entry.stage is Stage.LOSS)
+    is_loss = ruling.entry.stage is Stage.LOSS
+    return ruling.reason in WITHIN_THE_BLOCK or bool(ruling.reason and is_loss)
 
 
 def _pooled(weights: list[Ruling]) -> Noise:

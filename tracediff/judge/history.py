@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import ModuleKey, Side, belongs_to_weight, owner_key
 from tracediff.grouping import grouped
-from tracediff.judge.excuses.near_ties import ROUTED
+from tracediff.judge.excuses.experts import WITHIN_THE_BLOCK
 from tracediff.judge.model import Ruling, Status
 from tracediff.judge.rounding.baseline import Baseline
 from tracediff.judge.rounding.precision import Precisions
@@ -67,7 +67,7 @@ class History:
     def agreeing_floats(self, step: int, *stages: Stage) -> Iterator[Ruling]:
         for ruling in self.of_stage(step, *stages):
             is_float = not ruling.pair.reference.dtype.is_exact
-            if ruling.status.agrees and is_float and ruling.reason != ROUTED:
+            if ruling.status.agrees and is_float and ruling.reason not in WITHIN_THE_BLOCK:
                 yield ruling
 
     def has_zero_gradient(self, pair: Pair) -> bool:

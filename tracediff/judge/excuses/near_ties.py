@@ -5,18 +5,30 @@ it was a near tie.
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.align.names import without_numbers
 from tracediff.align.side import Side
+from tracediff.judge.excuses.experts import (
+    MOST_TIPPED,
+    ROUTED,
+    TIPPED_ERROR,
+    expert_counts,
+    tipped_groups,
+)
+from tracediff.judge.excuses.pair_values import (
+    has_rows,
+    is_readable,
+    row_errors,
+    rows_agree,
+    values_of,
+)
 from tracediff.judge.model import Ruling, Status
+from tracediff.judge.rounding.noise import Noise
 from tracediff.judge.rounding.precision import stored_eps
-from tracediff.measure.floats import LARGEST_READ, finite_floats
+from tracediff.measure.floats import finite_floats
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.estimates import Estimate
 from tracediff.measure.sketches.samples import is_sketched, known_values
@@ -24,11 +36,8 @@ from tracediff.text import counted
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Role
 
-ROUTED = "its tokens were routed by a near tie"
 UNSEEN_TIE = "two sketches cannot show whether a near tie went the other way"
 _MOST_CHOICES = 8
-_MOST_TIPPED = 0.34
-_TIPPED_ERROR = 2
 _MOST_DISTINCT = 0.6
 _NEAREST_SOURCES = 16
 _PEAK = 2
@@ -36,15 +45,15 @@ _PEAK = 2
 
 
 def excuse(
-    pair: Pair, measured: Measurement, allowed: float, sources: Sequence[Ruling], reference: Side
+    pair: Pair, measured: Measurement, allowed: Noise, sources: Sequence[Ruling], reference: Side
 ) -> str:
-    """`allowed` is the relative error that a row may have if no choice in it was tipped."""
+    """`allowed` is what the tensor may be off by if no choice in it was tipped."""
     noisy = [
         source
         for source in sources
         if source.status is Status.PASS
         and source.measurement.error_size
-        and _is_readable(source.pair)
+        and is_readable(source.pair)
     ]
     for source in reversed(noisy[-_NEAREST_SOURCES:]):
         lineage = list(reference.trace.lineage(pair.reference.entry.call))
@@ -57,8 +66,8 @@ def excuse(
             reason = _tipped_experts(
                 pair, measured, allowed, source, is_inner=block is not lineage[0]
             )
-        if not (reason or pair.is_sketched) and _is_readable(pair):
-            reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed, source)
+        if not (reason or pair.is_sketched) and is_readable(pair):
+            reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed.typical, source)
         if not reason and (pair.is_sketched or source.pair.is_sketched):
             reason = _tipped_steps_in_sketch(pair, measured, source)
         if reason:
@@ -78,10 +87,10 @@ def _tipped_indices(pair: Pair, source: Ruling) -> str:
     count = pair.reference.size // rows
     if not _could_be_picks(pair, source):
         return ""
-    picks = [side.reshape(rows, -1).astype(np.int64) for side in _values(pair)]
+    picks = [side.reshape(rows, -1).astype(np.int64) for side in values_of(pair)]
     if any(side.min() < 0 or side.max() >= width for side in picks):
         return ""
-    ours, theirs = (side.reshape(rows, -1) for side in _values(source.pair))
+    ours, theirs = (side.reshape(rows, -1) for side in values_of(source.pair))
     noise = _score_noise(source, ours, theirs)
     differing = (picks[0] != picks[1]).any(axis=1)
     scores = [np.take_along_axis(ours, side, axis=1) for side in picks]
@@ -91,40 +100,27 @@ def _tipped_indices(pair: Pair, source: Ruling) -> str:
 
 
 def _tipped_experts(
-    pair: Pair, measured: Measurement, allowed: float, router: Ruling, *, is_inner: bool
+    pair: Pair, measured: Measurement, allowed: Noise, router: Ruling, *, is_inner: bool
 ) -> str:
     rows, _ = _rows_of(router.pair)
-    ours, theirs = (side.reshape(rows, -1) for side in _values(router.pair))
+    ours, theirs = (side.reshape(rows, -1) for side in values_of(router.pair))
     best_first = np.sort(ours, axis=1)[:, ::-1][:, : _MOST_CHOICES + 1]
     # For each row and each k: whether the k-th expert and the next are as good as equal.
     is_tie = -np.diff(best_first, axis=1) <= _score_noise(router, ours, theirs)
     if not is_tie.any():
         return ""
-    is_by_token = pair.is_measurable and rows in np.cumprod([1, *pair.reference.shape])
+    is_by_token = has_rows(pair, rows)
     if is_by_token and isinstance(measured, Estimate):
-        return _tipped_groups(measured, allowed, router, is_tie)
-    if not (is_by_token and _is_readable(pair)):
+        return tipped_groups(measured, allowed.typical, router.entry.name, is_tie)
+    if not (is_by_token and is_readable(pair)):
         # An expert's share of the tokens. A fault here still shows where the shares are joined.
         return ROUTED if is_inner else ""
-    ours, theirs = (side.reshape(rows, -1) for side in _values(pair))
-    sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
-    differing = np.linalg.norm(theirs - ours, axis=1) > allowed * sizes
-    is_rare = 0 < differing.sum() <= max(1, _MOST_TIPPED * rows)
-    return _tie(router, differing) if is_rare and is_tie[differing].all(axis=0).any() else ""
-
-
-def _tipped_groups(measured: Estimate, allowed: float, router: Ruling, is_tie: Array) -> str:
-    """A sketch shows only which groups of tokens differ. Their ties must account for as much."""
-    differing = measured.row_errors > allowed * measured.row_sizes
-    edges = np.array(measured.form.bounds) * len(is_tie) / measured.form.size
-    groups = [is_tie[math.floor(start) : math.ceil(stop)] for start, stop in pairwise(edges)]
-    shares = np.array([group.mean(axis=0) for group in groups])
-    reach = _TIPPED_ERROR * np.sqrt(shares) * measured.row_sizes[:, None]
-    is_within = (measured.row_errors[:, None] <= reach)[differing].all(axis=0).any()
-    is_rare = measured.typical_row <= math.sqrt(_MOST_TIPPED)
-    if not (differing.any() and is_within and is_rare):
+    ours, theirs = (side.reshape(rows, -1) for side in values_of(pair))
+    differing = row_errors(ours, theirs, rows) > allowed.typical
+    if not rows_agree(pair, ours[~differing], theirs[~differing], allowed):
         return ""
-    return f"a near tie in {router.entry.name} can account for the rows that differ"
+    is_rare = 0 < differing.sum() <= max(1, MOST_TIPPED * rows)
+    return _tie(router, differing) if is_rare and is_tie[differing].all(axis=0).any() else ""
 
 
 def _score_noise(source: Ruling, ours: Array, theirs: Array) -> Array:
@@ -139,7 +135,7 @@ def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
     """Where two quantised values differ, what was quantised lies half way between them."""
     if source.pair.reference.shape != pair.reference.shape or source.pair.is_sketched:
         return ""
-    (ours, theirs), (given, other) = _values(pair), _values(source.pair)
+    (ours, theirs), (given, other) = values_of(pair), values_of(source.pair)
     gaps = np.abs(theirs - ours)
     if pair.reference.dtype.is_exact:
         differing = gaps > 0
@@ -150,7 +146,7 @@ def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
         reach = 4 * np.abs(other - given) + allowed * np.abs(given)
         is_step = np.abs(given - (ours + theirs) / 2) <= np.minimum(reach, gaps / 2)
     count = int(differing.sum())
-    if not 0 < count <= max(1, _MOST_TIPPED * ours.size) or not is_step[differing].all():
+    if not 0 < count <= max(1, MOST_TIPPED * ours.size) or not is_step[differing].all():
         return ""
     return f"{counted(count, 'value')} of {source.entry.name} lay at the edge of a quantised step"
 
@@ -167,11 +163,11 @@ def _tipped_steps_in_sketch(pair: Pair, measured: Measurement, source: Ruling) -
         offset = float(given.mean() - unit * ours.mean())
     step = 2 * float(np.abs(unit * ours + offset - given).max(initial=0))
     is_quantiser = 0 < np.unique(levels).size <= _MOST_DISTINCT * levels.size
-    if not is_quantiser or step > np.ptp(given) / 4 or np.mean(ours != theirs) > _MOST_TIPPED:
+    if not is_quantiser or step > np.ptp(given) / 4 or np.mean(ours != theirs) > MOST_TIPPED:
         return ""
     # A value is tipped with the chance that its error has of spanning a threshold.
     expected = step * source.measurement.error_size + step**2 / pair.reference.size
-    if unit * measured.error_size > _TIPPED_ERROR * math.sqrt(expected):
+    if unit * measured.error_size > TIPPED_ERROR * math.sqrt(expected):
         return ""
     return f"values of {source.entry.name} at the edge of a quantised step can account for it"
 
@@ -182,14 +178,7 @@ def _block_routed_by(source: Ruling, reference: Side) -> Call | None:
     calls = list(reference.trace.lineage(entry.call))
     if entry.role is not Role.OUTPUT or experts < 2 or len(calls) < 2:
         return None
-    weights = [w for (_, name), w in reference.weights.items() if name.startswith(calls[1].path)]
-    own = [w for w in weights if w.path.startswith(f"{entry.path}.")]
-    if not any(len(weight.shape) == 2 and experts in weight.shape for weight in own):
-        return None
-    others = [w for w in weights if w not in own and len(w.shape) > 1]
-    stacked = any(len(w.shape) == 3 and w.shape[0] == experts < min(w.shape[1:]) for w in others)
-    alike = Counter((without_numbers(weight.path), weight.shape) for weight in others)
-    return calls[1] if stacked or experts in alike.values() else None
+    return calls[1] if experts in expert_counts(calls[0], calls[1], reference) else None
 
 
 def _tie(source: Ruling, differing: Array) -> str:
@@ -197,20 +186,5 @@ def _tie(source: Ruling, differing: Array) -> str:
     return f"a near tie in {source.entry.name} went the other way in {rows}"
 
 
-def _is_readable(pair: Pair) -> bool:
-    return (
-        pair.is_measurable
-        and bool(pair.reference.shape)
-        and 0 < pair.reference.size <= LARGEST_READ
-    )
-
-
 def _rows_of(pair: Pair) -> tuple[int, int]:
     return pair.reference.size // pair.reference.shape[-1], pair.reference.shape[-1]
-
-
-def _values(pair: Pair) -> tuple[Array, Array]:
-    keep = True if pair.keep is None else pair.keep
-    # The whole side of scores that agree stands in for their sketch.
-    views = [view for view in (pair.reference, pair.candidate) if not is_sketched(view)]
-    return keep * finite_floats(views[0].read()), keep * finite_floats(views[-1].read())

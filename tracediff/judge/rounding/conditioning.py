@@ -15,6 +15,7 @@ from tracediff.judge.flow import Sources
 from tracediff.judge.model import Ruling
 from tracediff.judge.rounding.precision import FLOAT32_EPS
 from tracediff.measure.floats import LARGEST_READ, finite_floats
+from tracediff.measure.layouts import Shape
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import is_sketched, known_values
 from tracediff.measure.view import View
@@ -33,12 +34,15 @@ _SPARSE = 0.35
 def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
     rulings = (ruling for ruling in sources.scope.rulings if ruling.status.agrees)
     operands = [r for r in rulings if r.pair.is_measurable and not r.pair.reference.dtype.is_exact]
+    picks = _picks_from_stack(sources)
+    # What weighs each pick is no operand of the matrices.
+    operands = [ruling for ruling in operands if ruling.pair.reference.shape not in picks]
     if not (operands and pair.is_measurable and measured.reference_size):
         return 1.0
     alike = [r for r in operands if r.pair.reference.shape == pair.reference.shape][-_NEAREST:]
     estimates = (
         _few_sums(measured, operands),
-        _products(pair, measured, operands, sources.weights) / _USUAL_GAIN,
+        _products(pair, measured, operands, sources) / _USUAL_GAIN,
         _scores(pair, operands) / _USUAL_GAIN,
         _difference(pair, measured, alike) / _USUAL_GAIN,
         _rectification(pair, measured, alike) / _USUAL_GAIN,
@@ -59,6 +63,14 @@ def summation_error(pair: Pair, sources: Sources) -> float:
     return (0.3 * math.sqrt(terms) + 0.03 * terms) * FLOAT32_EPS
 
 
+def _picks_from_stack(sources: Sources) -> set[Shape]:
+    """The shapes of the indices by which a call chooses among its matrices, as among experts."""
+    if not any(len(weight.entry.shape) == 3 for weight in sources.weights):
+        return set()
+    given = (r.pair.reference for r in sources.scope.rulings if r.entry.role is Role.INPUT)
+    return {view.shape for view in given if view.dtype.kind == "integer"}
+
+
 def _few_sums(measured: Measurement, operands: Sequence[Ruling]) -> float:
     """All of n sums come out c times too small with a chance of about c**-n."""
     by_chance: float = _RARE ** (-1 / max(measured.elements, 1))
@@ -66,15 +78,17 @@ def _few_sums(measured: Measurement, operands: Sequence[Ruling]) -> float:
 
 
 def _products(
-    pair: Pair, measured: Measurement, operands: Sequence[Ruling], weights: Sequence[Ruling]
+    pair: Pair, measured: Measurement, operands: Sequence[Ruling], sources: Sources
 ) -> float:
     """In a matrix product the terms' errors add up, even where the terms themselves cancel."""
-    matrices = [weight for weight in weights if len(weight.entry.shape) > 1]
+    matrices = [weight for weight in sources.weights if len(weight.entry.shape) > 1]
     if pair.reference.entry.role is not Role.OUTPUT or len(matrices) != 1:
         return 1.0
     [matrix] = matrices
     widths = set(matrix.pair.reference.shape) & set(pair.reference.shape)
     terms = matrix.pair.reference.size / max(widths, default=matrix.pair.reference.size)
+    if _picks_from_stack(sources):
+        terms /= matrix.pair.reference.shape[0]
     uncancelled = matrix.measurement.reference_size * operands[-1].measurement.reference_size
     return uncancelled * math.sqrt(terms) / measured.reference_size
 

@@ -39,14 +39,14 @@ class ForwardRule:
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         sources = self._flow.sources_of(pair)
-        checks = checks_within(self._allowance(pair, measured, sources), pair, measured)
-        checks += self._setting_checks(pair)
+        allowed = self._allowance(pair, measured, sources)
+        checks = checks_within(allowed, pair, measured) + self._setting_checks(pair)
         differs = measured.outside if is_discrete(pair) else not all(c.holds for c in checks)
         excuse = ""
         if differs and not (sources.difference or any(check.wording for check in checks)):
             nearby = self._flow.nearby(sources.scope)
-            excuse = near_ties.excuse(
-                pair, measured, checks[0].allowed, nearby, self._history.reference
+            excuse = self._flow.routings.excuse(pair, measured, allowed) or near_ties.excuse(
+                pair, measured, allowed, nearby, self._history.reference
             )
         return Assessment(checks, sources.difference, excuse, self.doubt(pair, sources))
 

@@ -1,0 +1,112 @@
+"""Mixtures of experts whose routers record their choices, and choose by scores that they hide."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.toys import after, compared
+
+X = torch.randn(4, 64, 32, generator=torch.Generator().manual_seed(0))
+EXPERTS, GROUPS = 16, 4
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(EXPERTS, 32) / 32**0.5)
+        self.register_buffer("bias", 0.1 * torch.randn(EXPERTS))
+        self.biased = lambda scores: scores + self.bias
+        self.allowed = lambda groups: groups.topk(2).indices
+        self.listed = lambda picks: picks
+        self.weighed = lambda weights: 2.5 * weights
+
+    def forward(self, x):
+        scores = (x @ self.weight.T).sigmoid()
+        groups = self.biased(scores).unflatten(-1, (GROUPS, -1))
+        best = self.allowed(groups.amax(-1))
+        is_allowed = torch.zeros_like(groups[..., 0]).scatter(-1, best, 1)
+        picks = self.listed((groups + 9 * (is_allowed[..., None] - 1)).flatten(-2).topk(4).indices)
+        weights = scores.gather(-1, picks)
+        return picks, self.weighed(weights / weights.sum(-1, keepdim=True))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(EXPERTS, 32, 32) / 32**0.5)
+
+    def forward(self, x, picks, weights):
+        return torch.einsum("btk,btkoi,bti->bto", weights, self.weight[picks], x)
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = Router(), Experts()
+
+    def forward(self, x):
+        return self.experts(x, *self.router(x))
+
+
+def report(folder, dtype, plant=None, **changes):
+    def change(port):
+        vars(port[1].router).update(changes)
+        if plant:
+            plant(port[1])
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), Mixture(), nn.Linear(32, 32))
+    return compared(folder, change, dtype, model=model, args=[X])
+
+
+def reasons(report):
+    return {tensor["reason"] for tensor in report.to_dict()["tensors"]}
+
+
+def backwards(picks):
+    return picks.flip(-1)
+
+
+def test_the_same_experts_in_another_order_pass(tmp_path):
+    found = report(tmp_path, torch.float32, listed=backwards)
+    assert found.passed
+    assert "the same experts were chosen, in another order" in reasons(found)
+
+
+@pytest.mark.parametrize("changes", [{}, {"listed": backwards}], ids=["as listed", "reordered"])
+def test_rounding_may_tip_a_biased_and_grouped_choice(tmp_path, changes):
+    found = report(tmp_path, torch.bfloat16, **changes)
+    assert found.passed
+    assert "a near tie in 1.router rerouted" in str(found)
+
+
+FAULTS = {
+    "no bias": {"biased": lambda scores: scores},
+    "no groups": {"allowed": lambda groups: groups.topk(GROUPS).indices},
+    "another scale": {"weighed": lambda weights: 2 * weights},
+    "weights in another order": {"weighed": lambda weights: 2.5 * weights.flip(-1)},
+    "another scale, reordered": {"weighed": lambda weights: 2 * weights, "listed": backwards},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_router_is_blamed(tmp_path, fault, dtype):
+    assert report(tmp_path, dtype, **FAULTS[fault]).first_divergence.reference == "1.router"
+
+
+def test_one_rerouted_token_is_a_fault_when_the_inputs_are_equal(tmp_path):
+    def listed(picks):
+        picks[0, 0] = (picks[0, 0] + 1) % EXPERTS
+        return picks
+
+    assert report(tmp_path, torch.float32, listed=listed).first_divergence.reference == "1.router"
+
+
+@pytest.mark.parametrize("path", ["", "experts"])
+def test_tipped_tokens_do_not_hide_a_fault_in_the_others(tmp_path, path):
+    def plant(block):
+        after(block.get_submodule(path), lambda y: 1.05 * y)
+
+    found = report(tmp_path, torch.bfloat16, plant)
+    assert found.first_divergence.reference == f"1.{path}".rstrip(".")
