@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tracemalloc
 
 import ml_dtypes
@@ -51,3 +53,25 @@ def test_memory_does_not_grow_with_the_tensor(large, file, layout, keep, megabyt
     assert peak < megabytes << 20
     assert (found.elements + found.masked, rows) == (SIDE**2, SIDE)
     assert 1e-3 < found.rel_l2 < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("error", "options", "status"),
+    [(2**-22, [], 0), (0.1, [], 1), (0.1, ["--html", "report.html"], 1)],
+)
+@pytest.mark.parametrize("kind", ["trace", "npy"])
+def test_few_tensors_are_mapped_at_once(tmp_path, kind, error, options, status):
+    """Each mapping holds its pages and a file descriptor, and macOS allows 256 of those."""
+    values = np.random.default_rng(0).standard_normal((300, 64, 256), np.float32)
+    for side, scale in (("a", 1), ("b", 1 + error)):
+        tensors = {f"layers.{n}.out": x * np.float32(scale) for n, x in enumerate(values)}
+        if kind == "trace":
+            write_trace(tmp_path / side, tensors)
+        else:
+            (tmp_path / side).mkdir()
+            for name, tensor in tensors.items():
+                np.save(tmp_path / side / f"{name}.npy", tensor)
+    limited = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", sys.executable]
+    command = [*limited, "-m", "tracediff", "compare", "a", "b", *options]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (status, "")

@@ -76,6 +76,7 @@ def run_all(
     tasks = list(tasks)
     executor = _chosen.get() or _threads_for(tasks, remote)
     batches, costs = _batched(tasks, executor)
+    del tasks  # A task holds the tensors that it has opened, so only its batch may keep it.
     with progress(description, sum(costs)) as advance:
         for cost, results in zip(costs, executor.results(batches), strict=True):
             yield from results
