@@ -8,7 +8,7 @@ import numpy as np
 
 import tracediff
 from benchmarks.speed.figures import Figure
-from benchmarks.speed.timing import fastest_runs, run_python
+from benchmarks.speed.timing import Run, fastest_runs, run_python
 from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -17,6 +17,7 @@ from tracediff.trace.writer import TraceWriter
 _ACTIVATION = (1, 512, 2048)
 _IN_A_GIGABYTE = 240
 _MOST_MEGABYTES = 300
+_ROUNDING = 1 + 2**-22
 _SCRIPT = """
 import sys
 from pathlib import Path
@@ -54,10 +55,15 @@ def memory(folder: Path) -> Iterator[Figure]:
         "one 4 GB tensor": (1, (1 << 15, 1 << 15)),
     }
     for name, (count, shape) in cases.items():
-        run = run_python(*_written(folder / "traces", count, shape))
+        yield _memory_of(name, run_python(*_written(folder / "traces", count, shape)))
         shutil.rmtree(folder / "traces")
-        work, basis = f"Memory of `compare`, {name}", f"in {run.seconds:.1f} s"
-        yield Figure(work, run.megabytes, basis, at_most=_MOST_MEGABYTES, unit=" MB")
+    faulty = _written(folder / "traces", 1, (1 << 13, 1 << 15), factor=1.1, transposed=True)
+    yield _memory_of("diagnosing a transposed 1 GB tensor", run_python(*faulty, status=1))
+
+
+def _memory_of(name: str, run: Run) -> Figure:
+    work, basis = f"Memory of `compare`, {name}", f"in {run.seconds:.1f} s"
+    return Figure(work, run.megabytes, basis, at_most=_MOST_MEGABYTES, unit=" MB")
 
 
 def many_small_tensors(folder: Path) -> Iterator[Figure]:
@@ -71,8 +77,15 @@ def many_small_tensors(folder: Path) -> Iterator[Figure]:
     )
 
 
-def _written(folder: Path, count: int, shape: tuple[int, ...]) -> list[object]:
-    """The command that compares two new traces. They differ by rounding, and repeat no tensor."""
+def _written(
+    folder: Path,
+    count: int,
+    shape: tuple[int, ...],
+    *,
+    factor: float = _ROUNDING,
+    transposed: bool = False,
+) -> list[object]:
+    """The command that compares two new traces, which repeat no tensor."""
     values = np.random.default_rng(0).standard_normal(shape, np.float32)
     for side in "ab":
         writer = TraceWriter(folder / side)
@@ -81,5 +94,6 @@ def _written(folder: Path, count: int, shape: tuple[int, ...]) -> list[object]:
             about = {"stage": Stage.ACTIVATIONS, "step": 0, "role": Role.NAMED}
             writer.add_entry(HostTensor.of(values), None, name=f"layers.{number}.out", **about)
         writer.close()
-        values *= np.float32(1 + 2**-22)
+        values *= np.float32(factor)
+        values = values.T if transposed else values
     return ["-m", "tracediff", "compare", folder / "a", folder / "b"]

@@ -38,12 +38,12 @@ def best_cpu_seconds(works: Sequence[Callable[[], object]], repeats: int) -> lis
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def run_python(*arguments: object) -> Run:
+def run_python(*arguments: object, status: int = 0) -> Run:
     command = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, arguments)]
     # As in any install, compiled modules are kept from one run to the next.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode != status:
         raise RuntimeError(f"python {arguments} failed:\n{done.stdout}{done.stderr}")
     printed, _, usage = done.stdout.rstrip().rpartition("\n")
     seconds, peak = map(float, usage.split())

@@ -10,7 +10,8 @@ import tracediff
 from tests.trace.building import write_trace
 from tracediff.measure.engine import measure, same_argmax
 from tracediff.measure.executor import Threads, executing_on
-from tracediff.measure.layouts import Permute, Reshape
+from tracediff.measure.gathering import elements_at, in_blocks
+from tracediff.measure.layouts import Permute, Reshape, Slice
 from tracediff.measure.view import View
 
 SIDE = 3072
@@ -53,6 +54,18 @@ def test_memory_does_not_grow_with_the_tensor(large, file, layout, keep, megabyt
     assert peak < megabytes << 20
     assert (found.elements + found.masked, rows) == (SIDE**2, SIDE)
     assert 1e-3 < found.rel_l2 < 3e-3
+
+
+@pytest.mark.parametrize("layout", [(), (Slice(0, 5, 3000), Permute((1, 0)))])
+def test_reading_by_parts_gives_the_elements_in_order(large, layout):
+    view = View(tracediff.open(large / "trace").entries[0], layout)
+    expected = np.array(view.elements()).ravel()
+    blocks = [block.copy() for block in in_blocks(view.elements(), 100_003)]
+    assert {block.size for block in blocks[:-1]} == {100_003}
+    assert np.array_equal(np.concatenate(blocks), expected)
+    places = np.random.default_rng(0).integers(view.size, size=101)
+    assert np.array_equal(elements_at(view.elements(), places), expected[places])
+    assert np.array_equal(view.read(), expected.reshape(view.shape))
 
 
 @pytest.mark.parametrize(

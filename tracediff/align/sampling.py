@@ -11,11 +11,11 @@ import numpy as np
 
 from tracediff.align.layouts.arrangements import arrangements
 from tracediff.align.tensors.masks import spread_mask
+from tracediff.measure.gathering import elements_at
 from tracediff.measure.layouts import arrange
 from tracediff.measure.sketches.samples import common_sample, is_sketched, known_values
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
-from tracediff.trace.mapped import release_pages
 from tracediff.trace.model import Entry
 from tracediff.trace.quantized.formats import FORMATS
 
@@ -92,9 +92,8 @@ class Sampler:
     def _sample(self, view: View) -> Array:
         if is_sketched(view):
             return as_plain_floats(*known_values(view))
-        values = arrange(self.array(view.entry), view.layout).flat[sample_positions(view.size)]
-        release_pages(self.array(view.entry))
-        return as_plain_floats(values)
+        elements = arrange(self.array(view.entry), view.layout)
+        return as_plain_floats(elements_at(elements, sample_positions(view.size)))
 
 
 def as_plain_floats(values: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracediff.measure.blocks import flat_range
+from tracediff.measure.gathering import in_blocks
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 
@@ -15,9 +15,8 @@ def kl_divergence(reference: View, candidate: View, keep: Array | None = None) -
     mask = np.broadcast_to(True if keep is None else keep, reference.shape)
     sides, step = (reference.elements(), candidate.elements(), mask), max(_AT_ONCE // length, 1)
     total, rows = 0.0, 0
-    for start in range(0, reference.size, step * length):
-        stop = min(start + step * length, reference.size)
-        a, b, kept = (flat_range(side, start, stop).reshape(-1, length) for side in sides)
+    for blocks in zip(*(in_blocks(side, step * length) for side in sides), strict=True):
+        a, b, kept = (block.reshape(-1, length) for block in blocks)
         real = kept.any(axis=1)
         with np.errstate(all="ignore"):
             p, q = (_log_softmax(side[real], kept[real]) for side in (a, b))

@@ -1,4 +1,4 @@
-"""Copies strided arrays into C order, quickly and with few of a file's pages in memory."""
+"""Reads arrays in C order, quickly and with few of a file's pages in memory."""
 
 from collections.abc import Iterator, Sequence
 from tempfile import TemporaryFile
@@ -13,6 +13,8 @@ from tracediff.trace.mapped import release_pages
 
 _WINDOW_BYTES = 1 << 23
 _LARGEST_COPY_BYTES = 1 << 25
+# To read one element, the kernel may map the 2 MB around it.
+_PLACES_AT_ONCE = 16
 _SHORTEST_TILE = 8
 _NUMPY_TILE = 64
 
@@ -29,6 +31,25 @@ def gathered(array: Array, spans: Sequence[tuple[int, int]]) -> Iterator[Array]:
             _copy_by_windows(source, room[filled : filled + source.size].reshape(source.shape))
             filled += source.size
         yield room[:filled]
+
+
+def in_blocks(array: Array, length: int) -> Iterator[Array]:
+    """All of `array.ravel()`, in blocks that are each valid until the next is taken."""
+    stretch = length * max(_WINDOW_BYTES // array.itemsize // length, 1)
+    spans = [(start, min(start + stretch, array.size)) for start in range(0, array.size, stretch)]
+    for values in gathered(array, spans):
+        yield from (values[start : start + length] for start in range(0, values.size, length))
+        release_pages(array)
+
+
+def elements_at(array: Array, places: Array) -> Array:
+    """The same as `array.flat[places]`, for places that lie all over a file."""
+    at_once = _PLACES_AT_ONCE if array.nbytes > _LARGEST_COPY_BYTES else max(len(places), 1)
+    values = np.empty(len(places), array.dtype)
+    for start in range(0, len(places), at_once):
+        values[start : start + at_once] = array.flat[places[start : start + at_once]]
+        release_pages(array)
+    return values
 
 
 def reshaped(array: Array, shape: tuple[int, ...]) -> Array:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from tracediff.measure.gathering import gathered
 from tracediff.measure.layouts import Layout, Shape, Step, arrange, shape_after
 from tracediff.trace.dtypes import Array, DType, as_values, dtype_named
 from tracediff.trace.model import Entry
@@ -35,4 +36,5 @@ class View:
         return arrange(as_values(self.entry.data.bits(), self.entry.dtype), self.layout)
 
     def read(self) -> Array:
-        return self.elements().reshape(self.shape)
+        (values,) = gathered(self.elements(), [(0, self.size)])
+        return values.reshape(self.shape)

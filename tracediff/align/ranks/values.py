@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 
 from tracediff.align.ranks.whole import Block, Positions, Whole
 from tracediff.align.sampling import as_plain_floats
+from tracediff.measure.gathering import elements_at
 from tracediff.measure.layouts import Shape
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, HostTensor, as_values
@@ -59,9 +60,7 @@ def whole_of(entry: Entry) -> Whole | None:
 def values_at(whole: Whole, flat: Array, read: Callable[[Entry], Array]) -> Array:
     """Some elements, by their places in C order, as finite floats."""
     if whole.is_plain:
-        values = as_plain_floats((source := read(whole.entry)).flat[flat])
-        release_pages(source)
-        return values
+        return as_plain_floats(elements_at(read(whole.entry), flat))
     wanted = np.unravel_index(flat, whole.shape) if whole.shape else ()
     total = np.zeros(len(flat))
     for block in (block for block in whole.blocks if block.entry.size):

@@ -10,6 +10,7 @@ from tracediff.align.side import owner_key
 from tracediff.judge.history import History
 from tracediff.judge.rounding.noise import after_many_calls
 from tracediff.judge.rounding.precision import stored_eps
+from tracediff.measure.gathering import elements_at
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import known_values
 from tracediff.trace.model import Entry, Role
@@ -62,7 +63,9 @@ def _is_monotonic(pair: Pair) -> bool:
     )
     views = pair.reference, pair.candidate
     sides = (
-        known_values(*views) if pair.is_sketched else [v.elements().flat[positions] for v in views]
+        known_values(*views)
+        if pair.is_sketched
+        else [elements_at(v.elements(), positions) for v in views]
     )
     ours, theirs = (side.real.astype(np.float64) for side in sides)
     if not (np.ptp(ours) and np.ptp(theirs)):

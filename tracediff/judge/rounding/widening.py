@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tracediff.align.sampling import sample_positions
+from tracediff.measure.gathering import elements_at
 from tracediff.measure.sketches.samples import is_sketched, known_values
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role
@@ -44,7 +45,7 @@ def _type_shown(entry: Entry) -> str | None:
     if is_sketched(view):
         sample = known_values(view)[0]
     else:
-        sample = view.elements().flat[sample_positions(entry.size)]
+        sample = elements_at(view.elements(), sample_positions(entry.size))
     sizes = np.unique(np.abs(sample[np.isfinite(sample) & (sample != 0)]).astype(np.float64))
     if sizes.size < _FEWEST_VALUES or not (sizes % 1).any():
         return None

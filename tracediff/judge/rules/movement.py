@@ -8,9 +8,9 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.judge.rounding.precision import stored_eps, underflow
-from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import BLOCK
 from tracediff.measure.floats import finite_floats
+from tracediff.measure.gathering import in_blocks
 from tracediff.measure.sketches.frames import projections
 from tracediff.measure.sketches.samples import is_sketched, known_values
 from tracediff.trace.dtypes import Array
@@ -81,8 +81,5 @@ def _blocks(pairs: Sequence[Pair]) -> Iterator[list[Array]]:
     if is_sketched(*views):
         yield list(map(finite_floats, known_values(*views)))
         return
-    arrays = [view.elements() for view in views]
-    size = pairs[0].reference.size
-    for start in range(0, size, BLOCK):
-        blocks = (flat_range(array, start, min(start + BLOCK, size)) for array in arrays)
+    for blocks in zip(*(in_blocks(view.elements(), BLOCK) for view in views), strict=True):
         yield list(map(finite_floats, blocks))

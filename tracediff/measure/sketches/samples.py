@@ -6,6 +6,7 @@ from typing import assert_never
 
 import numpy as np
 
+from tracediff.measure.gathering import elements_at
 from tracediff.measure.layouts import Flip, Layout, Permute, Reshape, Shape, Slice
 from tracediff.measure.sketches.pattern import sample_positions
 from tracediff.measure.view import View
@@ -24,7 +25,7 @@ def common_sample(views: Sequence[View]) -> tuple[Array, list[Array]]:
 
     def values(view: View) -> Array:
         if view not in known:
-            return np.asarray(view.elements().flat[positions])
+            return elements_at(view.elements(), positions)
         places, sample = known[view]
         return np.asarray(sample[np.searchsorted(places, positions)])
 

@@ -12,16 +12,15 @@ from tracediff.explain.axes import axes_of
 from tracediff.judge.model import Ruling
 from tracediff.judge.rounding.precision import stored_eps
 from tracediff.measure import differences
-from tracediff.measure.blocks import flat_range
+from tracediff.measure.bands import Source
+from tracediff.measure.rows import Pieces
 from tracediff.report.figures.courses import Point
 from tracediff.report.figures.distributions import Distributions
 from tracediff.report.figures.heat import HIDDEN, HeatMap, Resolution, Shrinker
 from tracediff.trace.dtypes import Array
-from tracediff.trace.mapped import release_pages
 from tracediff.trace.model import Trace
 
 _BLOCK = 1 << 16
-_BLOCKS_BETWEEN_RELEASES = 64
 _MOST_WORST = 5
 
 
@@ -84,27 +83,14 @@ def _rounding(ruling: Ruling) -> float:
 
 def _blocks(pair: Pair) -> Iterator[_Block]:
     """Whole rows of the last axis, or pieces of a long one."""
-    views, shape = (pair.reference, pair.candidate), pair.reference.shape
-    arrays = [view.elements() for view in views]
-    mask = None if pair.keep is None else np.broadcast_to(np.asarray(pair.keep, bool), shape)
-    size, length = pair.reference.size, shape[-1] if shape else 1
-    stride = max(_BLOCK // length, 1) * length
-    spans = (
-        (start, min(start + _BLOCK, first + stride, size))
-        for first in range(0, size, stride)
-        for start in range(first, min(first + stride, size), _BLOCK)
-    )
-    for number, (start, stop) in enumerate(spans, start=1):
-        matrix = -1, min(length, stop - start)
-        ours, theirs = (
-            differences.plain(flat_range(array, start, stop), view.dtype).reshape(matrix)
-            for array, view in zip(arrays, views, strict=True)
-        )
-        keep = np.array(True) if mask is None else flat_range(mask, start, stop).reshape(matrix)
-        yield _Block(start, (ours, theirs), keep)
-        if number % _BLOCKS_BETWEEN_RELEASES == 0:
-            release_pages(arrays[0])
-            release_pages(arrays[1])
+    reference, candidate = pair.reference, pair.candidate
+    pieces = Pieces(reference.size, reference.shape[-1] if reference.shape else 1, _BLOCK)
+    for band in Source(reference, candidate, pair.keep).bands(pieces, pieces.all):
+        for block in band.matrices():
+            ours = differences.plain(block.a, reference.dtype)
+            theirs = differences.plain(block.b, candidate.dtype)
+            keep = np.array(True) if block.keep is None else block.keep
+            yield _Block(block.start, (ours, theirs), keep)
 
 
 def _errors(block: _Block, *, equal_nan: bool) -> Array:

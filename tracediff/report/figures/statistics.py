@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import BLOCK, measure
+from tracediff.measure.gathering import in_blocks
 from tracediff.measure.view import View
 from tracediff.trace.sketch import sketch_of
 
@@ -31,10 +31,9 @@ def _extremes_and_mean(view: View, count: int) -> tuple[list[float], float]:
         return [
             int(x) if view.dtype.is_exact else x for x in (kept.lowest, kept.highest)
         ], kept.mean
-    elements, extremes, mean = view.elements(), [], 0.0
-    for start in range(0, view.size, BLOCK):
-        block = flat_range(elements, start, min(start + BLOCK, view.size)).real
-        block = block if view.dtype.is_exact else block.astype(np.float64)
+    extremes, mean = [], 0.0
+    for values in in_blocks(view.elements(), BLOCK):
+        block = values if view.dtype.is_exact else values.real.astype(np.float64)
         if (finite := block[np.isfinite(block)]).size:
             extremes += [finite.min().item(), finite.max().item()]
             mean += float(np.sum(finite.astype(np.float64) / count))
