@@ -17,7 +17,6 @@ from tracediff.trace.writer import TraceWriter
 _ACTIVATION = (1, 512, 2048)
 _IN_A_GIGABYTE = 240
 _MOST_MEGABYTES = 300
-_ROUNDING = 1 + 2**-22
 _SCRIPT = """
 import sys
 from pathlib import Path
@@ -57,8 +56,8 @@ def memory(folder: Path) -> Iterator[Figure]:
     for name, (count, shape) in cases.items():
         yield _memory_of(name, run_python(*_written(folder / "traces", count, shape)))
         shutil.rmtree(folder / "traces")
-    faulty = _written(folder / "traces", 1, (1 << 13, 1 << 15), factor=1.1, transposed=True)
-    yield _memory_of("diagnosing a transposed 1 GB tensor", run_python(*faulty, status=1))
+    faulty = run_python(*_with_a_wrong_weight(folder / "traces"), status=1)
+    yield _memory_of("diagnosing a transposed 1 GB weight", faulty)
 
 
 def _memory_of(name: str, run: Run) -> Figure:
@@ -77,15 +76,8 @@ def many_small_tensors(folder: Path) -> Iterator[Figure]:
     )
 
 
-def _written(
-    folder: Path,
-    count: int,
-    shape: tuple[int, ...],
-    *,
-    factor: float = _ROUNDING,
-    transposed: bool = False,
-) -> list[object]:
-    """The command that compares two new traces, which repeat no tensor."""
+def _written(folder: Path, count: int, shape: tuple[int, ...]) -> list[object]:
+    """The command that compares two new traces. They differ by rounding, and repeat no tensor."""
     values = np.random.default_rng(0).standard_normal(shape, np.float32)
     for side in "ab":
         writer = TraceWriter(folder / side)
@@ -94,6 +86,15 @@ def _written(
             about = {"stage": Stage.ACTIVATIONS, "step": 0, "role": Role.NAMED}
             writer.add_entry(HostTensor.of(values), None, name=f"layers.{number}.out", **about)
         writer.close()
-        values *= np.float32(factor)
-        values = values.T if transposed else values
+        values *= np.float32(1 + 2**-22)
+    return ["-m", "tracediff", "compare", folder / "a", folder / "b"]
+
+
+def _with_a_wrong_weight(folder: Path) -> list[object]:
+    weight = np.random.default_rng(0).standard_normal((1 << 13, 1 << 15), np.float32)
+    for side, values in (("a", weight), ("b", (weight + np.abs(weight) / 10).T)):
+        writer = TraceWriter(folder / side)
+        about = {"stage": Stage.PARAMETERS, "step": 0, "role": Role.NAMED}
+        writer.add_entry(HostTensor.of(values), None, name="weight", path="weight", **about)
+        writer.close()
     return ["-m", "tracediff", "compare", folder / "a", folder / "b"]
