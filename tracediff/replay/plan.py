@@ -10,6 +10,7 @@ from tracediff.align.side import belongs_to_weight
 from tracediff.errors import TracediffError
 from tracediff.grouping import grouped
 from tracediff.measure.engine import measure
+from tracediff.replay.choices import REORDERED, within_reordered_blocks
 from tracediff.replay.feeds import Feed, can_be_fed
 from tracediff.replay.inputs import Key, key_of, model_inputs
 from tracediff.replay.mode import Mode
@@ -34,7 +35,12 @@ class Plan:
             if entry.role is Role.OUTPUT and not entry.path
             for root in (entry.root, None)
         }
-        pairs = filter(can_be_fed, alignment.pairs)
+        self._reordered = within_reordered_blocks(alignment)
+        pairs = (
+            pair
+            for pair in alignment.pairs
+            if can_be_fed(pair) and pair.candidate.entry not in self._reordered
+        )
         self._pairs = grouped(pairs, lambda pair: key_of(pair.candidate.entry))
         self._losses = Counter(e.step for e in alignment.candidate if e.role is Role.LOSS)
         self._unlike = {
@@ -88,6 +94,7 @@ class Plan:
     def why_not_isolated(self, isolated: set[Key]) -> Iterator[str]:
         trace = self.alignment.candidate
         reasons = {item.entry: item.reason for item in self.alignment.unpaired}
+        reasons = dict.fromkeys(self._reordered, REORDERED) | reasons
         inner = [call for call in trace.calls.values() if call.parent is not None]
         mains = [inputs[0] for call in inner if (inputs := trace.tensors_of(call, Role.INPUT))]
         missed = [entry for entry in mains if key_of(entry) not in isolated]
