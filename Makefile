@@ -5,8 +5,9 @@ INSTALLED := .venv/.installed
 WITH_TOOLS := .venv/.with-tools
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+NEWEST := .venv/newest
 
-.PHONY: demo test lint benchmarks chromium
+.PHONY: demo test test-newest lint benchmarks chromium
 
 demo: $(INSTALLED)
 	$(BIN)/tracediff record --force -o traces/torch --model $(MODEL) --backend torch
@@ -18,6 +19,11 @@ demo: $(INSTALLED)
 
 test: $(WITH_TOOLS) chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-newest:
+	.ci/install-newest $(NEWEST)
+	$(NEWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile \
+		tests/recorders tests/kernels tests/trace/test_dump_folders.py
 
 lint: $(WITH_TOOLS)
 	$(BIN)/ruff check

@@ -17,6 +17,7 @@ from tracediff.report.findings import Findings
 from tracediff.report.report import Report
 from tracediff.report.result import Result
 from tracediff.text import several
+from tracediff.trace.free_text import concealed
 from tracediff.trace.model import Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
@@ -110,7 +111,9 @@ def _opened(sources: Sequence[Source]) -> list[Trace]:
                 "candidates are separate arguments, and arrays must be recorded or saved first."
             )
     keys = [source if isinstance(source, Trace) else os.fspath(source) for source in sources]
-    traces = {x: x if isinstance(x, Trace) else open_trace(x) for x in dict.fromkeys(keys)}
+    traces = {
+        x: concealed(x if isinstance(x, Trace) else open_trace(x)) for x in dict.fromkeys(keys)
+    }
     # Every tensor, paired or not: a damaged trace must never pass.
     verify(entry for trace in traces.values() for entry in trace)
     return [traces[key] for key in keys]

@@ -24,7 +24,9 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: | # The last is the default.
+            3.14
+            3.11
           cache: pip
       - uses: actions/cache@v4
         with:

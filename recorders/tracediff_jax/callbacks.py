@@ -1,15 +1,18 @@
 """Carries values out of traced code, in the order in which the program computes them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, effects
+from jax._src import callback, debugging, effects
+from jax._src.interpreters import partial_eval
 from jax.experimental import io_callback
 from jax.extend.core import find_top_trace, get_opaque_trace_state
 
+from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.hooks.patches import Patches
 
 with jax.core.eval_context():
@@ -34,6 +37,7 @@ def when_computed(
     action: Callable[[Sequence[Any], Mapping[int, Any]], None],
     values: Sequence[Any],
     anchors: Iterable[Any],
+    guard: Guard,
 ) -> None:
     """Call `action` with the values, and their shardings by id, whenever the traced code is run.
 
@@ -48,9 +52,10 @@ def when_computed(
     count = len(values)
 
     def receive(shardings: Mapping[int, Any], *computed: Any) -> None:
-        given = iter(computed)
-        filled = [constants[i] if i in constants else next(given) for i in range(count)]
-        action(filled, {id(computed[i]): sharding for i, sharding in shardings.items()})
+        with guard:
+            given = iter(computed)
+            filled = [constants[i] if i in constants else next(given) for i in range(count)]
+            action(filled, {id(computed[i]): sharding for i, sharding in shardings.items()})
 
     def send(arrays: Sequence[Any], _anchors: Sequence[Any]) -> None:
         if jax.device_count() == 1:
@@ -81,6 +86,18 @@ def allow_callbacks_in_derivatives(patches: Patches) -> None:
         effects.partial_eval_kept_effects,
     ):
         patches.set(allowed, "_effect_types", allowed._effect_types | {callback.OrderedIOEffect})
+
+
+@contextmanager
+def callbacks_as_dead_code() -> Iterator[None]:
+    """Let dead-code elimination take callbacks out, where it only asks what depends on what."""
+    removable = partial_eval.dceable_effects
+    kept = removable._effect_types
+    removable._effect_types = kept | {callback.OrderedIOEffect, debugging.OrderedDebugEffect}
+    try:
+        yield
+    finally:
+        removable._effect_types = kept
 
 
 def _frozen(value: Any) -> Any:

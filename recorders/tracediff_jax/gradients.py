@@ -3,7 +3,7 @@
 jax.grad and the gradient functions of NNX and Equinox all look that one up when they are built.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Any
 
@@ -28,14 +28,14 @@ def hook_gradients(session: Session) -> None:
         several = isinstance(argnums, Sequence)
 
         def variables(*args: Any, **_: Any) -> Sequence[Leaf]:
-            return _leaves([args[position] for position in (argnums if several else [argnums])])
+            return list(_leaves([args[n] for n in (argnums if several else [argnums])]))
 
         def loss_of(result: Any) -> Any:
             return result[0] if has_aux and isinstance(result, tuple | list) and result else result
 
         @wraps(plain)
         def recorded(*args: Any, **kwargs: Any) -> Any:
-            def transform(observed: Callable[..., Any]) -> tuple[Any, Sequence[Leaf]]:
+            def transform(observed: Callable[..., Any]) -> tuple[Any, Iterator[Leaf]]:
                 result = original(observed, argnums, has_aux, *more, **options)(*args, **kwargs)
                 return result, _leaves(result[1] if several else [result[1]])
 
@@ -48,8 +48,8 @@ def hook_gradients(session: Session) -> None:
     session.patches.wrap(jax, "value_and_grad", build)
 
 
-def _leaves(arguments: Sequence[Any]) -> Sequence[Leaf]:
-    return parameters_in(arguments[0] if len(arguments) == 1 else arguments)
+def _leaves(arguments: Sequence[Any]) -> Iterator[Leaf]:
+    yield from parameters_in(arguments[0] if len(arguments) == 1 else arguments)
 
 
 def check_for_unseen_gradient(session: Session) -> None:

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 from flax import linen
+from flax.core import axes_scan
 
 from tracediff.capture.calls.following import Place
 from tracediff.capture.recorder import Modules
@@ -12,6 +15,7 @@ from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Weight
 from tracediff.text import dotted
 from tracediff.trace.model import Role
+from tracediff_jax.callbacks import callbacks_as_dead_code
 from tracediff_jax.gradients import check_for_unseen_gradient
 from tracediff_jax.randomness import disable_attention_dropout
 from tracediff_jax.trees import arrays_in, replace_arrays
@@ -52,13 +56,17 @@ def install(session: Session) -> None:
     initialising: list[Any] = []
 
     def intercept(forward: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        is_dropout = isinstance(context.module, linen.Dropout) and context.method_name == "__call__"
+        if session.options.no_dropout and is_dropout:
+            forward = _identity
+        return session.guard.call(partial(run, context), forward, *args, **kwargs)
+
+    def run(context: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         module, caller = context.module, calls.innermost
         if module.scope is not None and module.is_initializing():
             return initialise(module, forward, args, kwargs)
         if context.method_name != "__call__" or not session.is_open:
             return forward(*args, **kwargs)
-        if session.options.no_dropout and isinstance(module, linen.Dropout):
-            forward = _identity
         if caller is None:
             return run_root(module, forward, args, kwargs)
         if not kind.is_module(caller) or module.scope is None:
@@ -92,9 +100,23 @@ def install(session: Session) -> None:
 
     if session.options.no_dropout:
         disable_attention_dropout(session, linen.attention)
+    _let_scan_find_its_constants(session)
     interception = linen.intercept_methods(intercept)
     interception.__enter__()
     session.patches.on_undo(lambda: interception.__exit__(None, None, None))
+
+
+def _let_scan_find_its_constants(session: Session) -> None:
+    """It refuses a body whose inputs outlive dead-code elimination, as a callback makes them."""
+    real = axes_scan.pe
+
+    def dce_jaxpr(*args: Any, **kwargs: Any) -> Any:
+        with callbacks_as_dead_code():
+            return real.dce_jaxpr(*args, **kwargs)
+
+    own = ModuleType(real.__name__)  # For scan alone: the compiler must keep the callbacks.
+    vars(own).update(vars(real), dce_jaxpr=dce_jaxpr)
+    session.patches.set(axes_scan, "pe", own)
 
 
 def _path(module: Any) -> str:

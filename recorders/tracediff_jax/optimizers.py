@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from types import MethodType
 from typing import Any
 
 import jax
@@ -18,26 +17,30 @@ from tracediff_jax.updates import hook_apply_updates, optimizing, starting_from_
 
 def install(session: Session) -> None:
     def run(
-        update: Callable[..., Any], /, updates: Any, state: Any, *args: Any, **kwargs: Any
+        own: Any, update: Callable[..., Any], /, updates: Any, state: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """`update` runs the optimizer's `own` function."""
         if optimizing.now or not session.is_open:
             return update(updates, state, *args, **kwargs)
         args, kwargs = starting_from_given(session, args, kwargs)
         with optimizing.inside():
             result = update(updates, state, *args, **kwargs)
-        steps = gatherer_in(update)
+        steps = gatherer_in(own)
         report = _report if steps is None else partial(_report_if_gathered, steps)
-        return session.replaced(result, report(session, update, updates, state, result[1]))
+        return session.replaced(result, report(session, own, updates, state, result[1]))
 
     @cache  # So that `jax.jit(optimizer.update)` is compiled once.
     def recorded(update: Callable[..., Any]) -> Callable[..., Any]:
-        return wraps(update)(lambda *args, **kwargs: run(update, *args, **kwargs))
+        hook = partial(run, update)
+        return wraps(update)(
+            lambda *args, **kwargs: session.guard.call(hook, update, *args, **kwargs)
+        )
 
     def update_of(transformation: Any) -> Any:
         return transformation[1] if optimizing.now else recorded(transformation[1])
 
     def gather(original: Callable[..., Any], steps: Any, *args: Any, **kwargs: Any) -> Any:
-        return run(MethodType(original, steps), *args, **kwargs)
+        return run(steps, partial(original, steps), *args, **kwargs)
 
     session.patches.set(optax.GradientTransformation, "update", property(update_of))
     session.patches.wrap(optax.MultiSteps, "update", gather)

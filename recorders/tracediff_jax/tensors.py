@@ -104,7 +104,7 @@ class JaxTensors(Tensors):
             finally:
                 self._gathered = {}
 
-        when_computed(run, values, self._session.calls.open_inputs())
+        when_computed(run, values, self._session.calls.open_inputs(), self._session.guard)
         # Under grad or vmap alone, the action has run by now.
         is_compiled = True
         return True

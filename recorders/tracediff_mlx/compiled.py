@@ -64,7 +64,7 @@ def compiling_inside_model(session: Session) -> Iterator[None]:
     try:
         yield
     finally:
-        _SWITCH[False]()
+        _SWITCH[_state.wanted and not session.is_open]()
 
 
 def _restore() -> None:

@@ -1,6 +1,6 @@
 """Records what mx.grad and mx.value_and_grad differentiate. nn.value_and_grad uses the latter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Any
 
@@ -19,11 +19,11 @@ def hook_gradients(session: Session) -> None:
             plain = original(fun, argnums, argnames)  # Rejects bad arguments, as it always would.
 
             def variables(*args: Any, **kwargs: Any) -> Sequence[Leaf]:
-                return _leaves(_differentiated(args, kwargs, argnums, argnames))
+                return list(_leaves(_differentiated(args, kwargs, argnums, argnames)))
 
             @wraps(fun)
             def recorded(*args: Any, **kwargs: Any) -> Any:
-                def transform(observed: Callable[..., Any]) -> tuple[Any, Sequence[Leaf]]:
+                def transform(observed: Callable[..., Any]) -> tuple[Any, Iterator[Leaf]]:
                     result = original(observed, argnums, argnames)(*args, **kwargs)
                     return result, _leaves(gradients_of(result))
 
@@ -49,8 +49,9 @@ def _differentiated(args: Sequence[Any], kwargs: Any, argnums: Any, argnames: An
     return (positional, {name: kwargs[name] for name in names}) if names else positional
 
 
-def _leaves(tree: Any) -> list[Leaf]:
-    return [Leaf(leaf.slot or "argument.0", leaf.value) for leaf in arrays_in(tree)]
+def _leaves(tree: Any) -> Iterator[Leaf]:
+    for leaf in arrays_in(tree):
+        yield Leaf(leaf.slot or "argument.0", leaf.value)
 
 
 def _loss(result: Any) -> Any:

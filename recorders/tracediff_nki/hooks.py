@@ -23,8 +23,8 @@ def install(session: Session) -> None:
     def simulate(original: Callable[..., Any], kernel: Any) -> Launcher:
         return Launcher(session, kernel, original(_real(kernel)), is_simulated=True)
 
-    def several_ranks(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        session.note(f"the kernels that nki.{original.__name__} ran were not captured")
+    def several_ranks(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        session.note(f"the kernels that nki.{name} ran were not captured")
         return original(*args, **kwargs)
 
     nki = sys.modules["nki"]
@@ -34,7 +34,7 @@ def install(session: Session) -> None:
     else:
         session.note("this NKI's kernels were not captured: wrap each in tracediff.kernel")
     hooks: dict[str, Callable[..., Any]] = {"simulate": simulate, "execute": call}
-    hooks |= dict.fromkeys(["multi_rank_simulate", "multi_rank_execute"], several_ranks)
+    hooks |= {n: partial(several_ranks, n) for n in ("multi_rank_simulate", "multi_rank_execute")}
     for name in filter(partial(hasattr, nki), hooks):
         session.patches.wrap(nki, name, hooks[name])
 

@@ -40,7 +40,7 @@ class Launcher:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _state.is_launching or not self.session.patches.active:
             return self.target(*args, **kwargs)
-        return self.session.kernels.run(self._launch(), partial(_alone, self.target), args, kwargs)
+        return self.session.guard.call(self._record, partial(_alone, self.target), *args, **kwargs)
 
     def __getitem__(self, cores: Any) -> "Launcher":
         target: Any = self.target
@@ -48,6 +48,9 @@ class Launcher:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "target"), name)
+
+    def _record(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.session.kernels.run(self._launch(), target, args, kwargs)
 
     def _launch(self) -> Launch:
         is_simulated = self.is_simulated or os.environ.get("NKI_SIMULATOR") == "1"

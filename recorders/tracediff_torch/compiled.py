@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from tracediff.capture.kernel import Launch
 from tracediff.capture.recorder import Modules
 from tracediff.capture.session import Session
+from tracediff_torch import subgraphs
 
 _ON_ENTRY = "_is_skip_guard_eval_unsafe_stance"
 _FUSION_NOTE = (
@@ -48,6 +49,7 @@ def install(session: Session) -> None:
     if session.feeder:
         stance = torch.compiler.set_stance("force_eager")
         session.patches.on_undo(lambda: stance.__exit__(None, None, None))
+    subgraphs.open_checkpoints(session)
     # One function serves every module, so compiling it alone would soon hit the recompile limit.
     eval_frame.skip_code(hooked.__code__)
     eval_frame.skip_code(torch.autograd.backward.__code__)
@@ -74,7 +76,7 @@ class CompiledEvents:
         session.patches.on_undo(self._pending.clear)
 
     def trace_call(self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
-        if not self._session.patches.active:
+        if not (self._session.patches.active and subgraphs.may_append()):
             return call(module, *args, **kwargs)
         for buffer in module._buffers.values():
             self._pending.append(("buffer", buffer, _copy(buffer)))
@@ -84,6 +86,8 @@ class CompiledEvents:
         return result
 
     def trace_kernel(self, launch: Launch, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not subgraphs.may_append():
+            return call(*args, **kwargs)
         self._pending.append(("launch", launch, _copy(args), _copy(kwargs)))
         result = call(*args, **kwargs)
         self._pending.append(("land", launch, _copy(args), _copy(kwargs), _copy(result)))
@@ -96,10 +100,15 @@ class CompiledEvents:
             return call(*args, **kwargs)
         finally:
             set_eval_frame(None)
-            self.replay()
+            with self._session.guard:
+                self.replay()
 
     def replay(self) -> None:
         """Record what compiled code has left in the list."""
+        while subgraphs.skipped:
+            self._session.note(
+                f"calls inside a compiled {subgraphs.skipped.pop()} were not captured"
+            )
         if not self._pending:
             return
         events = self._pending[:]
@@ -137,10 +146,10 @@ class CompiledEvents:
                     self._log(name, value, stage)
 
     def _trace_log(self, name: str, value: Any, stage: str) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            self._pending.append(("log", name, _copy(value), stage))
-        else:
+        if not torch.compiler.is_dynamo_compiling():
             self._log(name, value, stage)
+        elif subgraphs.may_append():
+            self._pending.append(("log", name, _copy(value), stage))
 
 
 def _copy(tree: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
                 stand_ins.setdefault(weight.value, [replace(weight, value=None)])
 
     def differentiate(
-        outputs: Any, run: Callable[[], Any], gradients: Callable[[Any], list[Weight]]
+        outputs: Any, gradients: Callable[[Any], list[Weight]], run: Callable[[], Any]
     ) -> Any:
         losses = _as_list(outputs)
         # The compiler differentiates while it builds a backward graph.
@@ -50,17 +51,19 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
         def accumulated(_: None) -> list[Weight]:
             return [replace(p, value=_grad(p.value)) for p in parameters(session)]
 
-        return differentiate(tensors, lambda: original(tensors, *args, **kwargs), accumulated)
+        return differentiate(tensors, accumulated, lambda: original(tensors, *args, **kwargs))
 
     def grad(
         original: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         inputs = inputs if isinstance(inputs, torch.Tensor | dict) else _as_list(inputs)
-        return differentiate(
-            outputs,
-            lambda: original(outputs, inputs, *args, **kwargs),
-            lambda gradients: _named(session, stand_ins, _as_list(inputs), _as_list(gradients)),
-        )
+
+        def named(gradients: Any) -> list[Weight]:
+            return _named(session, stand_ins, _as_list(inputs), _as_list(gradients))
+
+        # Guarded again here, since the caller's iterator is now used up.
+        run = partial(original, outputs, inputs, *args, **kwargs)
+        return session.guard.call(partial(differentiate, outputs, named), run)
 
     def scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)

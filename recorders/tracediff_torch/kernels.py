@@ -14,7 +14,14 @@ from tracediff_torch.tensors import has_no_values
 
 
 def hook_kernels(session: Session, compiled: CompiledEvents) -> None:
-    record = session.kernels.run
+    original = session.kernels.run
+
+    def record(launch: Launch, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A custom operator's body also runs on fake tensors, to learn its results' shapes.
+        if torch.compiler.is_compiling() or any(map(has_no_values, (*args, *kwargs.values()))):
+            return forward(*args, **kwargs)
+        compiled.replay()
+        return original(launch, forward, args, kwargs)
 
     def run(
         launch: Launch, target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -24,11 +31,7 @@ def hook_kernels(session: Session, compiled: CompiledEvents) -> None:
         compiler = set_eval_frame(None)
         forward = partial(compiled.resume, compiler, target)
         try:
-            # A custom operator's body also runs on fake tensors, to learn its results' shapes.
-            if torch.compiler.is_compiling() or any(map(has_no_values, (*args, *kwargs.values()))):
-                return forward(*args, **kwargs)
-            compiled.replay()
-            return record(launch, forward, args, kwargs)
+            return session.guard.call(partial(record, launch), forward, *args, **kwargs)
         finally:
             set_eval_frame(compiler)
 

@@ -43,9 +43,13 @@ class LooseParameters:
         if torch.compiler.is_compiling() or not self._session.tape.step.in_full:
             return original(parameters, *args, **kwargs)
         tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        with self._session.guard:  # Here, since the caller's iterator is now used up.
+            self._keep_unclipped(tensors)
+        return original(tensors, *args, **kwargs)
+
+    def _keep_unclipped(self, tensors: list[Any]) -> None:
         names, step = names_by_identity(self._session), self._session.tape.step
         for tensor in tensors:
             is_kept = self._unclipped.get(tensor, (None,))[0] is step
             if not (id(tensor) in names or tensor.grad is None or is_kept):
                 self._unclipped[tensor] = step, tensor.grad.clone()
-        return original(tensors, *args, **kwargs)

@@ -69,8 +69,8 @@ class TorchModules(Modules):
     def unwrapped(self, module: Any) -> Any:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return self.unwrapped(module.module)
-        compiled = vars(module).get("_modules", {}).get("_orig_mod")
-        return module if compiled is None else self.unwrapped(compiled)
+        inside = vars(module).get("_modules", ())  # TorchScript's is no dict.
+        return self.unwrapped(inside["_orig_mod"]) if "_orig_mod" in inside else module
 
     def precision(self) -> str:
         for device in _DEVICES:
@@ -82,26 +82,32 @@ class TorchModules(Modules):
 def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents) -> None:
     original = nn.Module.__call__
 
+    def record(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_traced or not session.is_open:
+            return forward(*args, **kwargs)
+        compiled.replay()
+        inner = kind.unwrapped(module)
+        if inner is session.calls.innermost:  # Its wrapper is being recorded in its name.
+            return forward(*args, **kwargs)
+        _prepare(session, inner, args, kwargs)
+        return session.calls.run(kind, inner, forward, args, kwargs)
+
     @wraps(original)
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return compiled.trace_call(original, module, args, kwargs)
         # The compiler watches every function that starts, and must not see the recorder's own.
         compiler = set_eval_frame(None)
-        if _is_compiled_graph(module):
+        is_graph = False
+        with session.guard:
+            is_graph = _is_compiled_graph(module)
+        if is_graph:
             set_eval_frame(compiler)
             return original(module, *args, **kwargs)
-
         forward = partial(compiled.resume, compiler, original, module)
         try:
-            if not session.is_open or torch.compiler.is_compiling() or torch.jit.is_tracing():
-                return forward(*args, **kwargs)
-            compiled.replay()
-            inner = kind.unwrapped(module)
-            if inner is session.calls.innermost:  # Its wrapper is being recorded in its name.
-                return forward(*args, **kwargs)
-            _prepare(session, inner, args, kwargs)
-            return session.calls.run(kind, inner, forward, args, kwargs)
+            return session.guard.call(partial(record, module), forward, *args, **kwargs)
         finally:
             set_eval_frame(compiler)
 

@@ -64,7 +64,7 @@ def hook_optimizers(session: Session) -> None:
         (register_optimizer_step_pre_hook, before),
         (register_optimizer_step_post_hook, after),
     ):
-        session.patches.on_undo(register(torch._disable_dynamo(hook)).remove)
+        session.patches.on_undo(register(torch._disable_dynamo(session.guard.around(hook))).remove)
 
 
 def _is_inner_step(optimizer: Any) -> bool:

@@ -44,7 +44,8 @@ class Reductions:
             patches.wrap(torch.distributed, name, self._collective)
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap(torch.amp.GradScaler, "unscale_", self._unscale)
-        patches.on_undo(register_optimizer_step_pre_hook(lambda *_: self._record()).remove)
+        before_step = self._session.guard.around(lambda *_: self._record())
+        patches.on_undo(register_optimizer_step_pre_hook(before_step).remove)
         self._session.tape.before_step_ends.append(self._record)
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -38,18 +38,7 @@ class TorchTensors(Tensors):
         if tensor.device not in self._devices and tensor.device.type == "xla":
             self._note(_LAZY_NOTE)
         self._devices.add(tensor.device)
-        tensor, placement = local_part(tensor)
-        try:
-            # Under torch.func, every operation would otherwise wrap its result again.
-            with torch._C._DisableFuncTorch():
-                dense = _dense(tensor).cpu().resolve_conj().resolve_neg()
-                stored_as = dtype_named(self.dtype(dense)).stored_as
-                bits = dense.view(getattr(torch, stored_as or f"uint{8 * dense.element_size()}"))
-                where = placement.as_record() if placement else None
-                return HostTensor(bits.numpy(), self.dtype(dense), placement=where)
-        except (RuntimeError, TypeError, AttributeError) as error:
-            first_line = str(error).partition("\n")[0]
-            raise UnreadableError(f"a {type(tensor).__name__} has no bits: {first_line}") from None
+        return host_tensor(tensor)
 
     def as_quantized(self, tensor: Any) -> Quantized | None:
         return as_quantized(tensor)
@@ -114,6 +103,21 @@ _PRECISION_FLAGS: Mapping[str, Callable[[], object]] = {
     "float32_matmul_precision": torch.get_float32_matmul_precision,
     "cudnn_allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
 }
+
+
+def host_tensor(tensor: Any) -> HostTensor:
+    tensor, placement = local_part(tensor)
+    try:
+        # Under torch.func, every operation would otherwise wrap its result again.
+        with torch._C._DisableFuncTorch():
+            dense = _dense(tensor).cpu().resolve_conj().resolve_neg()
+            dtype = str(dense.dtype).removeprefix("torch.")
+            stored_as = dtype_named(dtype).stored_as or f"uint{8 * dense.element_size()}"
+            where = placement.as_record() if placement else None
+            return HostTensor(dense.view(getattr(torch, stored_as)).numpy(), dtype, placement=where)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        first_line = str(error).partition("\n")[0]
+        raise UnreadableError(f"a {type(tensor).__name__} has no bits: {first_line}") from None
 
 
 def overwrite(tensors: Iterable[Any], replacements: Mapping[int, Any]) -> None:

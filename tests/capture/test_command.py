@@ -144,3 +144,24 @@ def test_misuse_is_refused_with_the_way_out(tmp_path, arguments, message):
     assert result.exit_code == 2
     assert message in result.stderr
     assert not (tmp_path / "trace").exists()
+
+
+FAULTY_HOOK = """
+    import sys, torch, tracediff_torch.tensors
+    model = torch.nn.Linear(2, 2)
+    model(torch.ones(2))
+    tracediff_torch.tensors.host_tensor = None
+    print(model(torch.ones(2)).shape)
+    if "crash" in sys.argv:
+        raise KeyError("its own")
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("well", 2), ("crash", 1)])
+def test_a_fault_in_a_hook_ends_the_trace_and_not_the_program(run_script, ending, status):
+    made = run_script(FAULTY_HOOK, ending)
+    assert (made.status, made.stdout, len(made.trace)) == (status, "torch.Size([2])\n", 4)
+    assert made.trace.ending.startswith(
+        "a hook of tracediff's raised TypeError at tracediff_torch."
+    )
+    assert ("Traceback" in made.stderr, "KeyError" in made.stderr) == (status == 1,) * 2

@@ -231,10 +231,11 @@ def test_an_anonymous_archive_does_not_tell_where_or_when_it_was_made(tmp_path, 
     model = toys.net(1)
     model.head.checkpoint = f"/home/{getpass.getuser()}/my models/a"
     trace = toys.run(tmp_path / "t", model)
-    secrets = [str(tmp_path), str(Path(__file__).parents[1]), "workstation-7", "/home/", "recorded"]
+    secrets = [str(tmp_path), str(Path(__file__).parents[1]), "workstation-7", "recorded"]
     plain = str(records_in(archived(trace, tmp_path / "plain.zip")))
     hidden = str(records_in(archived(trace, tmp_path / "hidden.zip", "--anonymous")))
-    assert [(secret in plain, secret in hidden) for secret in secrets] == [(True, False)] * 5
+    assert [(secret in plain, secret in hidden) for secret in secrets] == [(True, False)] * 4
+    assert "/home/" not in plain
     assert "'toys.py:" in hidden
     assert "command" not in hidden
     assert tracediff.compare(tmp_path / "hidden.zip", trace).passed

@@ -1,4 +1,5 @@
 import pickle
+import re
 import zipfile
 
 import ml_dtypes
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import tracediff
+from tests.golden.commands import run
 from tests.trace.building import assert_same_bits, flip_bit
 from tracediff.errors import TracediffError
 from tracediff.trace.foreign.keys import stages_of
@@ -41,8 +43,8 @@ def save(request, tmp_path):
     return save
 
 
-def test_arrays_are_read_bit_for_bit_and_text_is_passed_over(save):
-    path = save(**ARRAYS, about=np.array("a run"))
+def test_arrays_are_read_bit_for_bit(save):
+    path = save(**ARRAYS)
     trace, read = tracediff.open(path), contents(path)
     assert trace.complete
     assert {(entry.role, entry.step) for entry in trace} == {(Role.NAMED, 0)}
@@ -81,24 +83,24 @@ def test_other_members_of_an_archive_are_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("array", "message"),
     [
-        (np.array([{"a": 1}]), r"'x' in .* is pickled.*np.savez"),
-        (np.ones(2, ml_dtypes.bfloat16), r"'x' in .* has the type V2.*safetensors"),
+        (np.array([{"a": 1}]), r"('x' in |x\.npy).* is pickled.*np.savez"),
+        (np.ones(2, ml_dtypes.bfloat16), r"('x' in |x\.npy).* has the type V2.*safetensors"),
         (np.ones(2, ml_dtypes.float8_e4m3fn), "has the type V1"),
         (np.ones(2, ml_dtypes.float8_e5m2), "has the type [fV]1: NumPy saved its bytes"),
         (np.ones(2, [("a", "f4")]), "is a structured array"),
     ],
 )
 def test_what_cannot_be_read_without_guessing_is_refused(save, array, message):
-    with pytest.raises(TracediffError, match=message):
-        tracediff.open(save(x=array))
+    assert re.search(message, run("verify", save(x=array), status=2))
 
 
 @pytest.mark.parametrize("name", ["model.pt", "MODEL.PTH", "d.pkl", "d.npy", "f/pytorch_model.bin"])
-def test_pickles_are_refused(tmp_path, name):
+def test_plain_pickles_are_refused(tmp_path, name):
     (tmp_path / "f").mkdir()
     (tmp_path / name).write_bytes(pickle.dumps([1]))
-    with pytest.raises(TracediffError, match=r"is pickled.*save_file"):
-        tracediff.open(tmp_path / name.partition("/")[0])
+    assert re.search(
+        "is pickled.*savez", run("verify", tmp_path / name.partition("/")[0], status=2)
+    )
 
 
 def test_a_torch_archive_under_another_name_is_refused(tmp_path):
@@ -109,14 +111,13 @@ def test_a_torch_archive_under_another_name_is_refused(tmp_path):
         tracediff.open(tmp_path / "d.npz")
 
 
-def test_a_file_cut_anywhere_is_refused_on_opening(save):
+def test_a_file_cut_anywhere_is_refused(save):
     path = save(x=np.arange(4.0))
     file = path / "x.npy" if path.is_dir() else path
     whole = file.read_bytes()
     for length in range(len(whole)):
         file.write_bytes(whole[:length])
-        with pytest.raises(TracediffError, match=r"cannot read .*Copy or save it again"):
-            tracediff.open(path)
+        assert re.search("cannot read .*Copy or save it again", run("verify", path, status=2))
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])

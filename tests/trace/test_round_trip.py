@@ -97,7 +97,7 @@ def test_an_unknown_type_keeps_its_name_and_bits(tmp_path):
     assert_same_bits(entry.read(), bits)
 
 
-@pytest.mark.parametrize("array", [np.array(["a"]), np.array([None]), np.array([b"abcd"])])
+@pytest.mark.parametrize("array", [np.array([None]), np.zeros(1, "V3")])
 def test_arrays_of_other_things_than_numbers_are_refused(array):
     with pytest.raises(TypeError, match="cannot be stored"):
         HostTensor.of(array)

@@ -67,9 +67,9 @@ def test_shards_open_as_one_trace(checkpoint, way):
 def test_a_lost_shard_is_noticed_with_or_without_an_index(checkpoint):
     (checkpoint / SHARDS["b"]).unlink()
     with pytest.raises(TracediffError, match=r"00002-of-00002.safetensors: No such file"):
-        tracediff.open(checkpoint)
+        tracediff.open(checkpoint / INDEX)
     (checkpoint / INDEX).unlink()
-    with pytest.raises(TracediffError, match="holds 1 of its 2 shards"):
+    with pytest.raises(TracediffError, match="holds 1 of the 2 shards"):
         tracediff.open(checkpoint)
 
 
@@ -86,20 +86,24 @@ def test_a_lost_shard_is_noticed_with_or_without_an_index(checkpoint):
 def test_a_wrong_index_is_refused(checkpoint, index, message):
     (checkpoint / INDEX).write_text(json.dumps(index))
     with pytest.raises(TracediffError, match=message):
+        tracediff.open(checkpoint / INDEX)
+
+
+def test_a_folder_must_hold_all_that_its_index_lists(checkpoint):
+    (checkpoint / INDEX).write_text(json.dumps({"weight_map": SHARDS | {"c": "c.safetensors"}}))
+    with pytest.raises(TracediffError, match="no shard holds c"):
         tracediff.open(checkpoint)
 
 
 def test_two_checkpoints_in_one_folder_are_not_merged(tmp_path):
     for name in "ab":
         save_file({"w": np.ones(1)}, tmp_path / f"{name}.safetensors")
-    with pytest.raises(TracediffError, match=r"'w' is in both .* Name one file"):
-        tracediff.open(tmp_path)
+    assert [entry.name for entry in tracediff.open(tmp_path)] == ["w", "b.safetensors/w"]
 
 
-def test_a_file_cut_anywhere_is_refused_on_opening(checkpoint):
+def test_a_file_cut_anywhere_is_named_on_opening(checkpoint):
     file = checkpoint / SHARDS["b"]
     whole = file.read_bytes()
     for length in range(len(whole)):
         file.write_bytes(whole[:length])
-        with pytest.raises(TracediffError, match=r"cannot read .*00002-of-00002"):
-            tracediff.open(checkpoint)
+        assert [unread.name for unread in tracediff.open(checkpoint).unread] == [file.name]

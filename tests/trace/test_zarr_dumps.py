@@ -49,22 +49,24 @@ def test_stale_consolidated_metadata_hides_nothing(group, tmp_path):
     assert {entry.name for entry in tracediff.open(tmp_path)} == {*ARRAYS, "later"}
 
 
-def test_text_is_passed_over(group, tmp_path):
-    group.create_array("about", shape=(1,), dtype=str)[0] = "a run"
-    assert {entry.name for entry in tracediff.open(tmp_path)} == set(ARRAYS)
+def test_text_reads_as_numpy_s_does(group, tmp_path):
+    group.create_array("words", shape=(1,), dtype=str)[0] = "a rün"
+    np.save(tmp_path / "loose.npy", ["a rün"])
+    read = {entry.name: entry.read().tolist() for entry in tracediff.open(tmp_path)}
+    assert read["words"] == read["loose"]
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", "{}", '{"node_type": "array", "shape": "x"}'])
 def test_damaged_metadata_names_its_array(group, tmp_path, text):
     metadata_file(group, "logits").write_text(text)
-    with pytest.raises(TracediffError, match="cannot read 'logits' in"):
+    with pytest.raises(TracediffError, match=r"cannot read .*logits"):
         tracediff.open(tmp_path)
 
 
 def test_a_cut_chunk_names_its_array(group, tmp_path):
     chunk = next((tmp_path / "logits").rglob("0"))
     chunk.write_bytes(chunk.read_bytes()[:5])
-    with pytest.raises(TracediffError, match="cannot read 'logits' in"):
+    with pytest.raises(TracediffError, match=r"cannot read .*logits"):
         tracediff.open(tmp_path).entries[1].read()
 
 

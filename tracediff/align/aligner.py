@@ -12,7 +12,7 @@ from tracediff.align.ranks.assembly import assembled
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side, belongs_to_weight
 from tracediff.align.tensors.boundaries import different_quantities
-from tracediff.align.tensors.followers import output_gradients, stress_results
+from tracediff.align.tensors.followers import copies, output_gradients, stress_results
 from tracediff.align.tensors.named import NamedPairer, pair_by_hand
 from tracediff.align.tensors.pairing import TensorPairer
 from tracediff.align.tensors.placing import place
@@ -68,6 +68,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     rest = [[entry for entry in side.trace if entry not in claimed] for side in (ours, theirs)]
     name_prefixes = Prefixes.between(_names(ours), _names(theirs))
     pairs += named.settle(list(named.namesakes(rest[0], rest[1], name_prefixes)))
+    pairs += list(copies(ours.trace, theirs.trace, pairs))
 
     reasons = {entry: reason for item, reason in rejected.items() for entry in item.pair.entries}
     return Alignment(

@@ -15,10 +15,14 @@ from tracediff.measure.layouts import Layout, as_written
 from tracediff.text import counted, printable
 from tracediff.trace.model import Role
 
-_HEADER = """\
-# How tracediff pairs {reference} with {candidate}.
+MAP_START = "# How tracediff pairs "
+_HEADER = (
+    MAP_START
+    + """\
+{reference} with {candidate}.
 # Edit it, and pass it to `tracediff compare --config`. Its rules win over inference, and what
 # they leave out is still inferred."""
+)
 _PATTERN_SYNTAX = re.compile(r"[*{}\0]")
 
 

@@ -64,7 +64,7 @@ def recording(path: Path, options: Options, *, force: bool) -> Iterator["Session
     from tracediff.capture.lifecycle import open_session
 
     global active
-    if active is not None and active.is_open:
+    if active is not None and not active.is_forked:
         raise TracediffError(
             f"cannot record to {path}: this process is already recording. Use either "
             "`tracediff record` or one `with tracediff.record(...)` at a time."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tracediff.capture.tensors.leaves import Leaf, Weight
@@ -25,43 +26,18 @@ class FunctionalGradients:
     def differentiate(
         self,
         function: Callable[..., Any],
-        transform: Callable[[Callable[..., Any]], tuple[Any, Sequence[Leaf]]],
+        transform: Callable[[Callable[..., Any]], tuple[Any, Iterable[Leaf]]],
         variables: Callable[..., Sequence[Leaf]],
         loss_of: Callable[[Any], Any],
     ) -> Any:
         """Record one evaluation of a gradient.
 
         `transform` differentiates the function that it is given, and returns its own result and
-        the gradients. `variables` picks the differentiated leaves from the function's arguments.
+        the gradients, best as a generator, which is then run under guard. `variables` picks the
+        differentiated leaves from the function's arguments.
         """
-        training = self._session.training
-        frozen: list[Weight] | None = None
-
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            nonlocal frozen
-            leaves = variables(*args, **kwargs)
-            used: list[Weight] = []
-            self._session.calls.weight_listeners.append(used.extend)
-            try:
-                result = function(*args, **kwargs)
-            finally:
-                self._session.calls.weight_listeners.remove(used.extend)
-            loss = loss_of(result)
-            if self._session.is_tensor(loss):
-                frozen = self._learn_names(leaves, used)
-                training.begin_backward(loss)
-            return result
-
-        gradients: list[Weight] = []
-        self._session.deliver(self._session.tape.begin_step_if_updated)
-        self.depth += 1
-        try:
-            result, leaves = transform(observed)
-            gradients = self.named(leaves) + (frozen or [])
-        finally:
-            self.depth -= 1
-            fed = {} if frozen is None else training.end_backward(gradients)
-        return self._session.replaced(result, fed)
+        record = partial(self._differentiate, variables, loss_of)
+        return self._session.guard.call(record, transform, function)[0]
 
     def named(self, leaves: Iterable[Leaf]) -> list[Weight]:
         """The leaves of a tree shaped like a differentiated one, under their parameters' names."""
@@ -99,6 +75,45 @@ class FunctionalGradients:
             else:
                 unknown.append(leaf)
         return unknown
+
+    def _differentiate(
+        self,
+        variables: Callable[..., Sequence[Leaf]],
+        loss_of: Callable[[Any], Any],
+        transform: Callable[[Callable[..., Any]], tuple[Any, Iterable[Leaf]]],
+        function: Callable[..., Any],
+    ) -> tuple[Any, Iterable[Leaf]]:
+        session, training = self._session, self._session.training
+        frozen: list[Weight] | None = None
+
+        def observe(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal frozen
+            leaves = variables(*args, **kwargs)
+            used: list[Weight] = []
+            session.calls.weight_listeners.append(used.extend)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                session.calls.weight_listeners.remove(used.extend)
+            loss = loss_of(result)
+            if session.is_tensor(loss):
+                frozen = self._learn_names(leaves, used)
+                training.begin_backward(loss)
+            return result
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            return session.guard.call(observe, function, *args, **kwargs)
+
+        gradients: list[Weight] = []
+        session.deliver(session.tape.begin_step_if_updated)
+        self.depth += 1
+        try:
+            result, leaves = transform(observed)
+            gradients = self.named(leaves) + (frozen or [])
+        finally:
+            self.depth -= 1
+            fed = {} if frozen is None else training.end_backward(gradients)
+        return session.replaced(result, fed), ()
 
     def _learn_names(self, leaves: Sequence[Leaf], used: Sequence[Weight]) -> list[Weight]:
         """Returns the parameters that were used but not differentiated, with no value."""

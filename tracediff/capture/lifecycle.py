@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
+from tracediff.capture.hooks.guard import reason_for
 from tracediff.capture.hooks.imports import ImportWatcher
 from tracediff.capture.options import Options
 from tracediff.capture.programs.environment import library_versions, machine_facts
@@ -27,13 +28,14 @@ def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Sessi
     session = Session(destination.writer, options)
     failure = None
     try:
-        _start(session)
+        with session.guard:
+            _start(session)
         yield session
     except BaseException as error:
         failure = _failure(error)
         raise
     finally:
-        if session.is_open:
+        if not session.is_forked:
             _finish(session, destination, failure)
 
 
@@ -69,8 +71,9 @@ def _install(recorder: Recorder, module: str, unfit: list[str], session: Session
 
 
 def _then_spread(install: Callable[[], None], session: Session) -> None:
-    install()
-    session.patches.spread()
+    with session.guard:
+        install()
+        session.patches.spread()
 
 
 def _failure(error: BaseException) -> str | None:
@@ -85,26 +88,39 @@ def _finish(session: Session, destination: Destination, failure: str | None) -> 
     writer = destination.writer
     try:
         # Delivering also waits for whatever a framework still has on its way.
-        session.deliver(partial(_add_final_facts, session))
+        with session.guard:
+            session.deliver(partial(_add_final_facts, session))
     except BaseException as late:
         with suppress(OSError):
             writer.close(_failure(late) or "the program was stopped")
         raise
     finally:
         session.patches.undo()
-    try:
-        if session.write_error is not None:
-            raise session.write_error
-        _close(session, destination, failure)
-    except OSError as error:
-        with suppress(OSError):
-            writer.close(f"writing failed: {error.strerror}")
-        _mention_previous(destination)
+    if session.guard.failure is None:
+        try:
+            _close(session, destination, failure)
+        except OSError as error:
+            session.guard.failure = error
+    if session.guard.failure is not None:
+        _give_up(session.guard.failure, destination, can_raise=failure is None)
+
+
+def _give_up(error: Exception, destination: Destination, *, can_raise: bool) -> None:
+    """What the user can mend is an error, unless that would hide the program's own."""
+    writer, reason = destination.writer, reason_for(error)
+    with suppress(OSError):
+        writer.close(f"writing failed: {reason}" if isinstance(error, OSError) else reason)
+    _mention_previous(destination)
+    problem = f"the trace at {writer.folder} is incomplete: {reason}."
+    if isinstance(error, OSError):
         way_out = "Free some space, or record less with --steps, --stage, --include or --depth"
-        raise TracediffError(
-            f"the trace at {writer.folder} is incomplete: {error.strerror}. "
-            f"{'Record it again' if error.errno == errno.ESTALE else way_out}."
-        ) from None
+        problem += f" {'Record it again' if error.errno == errno.ESTALE else way_out}."
+    elif not isinstance(error, TracediffError):
+        problem += " That is a bug: please report it, with the output of `tracediff doctor`."
+        can_raise = False
+    if can_raise:
+        raise TracediffError(problem) from None
+    warn(problem)
 
 
 def _close(session: Session, destination: Destination, failure: str | None) -> None:

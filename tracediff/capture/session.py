@@ -15,6 +15,7 @@ from tracediff.capture.calls.following import Calls
 from tracediff.capture.calls.kernel_calls import KernelCalls
 from tracediff.capture.feeder import Replacements
 from tracediff.capture.functional import FunctionalGradients
+from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.hooks.patches import Patches
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import Tensors
@@ -25,7 +26,6 @@ from tracediff.capture.tensors.packer import pack
 from tracediff.capture.tensors.quantized import Quantized, emptied, refilled, tensors_in
 from tracediff.capture.training import Training
 from tracediff.errors import TracediffError
-from tracediff.streams import warn
 from tracediff.text import dotted
 from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.model import Entry, Role
@@ -36,7 +36,8 @@ from tracediff.trace.writer import TraceWriter
 class Session:
     def __init__(self, writer: TraceWriter, options: Options) -> None:
         self.options = options
-        self.patches = Patches()
+        self.guard = Guard(is_replay=options.feeder is not None)
+        self.patches = Patches(self.guard)
         self.frameworks: list[Tensors] = []
         self.tape = Tape(writer, options, self._to_host)
         self.calls = Calls(self)
@@ -44,7 +45,6 @@ class Session:
         self.training = Training(self)
         self.functional = FunctionalGradients(self)
         self.feeder = options.feeder(self) if options.feeder else None
-        self.write_error: OSError | None = None
         self._numpy = NumpyTensors()
         self._ignores_logs = False
         self._process = os.getpid()
@@ -52,8 +52,13 @@ class Session:
 
     @property
     def is_open(self) -> bool:
-        """False after the end, and in a forked child such as a data loader's worker."""
-        return self.patches.active and os.getpid() == self._process
+        """False after the end or a failure, and in a forked child."""
+        return self.patches.active and self.guard.failure is None and not self.is_forked
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a child's copy, as in a data loader's worker."""
+        return os.getpid() != self._process
 
     def add_framework(self, tensors: Tensors) -> None:
         self.frameworks.append(tensors)
@@ -105,7 +110,8 @@ class Session:
         return tensors.replace_in(tree, replacements) if tensors else tree
 
     def begin_step(self) -> None:
-        self.deliver(self.tape.begin_step)
+        with self.guard:
+            self.deliver(self.tape.begin_step)
 
     @contextmanager
     def ignoring_logs(self) -> Iterator[None]:
@@ -117,23 +123,18 @@ class Session:
             self.deliver(partial(setattr, self, "_ignores_logs", False))
 
     def log(self, name: str, value: Any, stage: str) -> None:
+        """Only a misuse raises."""
         if not isinstance(name, str):
             raise TracediffError(
                 f"tracediff.log takes a name and then a tensor, not a {type(name).__name__} first."
             )
-        if _is_numbers(value):
-            value = np.asarray(value)
-        leaves = find_leaves(value, lambda item: self.is_tensor(item) or _is_number(item))
-        if not leaves:
-            raise TracediffError(
-                f"cannot log {name!r}: this {type(value).__name__} holds no tensor. "
-                "Give a tensor, a number, or a list or dict of them."
-            )
-        add = partial(self._add_named, name, Stage.parse(stage), threading.get_ident())
         try:
-            self.deliver(add, leaves)
+            add = partial(self._add_named, name, Stage.parse(stage), threading.get_ident())
+            self.deliver(add, self._loggable(value))
         except TracediffError as error:
             raise TracediffError(f"cannot log {name!r}: {error}") from None
+        except Exception as error:
+            self.guard.contains(error)
 
     def framework_of(self, value: object) -> Tensors | None:
         return next((t for t in (*self.frameworks, self._numpy) if t.is_tensor(value)), None)
@@ -146,6 +147,16 @@ class Session:
         if isinstance(tensor, Quantized):
             return "" if tensor.biases is None else self.dtype_of(tensor.biases)
         return (self.framework_of(tensor) or self._numpy).dtype(tensor)
+
+    def _loggable(self, value: Any) -> list[Leaf]:
+        if _is_numbers(value):
+            value = np.asarray(value)
+        if leaves := find_leaves(value, lambda item: self.is_tensor(item) or _is_number(item)):
+            return leaves
+        raise TracediffError(
+            f"this {type(value).__name__} holds no tensor. "
+            "Give a tensor, a number, or a list or dict of them."
+        )
 
     def _to_host(self, value: Any) -> HostTensor:
         tensors = self.framework_of(value)
@@ -174,14 +185,9 @@ class Session:
                 self.tape.add(full_name, stage, snapshot, **about)
 
     def _write(self, action: Callable[[], None]) -> None:
-        """A full disk ends the trace, but not the program."""
         with self._lock:
-            if self.is_open and self.write_error is None:
-                try:
-                    action()
-                except OSError as error:
-                    self.write_error = error
-                    warn(f"recording has stopped: {error.strerror}.")
+            if self.is_open:
+                action()
 
 
 def _is_number(value: object) -> bool:

@@ -15,14 +15,20 @@ from tracediff.text import counted, printable
 @click.argument("candidate", type=PATH_OR_URL)
 @click.option("-o", "--output", required=True, type=PATH, metavar="FILE", help="- for stdout.")
 @click.option("--config", type=PATH, metavar="FILE", help="Pairing rules to start from.")
-@click.option("--force", is_flag=True, help="Replace FILE if it is already there.")
+@click.option("--force", is_flag=True, help="Replace the map that is already there.")
 def align(reference: str, candidate: str, output: Path, config: Path | None, force: bool) -> None:
     """Write which tensor is which, as a config file that you can edit."""
-    from tracediff.align.map_file import map_file
+    from tracediff.align.map_file import MAP_START, map_file
     from tracediff.config.settings import load_config
     from tracediff.pipeline import aligned
+    from tracediff.report.destinations import is_replaceable
 
-    if output.is_file() and output.stat().st_size and not force:
+    if not is_replaceable(output, MAP_START):
+        raise TracediffError(
+            f"{output} exists and is not a map of tracediff's, so it is never replaced. "
+            "Choose another path."
+        )
+    if not (force or is_replaceable(output)):
         raise TracediffError(
             f"{output} exists, and may hold your edits. Choose another path, or add --force."
         )

@@ -1,5 +1,6 @@
 """Writes the files and the errors that commands produce."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
@@ -17,14 +18,17 @@ def print_error(error: TracediffError) -> None:
 
 
 def write_file(path: Path, text: str) -> None:
-    """`-` is standard output."""
+    """`-` is standard output. A file is replaced whole, or not at all."""
+    from tracediff.drafts import drafted
+
     if path == Path("-"):
         with until_reader_leaves():
             click.echo(text, nl=False)
         return
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        is_stream = path.exists() and not path.is_file()  # Such as /dev/stdout, or a pipe.
+        with nullcontext(path) if is_stream else drafted(path) as draft:
+            draft.write_text(text, encoding="utf-8")
     except OSError as error:
         raise TracediffError(
             f"cannot write {path}: {error.strerror}. Choose another path."

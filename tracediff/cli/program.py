@@ -11,7 +11,7 @@ import click
 
 from tracediff.capture.options import Options
 from tracediff.cli.completion import BACKEND, DTYPE, PATH
-from tracediff.cli.output import INTERRUPTED
+from tracediff.cli.output import COULD_NOT_TELL, INTERRUPTED
 from tracediff.errors import TracediffError
 from tracediff.text import byte_size, counted, printable
 
@@ -53,13 +53,12 @@ class Program:
         """Returns the program's exit status."""
         from tracediff.capture.api import recording
         from tracediff.capture.programs import launcher
-        from tracediff.capture.programs.environment import without_secrets
 
         run, process = self._loaded(), os.getpid()
         status: str | int | None = 0
         try:
             with recording(output, options, force=force) as session:
-                session.tape.writer.add_environment({"program": without_secrets(self._as_words())})
+                session.add_environment({"program": self._as_words()})
                 run()
         except TracediffError:
             raise
@@ -68,7 +67,11 @@ class Program:
         except BaseException as error:
             launcher.print_program_error(error)
             status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-        if not status and os.getpid() == process and not quiet:  # A forked child ends here too.
+        if status or os.getpid() != process:  # A forked child ends here too.
+            return status
+        if session.guard.failure is not None:
+            return COULD_NOT_TELL
+        if not quiet:
             tape = session.tape
             size = f"{counted(tape.entry_count, 'tensor')} ({byte_size(tape.writer.bytes_written)})"
             who = f"rank {tape.writer.rank} " if tape.writer.ranks > 1 else ""

@@ -16,11 +16,12 @@ def show(path: str, name: str | None, verbose: bool) -> None:
     from tracediff.report import trace_views
     from tracediff.report.formats import console
     from tracediff.trace import opening
+    from tracediff.trace.free_text import concealed
     from tracediff.trace.stores.urls import is_url
 
     if name is not None:
-        console.show(trace_views.tensor_lines(opening.open(path), name))
+        console.show(trace_views.tensor_lines(concealed(opening.open(path)), name))
     elif not is_url(path) and (traces := opening.traces_in(Path(path))):
         console.show(trace_views.folder_lines(traces))
     else:
-        console.show(trace_views.trace_lines(opening.open(path), verbose=verbose))
+        console.show(trace_views.trace_lines(concealed(opening.open(path)), verbose=verbose))

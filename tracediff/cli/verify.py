@@ -13,9 +13,12 @@ def verify(trace: str) -> None:
     """Check every checksum of TRACE. Exit status 2 if it is damaged or incomplete."""
     from tracediff.measure.verification import audit
     from tracediff.trace import opening
+    from tracediff.trace.free_text import concealed
 
-    opened = opening.open(trace)
+    opened = concealed(opening.open(trace))
     audit(opened)
+    if opened.unread:
+        raise TracediffError(opened.unread[0].reason)
     tensors = counted(len(opened), "tensor")
     if not opened.complete:
         raise TracediffError(

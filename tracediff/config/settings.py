@@ -12,7 +12,7 @@ from tracediff.config.pair_rules import PairRule
 from tracediff.config.placement_rules import PlacementRule, placement_rules
 from tracediff.config.tolerances import ALL_STAGES, KEYS, ToleranceRule, tolerance_for
 from tracediff.errors import TracediffError
-from tracediff.text import dotted, several
+from tracediff.text import dotted, selects, several
 from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 
@@ -47,6 +47,10 @@ class Config:
     def requires(self, entry: Entry) -> bool:
         """Whether a tensor of the reference must be compared."""
         return entry.role is Role.NAMED if self.strict is None else self.strict
+
+    def ignores_file(self, name: str) -> bool:
+        rules = (rule for rule in self.tolerances if rule.pattern and selects(rule.pattern, name))
+        return any(rule.values.get("ignore") for rule in rules)
 
     def keeps_key(self, entry: Entry) -> bool:
         """Whether a tensor is part of a round trip, which must keep names as well as bits."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from tracediff.trace.journal import Record
 
-_PERSONAL_FACTS = {"host", "command", "program", "git_commit", "recorded"}
+_PERSONAL_FACTS = {"host", "program", "git_commit", "recorded"}
 _PATH_START = r"(?:(?:~\w*|\.\.?)?/|(?:[A-Za-z]:|\.\.?|\\)\\|[A-Za-z]:/|\w+://)(?=\S)"
 # A value that is a path may hold spaces. In a sentence, a path ends at the first one.
 _PATH = re.compile(rf"\A{_PATH_START}.*|(?<![\w./\\]){_PATH_START}[^\s'\"]*", re.DOTALL)
@@ -22,6 +22,8 @@ def anonymous(record: Record) -> Record:
             if kind == "call":
                 changed["source"] = re.split(r"[/\\]", fields.get("source", ""))[-1]
             return kind, {key: changed.get(key, value) for key, value in fields.items()}
+        case "unread":
+            return kind, fields | {"reason": "it could not be read when it was archived."}
         case "environment":
             fields = {key: value for key, value in fields.items() if key not in _PERSONAL_FACTS}
     return kind, _without_paths(fields)

@@ -22,6 +22,7 @@ from tracediff.progress import progress
 from tracediff.trace import opening
 from tracediff.trace.chunks import Chunk, chunk_of
 from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.free_text import concealed
 from tracediff.trace.journal import Record
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.reader import IDS_PER_RANK, read_trace, read_with_records
@@ -68,7 +69,7 @@ def write_archive(
         sketched = dict.fromkeys(filter(is_sketchable, kept) if sketch else ())
         with delivered(destination, force=force) as draft:
             noise = None if baseline is None else _noise_of(baseline, trace)
-            with draft.open("xb") as file, ZipWriter(file) as writer:
+            with draft.open("wb") as file, ZipWriter(file) as writer:
                 stored = _copy_tensors([e for e in kept if e not in sketched], writer)
                 if sketched:
                     stored |= write_sketches(trace, list(sketched), writer)
@@ -81,7 +82,7 @@ def write_archive(
                     writer.add_journal(rank, map(without_identity, ours) if anonymous else ours)
             # The source may be deleted next, so prove first that the copy reads.
             verify(read_trace(Zipped(str(draft), shown(destination))), keep=False)
-            return Archived(trace, len(kept), len(sketched), draft.stat().st_size)
+            return Archived(concealed(trace), len(kept), len(sketched), draft.stat().st_size)
 
 
 def _noise_of(baseline: str, trace: Trace) -> dict[int, list[float]]:
@@ -169,8 +170,12 @@ def _as_store(source: str) -> Iterator[Folder | SlowStore]:
         try:
             for entry in dump:
                 assert entry.data is not None
-                about = {key: getattr(entry, key) for key in ("name", "path", "stage", "role")}
+                about = {
+                    key: getattr(entry, key) for key in ("name", "path", "stage", "role", "origin")
+                }
                 writer.add_entry(HostTensor(entry.data.bits(), entry.dtype), step=0, **about)
+            for file in dump.unread:
+                writer.add_unread(file)
         finally:
             writer.close()
         yield Folder(Path(folder), dump.path)

@@ -2,20 +2,25 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from uuid import uuid4
+from typing import IO
+from zipfile import BadZipFile, ZipFile
 
+from tracediff.drafts import drafted
 from tracediff.errors import TracediffError
 from tracediff.progress import progress
+from tracediff.trace.arrays import METADATA_START
+from tracediff.trace.own_files import OWN_KEY
 from tracediff.trace.stores.store import UnreachableError, is_lfs_pointer, reason_for
 from tracediff.trace.stores.urls import Remote, is_url, shown
 from tracediff.trace.stores.zipped import ZIP_MAGIC, open_file
 
-_ARCHIVE_START = re.compile(ZIP_MAGIC + rb".{26}zarr\.json", re.DOTALL)
-_HEAD = 64
+_ARCHIVE_START = re.compile(ZIP_MAGIC + rb".{26}zarr\.json(.*)", re.DOTALL)
+_HEAD = 256
 
 
 @contextmanager
@@ -32,18 +37,11 @@ def delivered(destination: str, *, force: bool) -> Iterator[Path]:
 
 @contextmanager
 def _renamed(destination: str, force: bool) -> Iterator[Path]:
-    path = Path(os.path.realpath(destination))
+    path = Path(destination)
     if path.exists() or destination.endswith(("/", os.sep)):
         _check_replaceable(destination, is_file=path.is_file(), force=force)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid4().hex}.partial")
-    try:
+    with drafted(path) as draft:
         yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -55,8 +53,9 @@ def _uploaded(url: str, force: bool) -> Iterator[Path]:
         is_file = replaces = False
     if replaces:
         _check_replaceable(url, is_file=is_file, force=force)
-    # Not every file system keeps the old file until the new one is whole.
-    target = f"{remote.path}.{uuid4().hex}.partial" if replaces else remote.path
+    # Not every file system keeps the old file until the new one is whole. The name is always
+    # the same, so that the next upload takes the place of one that was killed.
+    target = f"{remote.path}.tracediff-partial" if replaces else remote.path
     with TemporaryDirectory(prefix="tracediff-") as folder:
         yield (draft := Path(folder, "archive.zip"))
         try:
@@ -87,15 +86,30 @@ def _check_replaceable(destination: str, *, is_file: bool, force: bool) -> None:
     if not is_file:
         raise TracediffError(f"{name} is not a file. Name the archive, as in golden.zip.")
     with open_file(destination) as file:
-        is_pointer = is_lfs_pointer(file)
+        if not file.read(1):
+            return
         file.seek(0)
-        head = file.read(_HEAD)
-    if head and not (_ARCHIVE_START.match(head) or is_pointer):
+        is_ours = (is_lfs_pointer(file) and name.lower().endswith(".zip")) or _is_archive(file)
+    if not is_ours:
         raise TracediffError(
             f"{name} exists and is not an archive of a trace, so it is never replaced. "
             "Choose another path."
         )
-    if head and not force:
+    if not force:
         raise TracediffError(
             f"there is already an archive at {name}. Choose another path, or add --force."
         )
+
+
+def _is_archive(file: IO[bytes]) -> bool:
+    """By its first member, which even a damaged one has; and with nothing added since."""
+    file.seek(0)
+    start = _ARCHIVE_START.match(file.read(_HEAD))
+    try:
+        group = zlib.decompressobj(-zlib.MAX_WBITS).decompress(start[1]) if start else b""
+    except zlib.error:
+        return False
+    with suppress(BadZipFile), ZipFile(file) as archive:
+        if not all(map(OWN_KEY.fullmatch, archive.namelist())):
+            return False
+    return group.startswith(METADATA_START[0])

@@ -9,6 +9,7 @@ from zipfile import ZIP64_LIMIT, ZIP_DEFLATED, ZipFile
 import numpy as np
 
 from tracediff.trace import arrays
+from tracediff.trace.free_text import concealed_record
 from tracediff.trace.journal import JournalWriter, Record, journal_key
 from tracediff.trace.model import Entry
 from tracediff.trace.stores.store import METADATA
@@ -70,7 +71,7 @@ class ZipWriter:
     def add_journal(self, rank: int, records: Iterable[Record]) -> None:
         lines = io.BytesIO()
         journal = JournalWriter(lines)
-        for kind, fields in records:
+        for kind, fields in map(concealed_record, records):
             journal.append(kind, fields)
         self._add(journal_key(rank), [lines.getvalue()], lines.tell())
 

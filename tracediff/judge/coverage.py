@@ -1,5 +1,6 @@
 """No silent pass: finds what should have been compared and was not."""
 
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 from tracediff.align.model import Alignment, Pair, Unpaired
@@ -20,12 +21,13 @@ def gaps(
     config: Config,
     selected: Collection[Stage],
 ) -> list[Gap]:
-    if stopped := list(_stopped_early(alignment)):
+    if stopped := [*_stopped_early(alignment), *_unread_files(alignment, config)]:
         return stopped  # That explains whatever is missing.
     lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
     found = [*_missing_stages(alignment, pairs, lost), *_shortfalls(alignment)]
     found = found or list(_idle_kernels(alignment, lost))
-    if not any(is_output(pair) or selected for pair in _with_elements(pairs)):
+    has_output = any(is_output(pair) or selected for pair in _with_elements(pairs))
+    if not (has_output or identical_files(alignment)):
         what = "no output" if _with_elements(pairs) else "nothing"
         way_out = "Check the names with `tracediff show`, or pair them in the config"
         found.append(Gap(f"{what} could be compared. {way_out}", entry=next(iter(lost), None)))
@@ -58,6 +60,26 @@ def _stopped_early(alignment: Alignment) -> Iterator[Gap]:
     for side, trace in (("reference", alignment.reference), ("candidate", alignment.candidate)):
         if not trace.complete:
             yield Gap(f"the {side} is incomplete: {trace.ending}", Verdict.INCONCLUSIVE)
+
+
+def identical_files(alignment: Alignment) -> list[str]:
+    """The files that could not be read, and need not be."""
+    ours, theirs = (
+        {(file.name, file.checksum) for file in trace.unread if file.checksum}
+        for trace in (alignment.reference, alignment.candidate)
+    )
+    return sorted(name for name, _ in ours & theirs)
+
+
+def _unread_files(alignment: Alignment, config: Config) -> Iterator[Gap]:
+    settled = set(identical_files(alignment))
+    for file in (*alignment.reference.unread, *alignment.candidate.unread):
+        if file.name not in settled and not config.ignores_file(file.name):
+            settled.add(file.name)
+            way_out = f"Or leave it out: --tol {shlex.quote(f'all:{file.name}:ignore')}"
+            yield Gap(
+                f"{file.name} was not compared: {file.reason} {way_out}", Verdict.INCONCLUSIVE
+            )
 
 
 def _unrecorded(alignment: Alignment, selected: Collection[Stage]) -> Iterator[Gap]:

@@ -20,6 +20,7 @@ from tracediff.judge.rounding.baseline import Baseline
 from tracediff.judge.rules.replicas import with_worst_replicas
 from tracediff.judge.rules.sanity import SANITY_RULES, insane
 from tracediff.judge.sketched import beyond_sketches, open_questions
+from tracediff.text import selects
 from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
@@ -85,9 +86,12 @@ def judge(
 
 def _config_warnings(alignment: Alignment, config: Config) -> Iterator[str]:
     entries = [*alignment.reference, *alignment.candidate]
+    unread = [*alignment.reference.unread, *alignment.candidate.unread]
     if config.found_at:
         yield f"the settings in {config.found_at} apply"
     for rule in config.tolerances:
         is_limit = not rule.values.keys() <= {*SANITY_RULES, "ignore"}
+        if rule.pattern and any(selects(rule.pattern, file.name) for file in unread):
+            continue
         if (rule.pattern or (rule.stage and is_limit)) and not any(map(rule.covers, entries)):
             yield f"the tolerance for {rule} matches no tensor"

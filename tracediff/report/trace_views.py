@@ -22,7 +22,7 @@ from tracediff.trace.stages import Stage
 
 _LISTED_AT_ONCE = 40
 _SHOWN_IN_FULL = 3
-_UNSHOWN_FACTS = ("command", "program", "variables")
+_UNSHOWN_FACTS = ("program", "variables")
 
 
 def folder_lines(traces: Sequence[Path]) -> Iterator[Text]:
@@ -57,6 +57,7 @@ def trace_lines(trace: Trace, *, verbose: bool) -> Iterator[Text]:
     if len(trace) > _LISTED_AT_ONCE and not verbose:
         yield plain(f"{INDENT}and {len(trace) - _LISTED_AT_ONCE:,} more: add -v, or a name or glob")
     yield from (labelled("ran on", place) for place in trace.kernels_ran_on)
+    yield from (labelled("not read", file.reason) for file in trace.unread)
     yield from (labelled("note", note) for note in trace.notes)
 
 

@@ -19,6 +19,11 @@ from tracediff.trace.stores.store import METADATA
 
 ARRAY_FOLDER = re.compile(r"\d+-\d{6,}(-[a-z0-9_]+)?")
 CHUNK_KEY = re.compile(r"[A-Za-z0-9_-]+/c(\.0)*")
+METADATA_START = (
+    b'{"zarr_format": 3, "node_type": "group", "attributes": {"tracediff": ',
+    b'{"zarr_format": 3, "node_type": "array", "shape": ',
+)
+"""How the metadata written here begins. The zarr library lays its own out in another way."""
 
 
 def raw_bytes(bits: Array) -> Array:

@@ -2,19 +2,17 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
 from tracediff.errors import TracediffError
-from tracediff.trace.arrays import ARRAY_FOLDER
-from tracediff.trace.journal import INDEX_FOLDER, is_journal, journal_path, journals
+from tracediff.trace.arrays import ARRAY_FOLDER, group_files
+from tracediff.trace.journal import INDEX_FOLDER, journal_path, journals
 from tracediff.trace.locks import alone_in, is_locked
+from tracediff.trace.own_files import move_trace, own_files, remove_if_empty, remove_trace
 from tracediff.trace.seats import ALONE, Seat, all_have_finished, is_awaited, replaced_by
-from tracediff.trace.stores.folder import Folder
-from tracediff.trace.stores.store import METADATA
 from tracediff.trace.writer import TraceWriter
 
 _URL_AS_PATH = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # A Path keeps one of the two slashes.
@@ -26,14 +24,17 @@ class Destination:
     previous: Path | None
     """Where the trace that is being replaced waits until the new one is complete."""
     seat: Seat = ALONE
+    found_folder: bool = False
+    """Whether the folder was there before, and so stays even if it ends up empty."""
 
     def complete(self) -> None:
         with alone_in(self.writer.folder.parent):
             self.writer.close()
             is_last = self.seat.ranks == 1 or all_have_finished(self.seat, self.writer.folder)
         if self.previous and is_last:
-            # The recording has succeeded, even if the old trace cannot be deleted.
-            shutil.rmtree(self.previous, ignore_errors=True)
+            with suppress(OSError):  # The recording has succeeded, even if this does not.
+                remove_trace(self.previous)
+                remove_if_empty(self.previous)
 
     def complete_empty(self) -> bool:
         """End a part that holds no tensor. If no other part does, remove the trace: then False."""
@@ -59,9 +60,9 @@ class Destination:
                 own.unlink()
 
     def _remove(self) -> None:
-        shutil.rmtree(self.writer.folder)
-        if self.previous:
-            self.previous.rename(self.writer.folder)
+        _put_back(self.writer.folder, self.previous)
+        if not self.found_folder:
+            remove_if_empty(self.writer.folder)
 
 
 def claim(path: Path, *, force: bool, seat: Seat = ALONE) -> Destination:
@@ -81,7 +82,9 @@ def claim(path: Path, *, force: bool, seat: Seat = ALONE) -> Destination:
         with alone_in(folder.parent):
             if seat.ranks > 1 and is_awaited(seat, folder):
                 return _seated(folder, replaced_by(folder), seat)
-            return _begin(folder, _set_aside(path, force) if _is_occupied(folder) else None, seat)
+            found_folder = folder.exists()
+            previous = _set_aside(path, force) if _is_occupied(folder) else None
+            return replace(_begin(folder, previous, seat), found_folder=found_folder)
     except FileExistsError:
         raise _busy(path) from None
     except OSError as error:
@@ -102,12 +105,15 @@ def _begin(folder: Path, previous: Path | None, seat: Seat) -> Destination:
     except FileExistsError:
         raise  # What is there now belongs to another recording.
     except OSError:
-        shutil.rmtree(folder / INDEX_FOLDER, ignore_errors=True)
-        with suppress(OSError):
-            (folder / METADATA).unlink()
-        if previous:
-            previous.replace(folder)
+        _put_back(folder, previous)
         raise
+
+
+def _put_back(folder: Path, previous: Path | None) -> None:
+    remove_trace(folder)
+    if previous:
+        move_trace(previous, folder)
+        remove_if_empty(previous)
 
 
 def _is_occupied(folder: Path) -> bool:
@@ -115,14 +121,16 @@ def _is_occupied(folder: Path) -> bool:
 
 
 def _set_aside(path: Path, force: bool) -> Path:
+    """Only the trace moves. Whatever else the folder holds stays where it is."""
     folder = path.resolve()
-    parts = journals(folder)
-    is_trace = any(map(is_journal, parts)) or _was_killed_at_once(folder)
-    if not is_trace and Folder.at(folder).recorded_format() is None:
+    own = set(own_files(folder))
+    # The places that a new trace writes to, whatever tensors it holds.
+    needed = {*journals(folder), *(folder / key for key in group_files())}
+    if not (own & needed or _was_killed_at_once(folder)) or any(map(os.path.lexists, needed - own)):
         raise TracediffError(
             f"{path} exists and is not a trace, so it is never replaced. Choose another path."
         )
-    if any(map(is_locked, parts)):
+    if any(map(is_locked, journals(folder))):
         raise _busy(path)
     if not force:
         raise TracediffError(
@@ -130,14 +138,14 @@ def _set_aside(path: Path, force: bool) -> Path:
             "Choose another path, or replace it with --force (force=True)."
         )
     names = (f"{folder.name}.previous{f'-{n}' if n > 1 else ''}" for n in count(1))
-    return folder.rename(next(p for p in map(folder.with_name, names) if not p.exists()))
+    previous = next(p for p in map(folder.with_name, names) if not os.path.lexists(p))
+    move_trace(folder, previous)
+    return previous
 
 
 def _was_killed_at_once(folder: Path) -> bool:
     index = folder / INDEX_FOLDER
-    if not index.is_dir() or list(folder.iterdir()) != [index]:
-        return False
-    return set(index.iterdir()) == {path for path in journals(folder) if not path.stat().st_size}
+    return index.is_dir() and list(folder.iterdir()) == [index] and not any(index.iterdir())
 
 
 def _busy(path: Path) -> TracediffError:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from tracediff.trace.quantized.formats import FORMATS
 
@@ -63,6 +65,8 @@ _KNOWN = {
     )
 }
 OPAQUE_ITEM_SIZES = (1, 2, 4, 8)
+TEXT = "text"
+"""An opaque type: each string is kept as its hash, which compares exactly and cannot be read."""
 
 
 @cache
@@ -84,12 +88,16 @@ class HostTensor:
 
     @classmethod
     def of(cls, array: Array) -> "HostTensor":
-        """Wrap a NumPy array. Raises TypeError for one that does not hold numbers."""
+        """Wrap a NumPy array. Raises TypeError for one that holds neither numbers nor text."""
+        if array.dtype.kind in "SUT":
+            texts = (x if isinstance(x, bytes) else x.encode(errors="replace") for x in array.flat)
+            hashes = np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, array.size)
+            return cls(hashes.reshape(array.shape), TEXT)
         # NumPy appends the size to the name of a type that a library has made from raw bytes.
         is_made = array.dtype.kind == "V" and array.dtype.type.__name__ != "void"
         dtype = dtype_named(array.dtype.type.__name__ if is_made else array.dtype.name)
         if dtype.stored_as is None and (
-            array.dtype.kind in "OSUT" or array.dtype.itemsize not in OPAQUE_ITEM_SIZES
+            array.dtype.kind == "O" or array.dtype.itemsize not in OPAQUE_ITEM_SIZES
         ):
             raise TypeError(f"arrays of {array.dtype} cannot be stored")
         if not array.dtype.isnative:

@@ -23,7 +23,8 @@ FORMAT_VERSION = 1
 INDEX_FOLDER = "index"
 JOURNAL_PATTERN = "rank-*.jsonl"
 
-_PREFIX = b'{"check":"%016x",'
+JOURNAL_START = b'{"check":"'
+_PREFIX = JOURNAL_START + b'%016x",'
 _PREFIX_LENGTH = len(_PREFIX % 0)
 _NAME = re.compile(rb'"name":"([^"]{1,200})"')
 
@@ -39,14 +40,6 @@ def journal_path(trace: Path, rank: int) -> Path:
 def journals(folder: Path) -> list[Path]:
     """The journal of each rank. A folder that has none is not a trace."""
     return sorted((folder / INDEX_FOLDER).glob(JOURNAL_PATTERN))
-
-
-def is_journal(path: Path) -> bool:
-    """Whether a file begins as a journal does, and is not just named like one."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(_PREFIX_LENGTH).startswith(_PREFIX.partition(b"%")[0])
 
 
 class JournalWriter:

@@ -1,4 +1,4 @@
-"""Tells a running recording from one that died, whose lock the system has freed."""
+"""Tells a running writer from one that died, whose lock the system has freed."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 if sys.platform == "win32":
-    # Windows itself refuses to move a folder while a file in it is open.
+    # Windows itself refuses to move or remove a file that is open.
 
     def hold_lock(file: BinaryIO) -> None: ...
 
@@ -16,6 +16,9 @@ if sys.platform == "win32":
 
     def is_locked(path: Path) -> bool:
         return False
+
+    def is_abandoned(path: Path) -> bool:
+        return True
 
     @contextmanager
     def alone_in(folder: Path) -> Iterator[None]:
@@ -34,12 +37,19 @@ else:
             fcntl.flock(file, fcntl.LOCK_UN)
 
     def is_locked(path: Path) -> bool:
+        return isinstance(_refusal_to_lock(path), BlockingIOError)
+
+    def is_abandoned(path: Path) -> bool:
+        """Whether its writer is known to be gone, which a file system with no locks cannot tell."""
+        return _refusal_to_lock(path) is None
+
+    def _refusal_to_lock(path: Path) -> OSError | None:
         with path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except OSError as error:
-                return isinstance(error, BlockingIOError)
-        return False
+                return error
+        return None
 
     @contextmanager
     def alone_in(folder: Path) -> Iterator[None]:

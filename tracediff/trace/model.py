@@ -152,6 +152,16 @@ class OptimizerRun:
     rank: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class UnreadFile:
+    """A tensor file in a dump's folder that could not be read."""
+
+    name: str
+    reason: str
+    checksum: str = ""
+    """Of its bytes, by which it may still agree with its namesake."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Trace:
     """A trace opened for reading. Iterating gives its entries in the order recorded."""
@@ -169,6 +179,7 @@ class Trace:
     ranks: int = 1
     """How many processes the run had."""
     missing_ranks: int = 0
+    unread: Sequence[UnreadFile] = field(default=(), repr=False)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)

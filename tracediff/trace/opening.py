@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.text import listed
 from tracediff.trace.arrays import ARRAY_FOLDER
-from tracediff.trace.foreign import FILE_SUFFIXES, PICKLE_SUFFIXES, read_foreign
+from tracediff.trace.foreign import read_foreign
 from tracediff.trace.foreign.downloads import read_downloaded
+from tracediff.trace.foreign.files import READERS
 from tracediff.trace.journal import INDEX_FOLDER, journals
 from tracediff.trace.model import Trace
 from tracediff.trace.reader import check_format, read_trace
@@ -28,7 +29,7 @@ from tracediff.trace.stores.zipped import ZIP_MAGIC, Zipped, open_file
 
 
 def open(path: str | os.PathLike[str]) -> Trace:
-    """Open a trace or its archive, or a dump in .npz, .npy, safetensors or zarr format.
+    """Open a trace or its archive, or a dump: NumPy's, torch.save's, safetensors or zarr.
 
     `path` may be an fsspec URL. No tensor is read yet.
     """
@@ -41,7 +42,7 @@ def open(path: str | os.PathLike[str]) -> Trace:
         dumps = "" if is_url(location) else ", a folder of those, or a zarr store"
         raise TracediffError(
             f"{shown(location)} is not a trace. Give a folder that `tracediff record` wrote, its "
-            f"archive, an .npz, .npy or .safetensors file{dumps}."
+            f"archive, an .npz, .npy, .pt or .safetensors file{dumps}."
         )
     return dump
 
@@ -105,7 +106,7 @@ def _archive(location: str) -> Zipped | None:
         file.seek(0)
         is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
     suffix = PurePosixPath(name).suffix.lower()
-    if suffix == ".zip" or (is_zip and suffix not in FILE_SUFFIXES | PICKLE_SUFFIXES):
+    if suffix == ".zip" or (is_zip and suffix not in READERS):
         return Zipped(location, name)
     return None
 

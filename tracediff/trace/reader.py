@@ -10,7 +10,7 @@ from tracediff.trace import limits
 from tracediff.trace.arrays import CHUNK_KEY
 from tracediff.trace.chunks import Chunk
 from tracediff.trace.journal import FORMAT_VERSION, Record, journal_key, read_journal
-from tracediff.trace.model import Call, Data, Entry, OptimizerRun, Role, Trace
+from tracediff.trace.model import Call, Data, Entry, OptimizerRun, Role, Trace, UnreadFile
 from tracediff.trace.placement import check_placement
 from tracediff.trace.quantized.decoding import as_decoded
 from tracediff.trace.sketch import Form, Sketch
@@ -43,6 +43,7 @@ _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
     "fed": {"id": int},
     "optimizer": {"step": int, "type": str, "settings": dict, "parameters": list},
     "note": {"text": str},
+    "unread": {"name": str, "reason": str, "checksum": str},
     "end": {"complete": bool, "reason": str},
 }
 
@@ -83,6 +84,7 @@ def _joined(store: Store, parts: list["_Part"]) -> Trace:
         optimizer_runs=[run for part in parts for run in part.optimizer_runs],
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
         environment=parts[0].environment,
+        unread=[file for part in parts for file in part.unread],
         ranks=ranks,
         missing_ranks=ranks - len(present),
     )
@@ -106,6 +108,7 @@ class _Part:
     depths: dict[int | None, int] = field(default_factory=lambda: {None: 0})
     optimizer_runs: list[OptimizerRun] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unread: list[UnreadFile] = field(default_factory=list)
     environment: dict[str, Any] = field(default_factory=dict)
 
     def apply(self, kind: str, record: dict[str, Any]) -> None:
@@ -144,6 +147,8 @@ class _Part:
                 self.optimizer_runs.append(OptimizerRun(rank=self.rank, **known))
             case "note":
                 self.notes.append(known["text"])
+            case "unread":
+                self.unread.append(UnreadFile(**known))
             case "end":
                 self.ended = True
                 self.ending = "" if known["complete"] else known["reason"] or "it was stopped"

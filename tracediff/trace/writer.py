@@ -2,11 +2,10 @@
 
 import errno
 import os
-import shutil
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import asdict, fields
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,11 @@ import numpy as np
 
 from tracediff.trace import arrays
 from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.free_text import concealed_record
 from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JournalWriter, journal_path
 from tracediff.trace.locks import hold_lock, release_lock
-from tracediff.trace.model import Call, Entry, OptimizerRun
+from tracediff.trace.model import Call, Entry, OptimizerRun, UnreadFile
+from tracediff.trace.own_files import remove_array
 
 _DEFAULTS = {
     kind: [(field.name, field.default) for field in fields(kind)]
@@ -66,48 +67,54 @@ class TraceWriter:
             about.setdefault("placement", tensor.placement)
         entry = Entry(id=self.entry_count, **about)
         self.entry_count += 1  # First: a program may go on after Ctrl-C, and no id may repeat.
-        self._journal.append("entry", _without_defaults(entry) | stored)
+        self._append("entry", _without_defaults(entry) | stored)
         return entry
 
     def withdraw(self, entry: Entry) -> None:
         """Take back an entry that a later one supersedes, and free its space."""
-        self._journal.append("withdraw", {"id": entry.id})
+        self._append("withdraw", {"id": entry.id})
         if entry.checksum is not None:
             self._users[entry.checksum] -= 1
             if not self._users[entry.checksum]:
                 self._check_folder_is_ours()
-                shutil.rmtree((self.folder / self._chunks.pop(entry.checksum)).parent)
+                remove_array((self.folder / self._chunks.pop(entry.checksum)).parent)
 
     def mark_fed(self, entry: Entry) -> None:
         """Say that a replay went on with the reference's value in this entry's place."""
-        self._journal.append("fed", {"id": entry.id})
+        self._append("fed", {"id": entry.id})
 
     def add_call(self, **about: Any) -> Call:
         call = Call(id=self._call_count, **about)
         self._call_count += 1
-        self._journal.append("call", _without_defaults(call))
+        self._append("call", _without_defaults(call))
         return call
 
     def add_optimizer_run(self, run: OptimizerRun) -> None:
-        self._journal.append("optimizer", _without_defaults(run))
+        self._append("optimizer", _without_defaults(run))
 
     def add_note(self, text: str) -> None:
-        self._journal.append("note", {"text": text})
+        self._append("note", {"text": text})
+
+    def add_unread(self, file: UnreadFile) -> None:
+        self._append("unread", asdict(file))
 
     def add_environment(self, facts: Mapping[str, Any]) -> None:
-        self._journal.append("environment", facts)
+        self._append("environment", facts)
 
     def close(self, failure: str | None = None) -> None:
         """End the trace: complete, unless a `failure` says why not."""
         if self._file.closed:
             return
         with self._file:
-            self._journal.append("end", {"complete": failure is None, "reason": failure or ""})
+            self._append("end", {"complete": failure is None, "reason": failure or ""})
             release_lock(self._file)
+
+    def _append(self, kind: str, fields: Mapping[str, Any]) -> None:
+        self._journal.append(*concealed_record((kind, dict(fields))))
 
     def _begin(self, shared: Mapping[str, str]) -> None:
         begin = {"format": FORMAT_VERSION, "rank": self.rank, "ranks": self.ranks}
-        self._journal.append("begin", begin | {key: text for key, text in shared.items() if text})
+        self._append("begin", begin | {key: text for key, text in shared.items() if text})
         for key, content in arrays.group_files().items():
             (self.folder / key).write_bytes(content)
 
@@ -120,17 +127,22 @@ class TraceWriter:
 
     def _write_array(self, tensor: HostTensor, about: Mapping[str, Any]) -> str:
         self._check_folder_is_ours()
-        number = next(self._folder_numbers)
-        folder = self.folder / arrays.folder_name(self.rank, number, about["name"])
         attributes = {key: about[key] for key in ("name", "stage", "step")}
-        folder.mkdir()
+        folder = self._new_folder(about["name"])
         try:
             key = arrays.write_array(folder, tensor.bits, attributes | {"dtype": tensor.dtype})
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_array(folder)
             raise
         self.bytes_written += tensor.bits.nbytes
         return key
+
+    def _new_folder(self, name: str) -> Path:
+        while True:
+            folder = self.folder / arrays.folder_name(self.rank, next(self._folder_numbers), name)
+            with suppress(FileExistsError):  # An earlier trace's, kept for a file of the user's.
+                folder.mkdir()
+                return folder
 
 
 def _without_defaults(record: Entry | Call | OptimizerRun) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """PyTorch's own traps in a forward pass."""
 
+import gc
 import threading
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import transformers
 from numpy.testing import assert_array_equal
 from torch import nn
+
+import tracediff
 
 X = torch.tensor([[1.0, -2.0, 0.5], [0.25, 3.0, -1.0]])
 
@@ -187,3 +190,33 @@ def test_no_dropout_reaches_attention_and_recurrent_layers(record):
         layer(x), layer.self_attn(x, x, x), recurrent(x)
     assert not made.entries(after_draw=True)
     assert (layer.training, recurrent.dropout) == (True, 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* (is deprecated|not supported)")
+def test_a_scripted_model_is_recorded_as_a_whole(record):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    scripted, x = torch.jit.script(model), torch.ones(1, 4)
+    with record() as plain:
+        model(x)
+    with record() as made:
+        assert torch.equal(scripted(x), model[1].forward(model[0].forward(x)))
+    assert (made.labels("parameters"), "TorchScript" in made.notes) == (
+        ["0.weight", "0.bias"],
+        True,
+    )
+    tracediff.assert_close(plain.path, made.path, stages=["parameters", "logits"])
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|quantis).*")
+def test_models_that_are_collected_at_any_moment_do_no_harm(record):
+    thresholds = gc.get_threshold()
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(40))).eval()
+    with record() as made:
+        gc.set_threshold(20, 1, 1)
+        try:
+            quantized = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+        finally:
+            gc.set_threshold(*thresholds)
+        result = quantized(torch.ones(1, 4))
+    assert made.trace.complete
+    assert result.tolist() in [entry.read().tolist() for entry in made.entries("logits")]

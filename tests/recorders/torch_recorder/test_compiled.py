@@ -1,11 +1,14 @@
 """Recording under torch.compile."""
 
+from functools import partial
+
 import pytest
 import torch
 from numpy.testing import assert_array_equal
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils.checkpoint import checkpoint
 
 import tracediff
 from tests.recorders.torch_recorder.test_calls import Model, X
@@ -129,3 +132,65 @@ def test_compiled_training_is_recorded_in_every_stage(record, whole_step):
     assert_array_equal(made.read("gradients", "1.weight", 1), model[1].weight.grad)
     assert_array_equal(made.read("updates", "1.weight", 1), model[1].weight.detach())
     assert made.steps("loss") == made.steps("optimizer") == [0, 1]
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self.inner, self.is_reentrant = Model(), is_reentrant
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=self.is_reentrant).tanh()
+
+
+_double = tracediff.kernel(lambda x: 2 * x, name="double")
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return _double(x)
+
+    @staticmethod
+    def backward(_, gradient):
+        return _double(gradient)
+
+
+class WithKernel(Model):
+    def forward(self, x):
+        return Doubling.apply(super().forward(x))
+
+
+class Branching(Model):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, self.body[0], lambda x: -self.body[0](x), (x,))
+
+
+def _trained(model, **options):
+    model.zero_grad()
+    result = (torch.compile(model, **options) if options else model)(X.clone().requires_grad_())
+    result.square().sum().backward()
+    return [result.tolist(), *(weight.grad.tolist() for weight in model.parameters())]
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.parametrize(
+    "build", [partial(Checkpointed, False), partial(Checkpointed, True), WithKernel]
+)
+def test_calls_in_a_checkpoint_or_an_autograd_function_are_recorded(record, build, fullgraph):
+    model = build()
+    plain = _trained(model, backend="aot_eager", fullgraph=fullgraph)
+    with record() as eager:
+        _trained(model)
+    with record() as made:
+        assert _trained(model, backend="aot_eager", fullgraph=fullgraph) == plain
+    assert made.paths() == eager.paths()
+    tracediff.assert_close(eager.path, made.path, strict=True)
+
+
+def test_calls_in_a_branch_that_the_compiler_owns_are_passed_over_with_a_note(record):
+    model = Branching()
+    plain = _trained(model, backend="aot_eager")
+    with record() as made:
+        assert _trained(model, backend="aot_eager") == plain
+    assert (made.paths(), "compiled cond" in made.notes) == ([""], True)

@@ -1,6 +1,8 @@
-"""Tensors that pair as a call's output does: its gradient, and its results under stress."""
+"""Tensors that pair as another does: an output's gradient, its results under stress, and copies."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from tracediff.align.model import Pair
 from tracediff.align.side import Side
@@ -41,3 +43,25 @@ def _under_stress(side: Side, output: View) -> tuple[Entry, list[View]] | None:
 
 def _is_whole(pair: Pair) -> bool:
     return all(entry.size == pair.reference.size for entry in pair.entries)
+
+
+def copies(reference: Trace, candidate: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
+    """What one dump holds twice, tied or in a second format, answers to the same partner."""
+    paired = {entry for pair in pairs for entry in pair.entries}
+    for side, trace in (("reference", reference), ("candidate", candidate)):
+        lone = [e for e in trace if e.role is Role.NAMED and e not in paired]
+        views = ((getattr(pair, side), pair) for pair in (pairs if lone else ()))
+        partnered = {_original(trace, view.entry): (view, pair) for view, pair in views}
+        for entry in lone:
+            view, pair = partnered.get(_original(trace, entry), (None, None))
+            if view and pair and view.entry.shape == entry.shape:
+                own: dict[str, Any] = {side: View(entry, view.layout)}
+                yield replace(pair, evidence=f"a copy of {view.entry.name}", **own)
+
+
+def _original(trace: Trace, entry: Entry) -> int:
+    while entry.role is Role.NAMED and entry.origin is not None and entry.origin < entry.id:
+        if entry.origin not in trace.by_id:
+            break
+        entry = trace.by_id[entry.origin]
+    return entry.id

@@ -11,13 +11,12 @@ from typing import Any
 
 from tracediff.trace.model import Setting
 
-_LONGEST_TEXT = 80
 _LONGEST_LIST = 8
 _PLUMBING = ("tracediff", "torch", "mlx", "jax", "flax", "equinox", "jaxtyping", "contextlib")
 
 
 def simple_settings(attributes: Mapping[str, Any], prefix: str = "") -> dict[str, Setting]:
-    """The public attributes that are numbers, flags, short text, or short lists of those."""
+    """The public attributes that are numbers, flags, text, or short lists of those."""
     public = ((name, value) for name, value in attributes.items() if not name.startswith("_"))
     settings = {prefix + name: _simple(value) for name, value in public}
     return {name: value for name, value in settings.items() if value is not None}
@@ -37,7 +36,7 @@ def _simple(value: Any) -> Setting:
     if isinstance(value, Real):
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, str):
-        return str(value) if len(value) <= _LONGEST_TEXT else None
+        return str(value)
     if isinstance(value, list | tuple) and 0 < len(value) <= _LONGEST_LIST:
         items = [_simple(item) for item in value]
         return None if any(item is None for item in items) else items

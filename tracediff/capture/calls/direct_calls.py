@@ -13,6 +13,7 @@ from typing import Any
 
 from tracediff.capture.calls.describe import frames
 from tracediff.capture.calls.models import walk
+from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.recorder import Modules
 
 
@@ -48,12 +49,13 @@ def can_watch_returns() -> bool:
     return sys.getprofile() is None
 
 
-def on_return(frame: FrameType, receive: Callable[[Any], None]) -> None:
+def on_return(frame: FrameType, receive: Callable[[Any], None], guard: Guard) -> None:
     """Pass a running function's result to `receive`: None, if it raises."""
 
     def profile(current: FrameType, event: str, result: Any) -> None:
         if current is frame and event == "return":
             sys.setprofile(None)
-            receive(result)
+            with guard:
+                receive(result)
 
     sys.setprofile(profile)

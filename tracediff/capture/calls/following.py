@@ -63,7 +63,8 @@ class Calls:
     @property
     def innermost(self) -> Any | None:
         """The module that is running."""
-        return self._thread.frames[-1].module if self._thread.frames else None
+        frames = self._thread.frames
+        return frames[-1].module if frames and self._session.is_open else None
 
     @property
     def last_root(self) -> Place:
@@ -102,22 +103,10 @@ class Calls:
 
         A library that names its modules itself passes the `place`.
         """
-        feeder = self._session.feeder
-        if feeder and feeder.is_running_a_copy:
+        session = self._session
+        if not session.is_open or (session.feeder and session.feeder.is_running_a_copy):
             return forward(*args, **kwargs)
-        if place is None and not (self._thread.frames or kind.are_kernels):
-            place = self._place_of_outermost(kind, module)
-        place = place or self._next_place(kind, module)
-        call = Invocation(kind, module, forward, args, kwargs, place)
-        if feeder:
-            return feeder.run(call)
-        self.enter(kind, module, call.arguments, call.place)
-        try:
-            result = forward(*args, **kwargs)
-        except BaseException:
-            self.abort()
-            raise
-        return self.exit(result)
+        return session.guard.call(partial(self._run, kind, module, place), forward, *args, **kwargs)
 
     def enter(
         self,
@@ -182,6 +171,30 @@ class Calls:
         before, self._thread.random_state = self._thread.random_state, state
         return before != state
 
+    def _run(
+        self,
+        kind: Modules,
+        module: Any,
+        place: Place | None,
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if place is None and not (self._thread.frames or kind.are_kernels):
+            place = self._place_of_outermost(kind, module)
+        place = place or self._next_place(kind, module)
+        call = Invocation(kind, module, forward, args, kwargs, place)
+        if self._session.feeder:
+            return self._session.feeder.run(call)
+        self.enter(kind, module, call.arguments, call.place)
+        try:
+            result = forward(*args, **kwargs)
+        except BaseException:
+            self.abort()
+            raise
+        return self.exit(result)
+
     def _begin(
         self, site: Site, drew: bool, renew: bool, weights: Sequence[Weight], inputs: Sequence[Leaf]
     ) -> None:
@@ -229,7 +242,7 @@ class Calls:
             if direct_calls.is_forward(kind, owner, frame) and direct_calls.can_watch_returns():
                 arguments = direct_calls.untouched_arguments(frame)
                 self.enter(kind, owner, arguments, self._place(kind, owner, model))
-                direct_calls.on_return(frame, self.exit)
+                direct_calls.on_return(frame, self.exit, self._session.guard)
                 return None
         return self._place(kind, module, model)
 
@@ -278,7 +291,9 @@ class Calls:
         def log(leaves: Sequence[Leaf]) -> None:
             self.log.output_gradient(site, leaves[0])
 
-        return self._session.exchange(log, [Leaf(slot, gradient)]).get(id(gradient), gradient)
+        with self._session.guard:
+            return self._session.exchange(log, [Leaf(slot, gradient)]).get(id(gradient), gradient)
+        return gradient
 
     def _coarsest(self, setting: str, operands: Iterable[Leaf | Weight]) -> str:
         """Narrower floats than these are widened before anything is computed from them."""

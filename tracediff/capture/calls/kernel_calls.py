@@ -27,8 +27,6 @@ class KernelCalls(Modules):
         kwargs: Mapping[str, Any],
     ) -> Any:
         """A recorder wraps this, where its framework must know that a kernel is running."""
-        if not self._session.is_open:
-            return target(*args, **kwargs)
         return self._session.calls.run(self, launch, target, args, kwargs)
 
     def is_module(self, value: object) -> bool:

@@ -107,6 +107,8 @@ class Models:
         """Every known model's parameters and buffers, as they are now."""
         return [w for known, m in self._alive() for w in weights_in(known.kind, m, known.label)]
 
-    def _alive(self) -> Iterator[tuple[_Known, Any]]:
-        self._known = [known for known in self._known if known.model() is not None]
-        return ((known, known.model()) for known in self._known)
+    def _alive(self) -> list[tuple[_Known, Any]]:
+        # Each is held from here on: a collection may run at any moment.
+        alive = [(known, model) for known in self._known if (model := known.model()) is not None]
+        self._known = [known for known, _ in alive]
+        return alive

@@ -8,6 +8,8 @@ from functools import wraps
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from tracediff.capture.hooks.guard import Guard
+
 _MISSING = object()
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
@@ -19,18 +21,23 @@ class _Swap(NamedTuple):
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
         self.active = True
         self._undo = ExitStack()
         self._swaps: list[_Swap] = []
         self._spread = 0
 
     def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.callback(action)
+        @self._undo.callback
+        def guarded() -> None:
+            with self._guard:
+                action()
 
     def undo(self) -> None:
         self.active = False
-        _rebind([_Swap(name, old=new, new=old) for name, old, new in self._swaps])
+        with self._guard:
+            _rebind([_Swap(name, old=new, new=old) for name, old, new in self._swaps])
         self._undo.close()
 
     def set(self, owner: Any, name: str, value: object) -> None:
@@ -45,13 +52,13 @@ class Patches:
         self.on_undo(restore)
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Replace a function or method by `around(original, *args, **kwargs)`."""
+        """Replace a function or method by `around(original, *args, **kwargs)`, under guard."""
         original = getattr(owner, name)
 
         @wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if self.active:
-                return around(original, *args, **kwargs)
+                return self._guard.call(around, original, *args, **kwargs)
             return original(*args, **kwargs)
 
         if isinstance(owner, ModuleType):

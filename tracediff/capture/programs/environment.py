@@ -2,10 +2,8 @@
 
 import os
 import platform
-import re
 import subprocess
 import sys
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -31,10 +29,6 @@ _VARIABLES = (
     "XLA_FLAGS",
 )
 _LIBRARIES = ("transformers", "mlx_lm", "flax", "optax", "equinox")
-_SECRET = re.compile(
-    r"(.*[-_.])?(token|secret|password|(api|access|secret)[-_]?key)", re.IGNORECASE
-)
-_HIDDEN = "<hidden>"
 
 
 def machine_facts() -> dict[str, Any]:
@@ -45,23 +39,9 @@ def machine_facts() -> dict[str, Any]:
         "platform": platform.platform(),
         "python": platform.python_version(),
         "numpy": np.__version__,
-        "command": without_secrets(sys.orig_argv),
         "git_commit": _git_commit(),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
-
-
-def without_secrets(words: Iterable[str]) -> list[str]:
-    """A command line goes into traces and reports, which get shared."""
-    shown: list[str] = []
-    for word in words:
-        name, equals, _ = word.partition("=")
-        if equals and _SECRET.fullmatch(name):
-            word = f"{name}={_HIDDEN}"
-        elif shown and shown[-1].startswith("-") and _SECRET.fullmatch(shown[-1]):
-            word = word if word.startswith("-") else _HIDDEN
-        shown.append(word)
-    return shown
 
 
 def library_versions() -> dict[str, str]:

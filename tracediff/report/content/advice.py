@@ -1,12 +1,14 @@
 """The command that takes the search further."""
 
 import shlex
+from itertools import groupby
 
 from tracediff.judge.excuses.draws import ONE_SIDED
 from tracediff.judge.model import Judgement, Status, Verdict
 from tracediff.judge.quantized.twins import part_name
 from tracediff.judge.rounding.precision import is_low
 from tracediff.report.figures.predictions import is_drowned_by_quantization
+from tracediff.trace.free_text import HIDDEN
 from tracediff.trace.model import Role
 from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
@@ -63,7 +65,12 @@ def _isolation(judgement: Judgement, *options: str) -> str | None:
     if not isinstance(program, list) or reference.ranks > 1 or candidate.ranks > 1:
         return None
     output = "-o", f"{candidate.path}-replay"
-    return _command("replay", reference.path, "--isolate", *options, *output, *map(str, program))
+    words = [_command("replay", reference.path, "--isolate", *options, *output)]
+    for is_hidden, run in groupby(map(str, program), HIDDEN.__eq__):
+        # Unquoted, so that a shell refuses the line until they are filled in.
+        blank = "<its prompt>" if words[-1].endswith("--prompt") else "<its arguments>"
+        words.append(blank if is_hidden else shlex.join(run))
+    return " ".join(words)
 
 
 def _command(*words: str) -> str:

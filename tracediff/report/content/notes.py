@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tracediff.align.model import AMBIGUOUS, OTHER_QUANTITY
 from tracediff.grouping import grouped
+from tracediff.judge.coverage import identical_files
 from tracediff.judge.model import Judgement, Status
 from tracediff.judge.rounding.precision import declared_eps, is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
@@ -17,6 +18,8 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     alignment = judgement.alignment
     yield from judgement.warnings
     yield from notes_on_archives(judgement)
+    if identical := identical_files(alignment):
+        yield f"not read, but the same byte for byte: {listed(identical)}"
     if is_drowned_by_quantization(judgement):
         yield "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
     excused = (ruling for ruling in judgement.rulings if ruling.status is Status.EXCUSED)

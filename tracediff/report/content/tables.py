@@ -23,7 +23,7 @@ _TONES = {
     Status.INCONCLUSIVE: Verdict.INCONCLUSIVE,
 }
 # These always differ or say nothing about the numbers, and reports get pasted in public.
-_UNSHOWN_FACTS = ("recorded", "command", "program", "host")
+_UNSHOWN_FACTS = ("recorded", "program", "host")
 _BLOCK_COLUMNS = 8
 
 

@@ -1,65 +1,46 @@
 """Other people's dumps, opened as traces of named tensors."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
-from tracediff.errors import TracediffError
-from tracediff.trace.foreign import numpy_files, safetensors_files, zarr_stores
+from tracediff.grouping import grouped
+from tracediff.trace.foreign.files import tensors_in
+from tracediff.trace.foreign.folders import read_folder
 from tracediff.trace.foreign.keys import stages_of
-from tracediff.trace.foreign.tensor import ForeignTensor, pickle_error, reading
-from tracediff.trace.model import Entry, Role, Trace
-
-FILE_SUFFIXES = {".npy", ".npz", ".safetensors"}
-PICKLE_SUFFIXES = {".pt", ".pth", ".bin", ".pkl", ".pickle", ".ckpt"}
-# Each returns None for a path that is not in its format.
-_READERS: tuple[Callable[[Path], Iterable[ForeignTensor] | None], ...] = (
-    zarr_stores.read,
-    safetensors_files.read,
-    numpy_files.read,
-)
+from tracediff.trace.foreign.tensor import ForeignTensor, reading
+from tracediff.trace.model import Entry, Role, Trace, UnreadFile
+from tracediff.trace.stages import Stage
 
 
 def read_foreign(path: Path) -> Trace | None:
+    """None if there is no tensor file at the path."""
+    # Absolute, because tensors are read later, maybe from another working directory.
     with reading(path):
-        for read in _READERS:
-            # Absolute, because tensors are read later, maybe from another working directory.
-            if (tensors := read(path.absolute())) is not None:
-                return _as_trace(path, list(tensors))
-        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-            if file.is_file() and file.suffix.lower() in PICKLE_SUFFIXES:
-                raise pickle_error(file)
-    return None
+        if path.is_dir():
+            return (found := read_folder(path.absolute())) and _as_trace(path, *found)
+        tensors = tensors_in(path.absolute())
+    return None if tensors is None else _as_trace(path, tensors, ())
 
 
-def _as_trace(path: Path, tensors: list[ForeignTensor]) -> Trace:
-    _refuse_namesakes(tensors)
-    checkpoint = any(tensor.file.suffix.lower() == ".safetensors" for tensor in tensors)
-    stages = stages_of([tensor.name for tensor in tensors], checkpoint=checkpoint)
+def _as_trace(path: Path, tensors: Sequence[ForeignTensor], unread: Sequence[UnreadFile]) -> Trace:
+    ids = {tensor.name: number for number, tensor in enumerate(tensors)}
+    stages: dict[str, Stage] = {}
+    for form, alike in grouped(tensors, lambda tensor: tensor.format).items():
+        names = [tensor.name for tensor in alike]
+        stages |= dict(zip(names, stages_of(names, checkpoint=form == "safetensors"), strict=True))
     entries = [
         Entry(
             id=number,
             name=tensor.name,
             path=tensor.name,
-            stage=stages[number],
+            stage=stages[tensor.name],
             step=0,
             dtype=tensor.dtype,
             shape=tensor.shape,
             role=Role.NAMED,
+            origin=None if tensor.copy_of is None else ids[tensor.copy_of],
             data=tensor,
         )
         for number, tensor in enumerate(tensors)
     ]
-    return Trace(path=str(path), complete=True, entries=entries)
-
-
-def _refuse_namesakes(tensors: list[ForeignTensor]) -> None:
-    for name, count in Counter(tensor.name for tensor in tensors).items():
-        if count > 1:
-            first, second, *_ = (tensor.file for tensor in tensors if tensor.name == name)
-            if first == second:
-                raise TracediffError(f"{name!r} is in {first} twice. Save each key once.")
-            raise TracediffError(
-                f"{name!r} is in both {first} and {second}, so they are not parts of one dump. "
-                "Name one file."
-            )
+    return Trace(path=str(path), complete=True, entries=entries, unread=unread)

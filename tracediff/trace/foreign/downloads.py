@@ -12,7 +12,8 @@ from uuid import uuid4
 from tracediff.errors import TracediffError
 from tracediff.progress import progress
 from tracediff.trace.dtypes import Array
-from tracediff.trace.foreign import FILE_SUFFIXES, read_foreign
+from tracediff.trace.foreign import read_foreign
+from tracediff.trace.foreign.files import READERS
 from tracediff.trace.model import Data, Trace
 from tracediff.trace.stores.store import UnreachableError, reason_for
 from tracediff.trace.stores.urls import shown
@@ -23,7 +24,7 @@ _DOWNLOADING = Lock()
 
 
 def read_downloaded(url: str) -> Trace | None:
-    if PurePosixPath(shown(url)).suffix.lower() not in FILE_SUFFIXES:
+    if PurePosixPath(shown(url)).suffix.lower() not in READERS:
         return None
     token = uuid4().hex  # The file may have changed since an earlier opening.
     dump = _local_copy(url, token)

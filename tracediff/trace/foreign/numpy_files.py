@@ -1,9 +1,9 @@
-"""`.npy` files, `.npz` archives, and folders of them."""
+"""`.npy` files and `.npz` archives."""
 
 import math
 import struct
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,18 +14,17 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tracediff.trace.dtypes import Array
+from tracediff.trace.foreign.pickle_files import PICKLE_MAGIC
 from tracediff.trace.foreign.tensor import (
+    ONLY_ARRAY,
     ForeignTensor,
-    is_tensor,
     lost_type_error,
     pickle_error,
     reading,
+    type_name,
 )
 from tracediff.trace.mapped import map_array
 
-# Two single files pair whatever they are called.
-_ONLY_ARRAY = "array"
-_PICKLE_MAGIC = b"\x80"
 _ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
 _ZIP_DIRECTORY_MAGIC = b"PK\1\2"
 _READ_SIZE = 1 << 20
@@ -43,30 +42,13 @@ class _Header:
         return map_array(path, self.dtype, self.shape, start + self.length, order)
 
 
-def read(path: Path) -> Iterable[ForeignTensor] | None:
-    if path.is_dir():
-        found = (file for file in path.rglob("*.[nN][pP][yYzZ]") if not file.is_dir())
-        # macOS leaves a `._` twin of each file on disks that are not its own.
-        files = sorted(file for file in found if not file.name.startswith("._"))
-        return [tensor for file in files for tensor in _in_folder(path, file)] if files else None
-    if path.suffix.lower() == ".npy":
-        return _from_npy(path, _ONLY_ARRAY)
-    return _from_npz(path) if path.suffix.lower() == ".npz" else None
-
-
-def _in_folder(folder: Path, file: Path) -> list[ForeignTensor]:
-    name = file.relative_to(folder).with_suffix("").as_posix()
-    with reading(file):
-        is_single = file.suffix.lower() == ".npy"
-        return list(_from_npy(file, name) if is_single else _from_npz(file, f"{name}/"))
-
-
-def _from_npy(path: Path, name: str) -> Iterator[ForeignTensor]:
+def read_npy(path: Path) -> Iterator[ForeignTensor]:
     with path.open("rb") as file:
-        header = _header(file, path.stat().st_size, path, name)
-    if header is not None:
-        load = partial(header.mapped, path)
-        yield ForeignTensor(path, name, header.dtype.name, header.shape, load)
+        header = _header(file, path.stat().st_size, path, "")
+    dtype = type_name(header.dtype, path, "")
+    yield ForeignTensor(
+        path, "numpy", ONLY_ARRAY, dtype, header.shape, partial(header.mapped, path)
+    )
 
 
 class _Npz(ZipFile):
@@ -81,7 +63,7 @@ def _reopened(path: str, _modified: int) -> _Npz:
     return _Npz(path)
 
 
-def _from_npz(path: Path, prefix: str = "") -> Iterator[ForeignTensor]:
+def read_npz(path: Path) -> Iterator[ForeignTensor]:
     # Open for as long as its tensors live: opening it again would read its whole directory again.
     archive = _Npz(path)
     if any(member.endswith(".pkl") for member in archive.namelist()):
@@ -90,13 +72,13 @@ def _from_npz(path: Path, prefix: str = "") -> Iterator[ForeignTensor]:
         # A damaged length makes the library take the next members for this one's comment.
         if _ZIP_DIRECTORY_MAGIC in member.comment:
             raise ValueError("its list of members is damaged")
-        name = prefix + member.filename.removesuffix(".npy")
+        name = member.filename.removesuffix(".npy")
         with reading(path, name), archive.open(member) as file:
             is_array = member.filename.endswith(".npy") and "__MACOSX/" not in member.filename
             header = _header(file, member.file_size, path, name) if is_array else None
         if header is None:
             continue
-        about = path, name, header.dtype.name, header.shape
+        about = path, "numpy", name, type_name(header.dtype, path, name), header.shape
         if member.compress_type == ZIP_STORED:
             load = partial(_stored, path, member, header)
             yield ForeignTensor(*about, load, partial(_check_crc, archive, member))
@@ -122,9 +104,9 @@ def _inflated(archive: ZipFile, member: ZipInfo) -> Array:
         return npy.read_array(file, allow_pickle=False)
 
 
-def _header(file: IO[bytes], size: int, path: Path, name: str) -> _Header | None:
-    """The header of a file of `size` bytes. None where it holds text."""
-    if file.read(1) == _PICKLE_MAGIC:
+def _header(file: IO[bytes], size: int, path: Path, name: str) -> _Header:
+    """The header of a file of `size` bytes."""
+    if file.read(1) == PICKLE_MAGIC:
         raise pickle_error(path, name)
     file.seek(0)
     first_version = npy.read_magic(file) == (1, 0)
@@ -136,8 +118,7 @@ def _header(file: IO[bytes], size: int, path: Path, name: str) -> _Header | None
         if "'<f1'" in str(error):  # NumPy writes this for float8_e5m2, and cannot read it.
             raise lost_type_error(path, name, "f1") from None
         raise
-    if not is_tensor(header.dtype, path, name):
-        return None
+    type_name(header.dtype, path, name)  # First, since the size of a pickle fits no shape.
     needed = header.length + math.prod(header.shape) * header.dtype.itemsize
     if size != needed or min(header.shape, default=0) < 0:
         raise ValueError(f"it has {size:,} bytes, which does not fit shape {header.shape}")

@@ -11,16 +11,23 @@ import numpy as np
 from tracediff.errors import TracediffError
 from tracediff.trace.dtypes import Array, HostTensor
 
+ONLY_ARRAY = "array"
+"""The name of a file's one tensor, so that two such files pair whatever they are called."""
+
 
 @dataclass(frozen=True)
 class ForeignTensor:
     file: Path
+    format: str
     name: str
     dtype: str
     shape: tuple[int, ...]
     load: Callable[[], Array]
     check: Callable[[], None] | None = None
     """Tests the file's own checksum, where it has one that `load` does not test."""
+    in_checkpoint: bool = False
+    copy_of: str | None = None
+    """The tensor that this one repeats: as a tied weight, or in a second format."""
 
     def bits(self) -> Array:
         with reading(self.file, self.name):
@@ -46,12 +53,10 @@ def reading(file: Path, name: str = "") -> Iterator[None]:
         ) from None
 
 
-def is_tensor(dtype: np.dtype[Any], file: Path, name: str) -> bool:
-    """False for text, which is a dump's own description. Refuses what cannot be compared."""
+def type_name(dtype: np.dtype[Any], file: Path, name: str) -> str:
+    """Refuses what cannot be compared."""
     if dtype.hasobject and dtype.kind != "T":
         raise pickle_error(file, name)
-    if dtype.kind in "SUT":
-        return False
     if dtype.names:
         raise TracediffError(
             f"{_place(file, name)} is a structured array. Save each field as an array of its own."
@@ -59,13 +64,12 @@ def is_tensor(dtype: np.dtype[Any], file: Path, name: str) -> bool:
     if dtype.kind == "V":
         raise lost_type_error(file, name, f"V{dtype.itemsize}")
     try:
-        HostTensor.of(np.empty(0, dtype))
+        return HostTensor.of(np.empty(0, dtype)).dtype
     except TypeError:
         raise TracediffError(
             f"{_place(file, name)} has the type {dtype}, whose bits differ between machines. "
             "Convert it to float64 or complex128 before saving."
         ) from None
-    return True
 
 
 def lost_type_error(file: Path, name: str, saved_as: str) -> TracediffError:
@@ -79,9 +83,8 @@ def lost_type_error(file: Path, name: str, saved_as: str) -> TracediffError:
 def pickle_error(file: Path, name: str = "") -> TracediffError:
     return TracediffError(
         f"{_place(file, name)} is pickled, and loading a pickle can run any code. Where you trust "
-        "it, load it yourself and save plain arrays: "
-        "`safetensors.torch.save_file(torch.load(FILE), OUT)`, or `np.savez(OUT, **arrays)` with "
-        "one array for each key."
+        "it, load it yourself and save plain arrays: `np.savez(OUT, **arrays)`, with one array for "
+        "each key."
     )
 
 

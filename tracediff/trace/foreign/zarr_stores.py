@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,38 +9,36 @@ from typing import Any
 import numpy as np
 
 from tracediff.trace.dtypes import Array
-from tracediff.trace.foreign.tensor import ForeignTensor, is_tensor, pickle_error, reading
+from tracediff.trace.foreign.tensor import ForeignTensor, pickle_error, reading, type_name
 
-_ONLY_ARRAY = "array"
 _MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
-def read(path: Path) -> Iterable[ForeignTensor] | None:
-    return _tensors_under(path, path) if _markers(path) else None
+def is_node(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _MARKERS)
 
 
-def _markers(folder: Path) -> list[Path]:
-    return [folder / name for name in _MARKERS if (folder / name).is_file()]
+def is_array(folder: Path) -> bool:
+    """By its own metadata. The library's listing trusts consolidated metadata, even if stale."""
+    return any(
+        marker != ".zgroup" and about.get("node_type") != "group"
+        for marker, about in _metadata(folder).items()
+    )
 
 
-def _tensors_under(store: Path, folder: Path) -> Iterator[ForeignTensor]:
-    # Not the library's listing, which trusts stale consolidated metadata and so can omit arrays.
-    name = _ONLY_ARRAY if folder == store else folder.relative_to(store).as_posix()
-    with reading(store, "" if folder == store else name):
-        documents = {marker.name: json.loads(marker.read_bytes()) for marker in _markers(folder)}
-        if any(map(_uses_pickle, documents.values())):
+def read(store: Path, folder: Path, name: str) -> ForeignTensor:
+    with reading(store, name):
+        if any(map(_uses_pickle, _metadata(folder).values())):
             raise pickle_error(store, name)
-        is_group = all(
-            marker == ".zgroup" or about.get("node_type") == "group"
-            for marker, about in documents.items()
-        )
-        array = None if is_group else _open_array(folder)
-    if array is None:
-        for child in sorted(filter(Path.is_dir, folder.iterdir())):
-            if not (child.is_symlink() and folder.resolve().is_relative_to(child.resolve())):
-                yield from _tensors_under(store, child)
-    elif array.dtype.kind != "O" and is_tensor(array.dtype, store, name):
-        yield ForeignTensor(store, name, array.dtype.name, array.shape, partial(_load, array))
+        array = _open_array(folder)
+    dtype = type_name(np.dtype("T") if array.dtype.kind == "O" else array.dtype, store, name)
+    return ForeignTensor(store, "zarr", name, dtype, array.shape, partial(_load, array))
+
+
+def _metadata(folder: Path) -> dict[str, Any]:
+    with reading(folder):
+        markers = filter(Path.is_file, map(folder.joinpath, _MARKERS))
+        return {marker.name: dict(json.loads(marker.read_bytes())) for marker in markers}
 
 
 def _uses_pickle(metadata: dict[str, Any]) -> bool:
@@ -59,4 +56,5 @@ def _open_array(folder: Path) -> Any:
 
 
 def _load(array: Any) -> Array:
-    return np.asarray(array[...])
+    values = np.asarray(array[...])
+    return values.astype("S") if values.dtype.kind == "O" else values  # Bytes of any length.
