@@ -1,30 +1,80 @@
-"""What a recorder for another framework imports. `docs/recorders.md` is the recipe."""
+"""All that a recorder imports, the bundled ones too. `docs/recorders.md` is the recipe."""
 
-from tracediff.capture.checkup import DeviceCheck
+from tracediff.capture.calls.describe import frames
+from tracediff.capture.calls.models import walk, weights_in
+from tracediff.capture.calls.place import Place
+from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
+from tracediff.capture.feeder import Replacements
+from tracediff.capture.functional import FunctionalGradients
 from tracediff.capture.hooks.classes import hook_subclasses
-from tracediff.capture.programs.pretrained import PretrainedRun
+from tracediff.capture.hooks.guard import Guard
+from tracediff.capture.hooks.patches import Patches
+from tracediff.capture.kernel import Kernel, kernel
+from tracediff.capture.launch import Launch, name_of
+from tracediff.capture.programs.launcher import check_script
+from tracediff.capture.programs.pretrained import Forward, PretrainedRun, checked_prompt
 from tracediff.capture.recorder import Modules, Recorder, Tensors, UnreadableError
 from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Leaf, Weight
+from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
+from tracediff.capture.tensors.quantized import Quantized
 from tracediff.capture.training import State
-from tracediff.trace.dtypes import HostTensor
+from tracediff.errors import TracediffError, install_command, unknown
+from tracediff.streams import warn
+from tracediff.text import dotted, listed
+from tracediff.trace.arrays import checksum, raw_bytes
+from tracediff.trace.dtypes import Array, HostTensor, dtype_named
+from tracediff.trace.foreign.pickle_files import SavedFile
 from tracediff.trace.model import Role
-from tracediff.trace.placement import Placement, Spread
+from tracediff.trace.placement import Placement, Share, Spread
+from tracediff.trace.quantized.formats import FORMATS
 
 __all__ = [
+    "FORMATS",
+    "HEAD",
+    "HIDDEN",
+    "INPUT",
+    "Array",
     "DeviceCheck",
+    "Forward",
+    "FunctionalGradients",
+    "Guard",
     "HostTensor",
+    "Kernel",
+    "Launch",
     "Leaf",
     "Modules",
+    "Patches",
+    "Place",
     "Placement",
     "PretrainedRun",
+    "Quantized",
     "Recorder",
+    "Replacements",
     "Role",
+    "SavedFile",
     "Session",
+    "Share",
     "Spread",
     "State",
     "Tensors",
+    "TracediffError",
     "UnreadableError",
     "Weight",
+    "check_script",
+    "checked_prompt",
+    "checksum",
+    "dotted",
+    "dtype_named",
+    "find_leaves",
+    "frames",
     "hook_subclasses",
+    "install_command",
+    "kernel",
+    "listed",
+    "name_of",
+    "raw_bytes",
+    "unknown",
+    "walk",
+    "warn",
+    "weights_in",
 ]

@@ -12,8 +12,7 @@ from jax._src.interpreters import partial_eval
 from jax.experimental import io_callback
 from jax.extend.core import find_top_trace, get_opaque_trace_state
 
-from tracediff.capture.hooks.guard import Guard
-from tracediff.capture.hooks.patches import Patches
+from tracediff.recorder import Guard, Patches
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import linen
 
-from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
+from tracediff.recorder import HEAD, HIDDEN, INPUT, DeviceCheck
 
 
 class _Linear(linen.Module):  # type: ignore[misc]

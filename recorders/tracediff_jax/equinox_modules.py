@@ -8,14 +8,17 @@ import equinox
 import jax
 import jax.numpy as jnp
 
-from tracediff.capture.calls.following import Place
-from tracediff.capture.calls.models import walk
-from tracediff.capture.hooks.classes import hook_subclasses
-from tracediff.capture.recorder import Modules
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Leaf, Weight
-from tracediff.text import dotted
-from tracediff.trace.model import Role
+from tracediff.recorder import (
+    Leaf,
+    Modules,
+    Place,
+    Role,
+    Session,
+    Weight,
+    dotted,
+    hook_subclasses,
+    walk,
+)
 from tracediff_jax.gradients import check_for_unseen_gradient
 from tracediff_jax.trees import arrays_in, is_array, nodes_in, replace_arrays
 from tracediff_jax.updates import hook_apply_updates

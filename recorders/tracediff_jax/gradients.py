@@ -9,9 +9,7 @@ from typing import Any
 
 import jax
 
-from tracediff.capture.calls.describe import frames
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Leaf
+from tracediff.recorder import Leaf, Session, frames
 from tracediff_jax.trees import parameters_in
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 
-from tracediff.capture.session import Session
+from tracediff.recorder import Session
 from tracediff_jax.callbacks import allow_callbacks_in_derivatives
 from tracediff_jax.gradients import hook_gradients
 from tracediff_jax.randomness import hook_draws
@@ -12,7 +12,7 @@ from tracediff_jax.tensors import JaxTensors
 
 
 def install(session: Session) -> None:
-    if session.feeder:
+    if session.is_replay:
         _run_eagerly_while_fed(session)
     else:
         _compile_anew(session)
@@ -39,4 +39,4 @@ def _run_eagerly_while_fed(session: Session) -> None:
             restore()
             _compile_anew(session)
 
-    session.tape.step_listeners.append(on_step)
+    session.training.on_step(on_step)

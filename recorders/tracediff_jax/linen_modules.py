@@ -9,12 +9,7 @@ from typing import Any
 from flax import linen
 from flax.core import axes_scan
 
-from tracediff.capture.calls.following import Place
-from tracediff.capture.recorder import Modules
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Weight
-from tracediff.text import dotted
-from tracediff.trace.model import Role
+from tracediff.recorder import Modules, Place, Role, Session, Weight, dotted
 from tracediff_jax.callbacks import callbacks_as_dead_code
 from tracediff_jax.gradients import check_for_unseen_gradient
 from tracediff_jax.randomness import disable_attention_dropout

@@ -8,13 +8,15 @@ from typing import Any
 from flax import nnx
 from flax.nnx.nn import attention
 
-from tracediff.capture.calls.models import weights_in
-from tracediff.capture.hooks.classes import hook_subclasses
-from tracediff.capture.recorder import Modules
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import find_leaves
-from tracediff.text import dotted
-from tracediff.trace.model import Role
+from tracediff.recorder import (
+    Modules,
+    Role,
+    Session,
+    dotted,
+    find_leaves,
+    hook_subclasses,
+    weights_in,
+)
 from tracediff_jax.gradients import check_for_unseen_gradient
 from tracediff_jax.randomness import disable_attention_dropout
 from tracediff_jax.trees import arrays_in, is_array

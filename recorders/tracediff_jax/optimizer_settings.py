@@ -9,7 +9,7 @@ from typing import Any
 
 import optax
 
-from tracediff.capture.tensors.leaves import Leaf
+from tracediff.recorder import Leaf
 from tracediff_jax.trees import nodes_in
 
 _OPTIMIZERS = {

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.capture.functional import FunctionalGradients
-from tracediff.capture.tensors.leaves import Leaf, Weight
-from tracediff.capture.training import State
+from tracediff.recorder import FunctionalGradients, Leaf, State, Weight
 from tracediff_jax.trees import BARE, arrays_in
 
 _STATE_NAMES = {

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from tracediff.capture.feeder import Replacements
-from tracediff.capture.session import Session
+from tracediff.recorder import Replacements, Session
 from tracediff_jax.optimizer_settings import describe, gatherer_in
 from tracediff_jax.optimizer_state import named_state
 from tracediff_jax.trees import parameters_in

@@ -7,8 +7,7 @@ from typing import Any
 
 import jax
 
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Leaf
+from tracediff.recorder import Session
 
 _NOT_DRAWS = {"clone", "fold_in", "split"}
 
@@ -30,9 +29,7 @@ def hook_draws(session: Session) -> None:
         finally:
             thread.drawing = False
         # Depending on the key keeps the report inside a loop.
-        session.deliver(
-            lambda _: session.calls.log.mark_draw(), [Leaf("", jax.random.key_data(key))]
-        )
+        session.calls.drawn(jax.random.key_data(key))
         return sample
 
     keyed = (name for name, function in vars(jax.random).items() if _takes_key(function))

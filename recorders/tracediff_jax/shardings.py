@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.trace.arrays import checksum, raw_bytes
-from tracediff.trace.dtypes import Array, HostTensor
-from tracediff.trace.placement import Share, Spread
+from tracediff.recorder import Array, HostTensor, Share, Spread, checksum, raw_bytes
 
 _Box = tuple[tuple[int, int], ...]
 """For each axis, where a shard starts and stops."""

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tracediff.capture.recorder import Tensors, UnreadableError
-from tracediff.capture.session import Session
-from tracediff.trace.dtypes import Array, HostTensor
+from tracediff.recorder import Array, HostTensor, Session, Tensors, UnreadableError
 from tracediff_jax.callbacks import is_per_device, is_traced, is_tracing, when_computed
 from tracediff_jax.shardings import with_placement
 from tracediff_jax.trees import is_array, replace_arrays

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tracediff.capture.tensors.leaves import Leaf
-from tracediff.text import dotted
+from tracediff.recorder import Leaf, dotted
 
 BARE = "argument.0"
 """The name of parameters that are one array and no tree."""

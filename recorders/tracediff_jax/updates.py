@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Weight
+from tracediff.recorder import Session, Weight
 from tracediff_jax.trees import parameters_in
 
 
@@ -41,7 +40,7 @@ def hook_apply_updates(session: Session, library: Any) -> None:
 
 def starting_from_given(session: Session, args: Any, kwargs: Any) -> Any:
     """A replay gives a model other weights for one call only, and so must tell the optimizer."""
-    if session.feeder is None:
+    if not session.is_replay:
         return args, kwargs
     weights = _named(session, _parameters(args, kwargs))
     return session.replaced((args, kwargs), session.training.given(weights))

@@ -1,7 +1,6 @@
 """The MLX recorder."""
 
-from tracediff.capture.recorder import Recorder
-from tracediff.errors import install_command
+from tracediff.recorder import Recorder, install_command
 
 RECORDER = Recorder(
     hooks={

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
+from tracediff.recorder import HEAD, HIDDEN, INPUT, DeviceCheck
 
 
 class _Model(nn.Module):  # type: ignore[misc]

@@ -14,7 +14,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from tracediff.capture.session import Session
+from tracediff.recorder import Session
 
 _FUSION_NOTE = "functions that call the model ran without mx.compile, so that it could be recorded"
 

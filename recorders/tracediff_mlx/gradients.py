@@ -6,8 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Leaf
+from tracediff.recorder import Leaf, Session
 from tracediff_mlx.tensors import arrays_in
 
 

@@ -1,6 +1,6 @@
 """Everything that is hooked once mlx.core is imported."""
 
-from tracediff.capture.session import Session
+from tracediff.recorder import Session
 from tracediff_mlx.compiled import hook_compile
 from tracediff_mlx.gradients import hook_gradients
 from tracediff_mlx.tensors import MlxTensors

@@ -6,14 +6,16 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from tracediff.capture.calls.describe import frames
-from tracediff.capture.hooks.classes import hook_subclasses
-from tracediff.capture.recorder import Modules
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import find_leaves
-from tracediff.capture.tensors.quantized import Quantized
-from tracediff.trace.model import Role
-from tracediff.trace.quantized.formats import FORMATS
+from tracediff.recorder import (
+    FORMATS,
+    Modules,
+    Quantized,
+    Role,
+    Session,
+    find_leaves,
+    frames,
+    hook_subclasses,
+)
 from tracediff_mlx.compiled import compiling_inside_model
 from tracediff_mlx.tensors import is_array
 
@@ -39,7 +41,9 @@ class MlxModules(Modules):
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
         # A module keeps tuples, such as a stride, among its items.
-        return {**vars(module), **module, "training": vars(module).get("_training")}
+        own = vars(module)
+        rate = {"p": 1 - own["_p_1"]} if "_p_1" in own else {}  # A dropout's.
+        return {**own, **module, **rate, "training": own.get("_training")}
 
     def assign(self, module: Any, replacements: Mapping[int, Any]) -> Callable[[], object]:
         def everything(_module: Any, _key: str, value: Any) -> bool:

@@ -6,9 +6,7 @@ from typing import Any
 
 from mlx import optimizers
 
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Leaf, Weight
-from tracediff.capture.training import State
+from tracediff.recorder import Leaf, Session, State, Weight
 from tracediff_mlx.tensors import arrays_in
 
 _STATE_NAMES = {

@@ -10,8 +10,7 @@ from mlx_lm import utils
 from mlx_lm.models.cache import make_prompt_cache
 from transformers import AutoTokenizer
 
-from tracediff.capture.programs.pretrained import Forward, PretrainedRun, checked_prompt
-from tracediff.errors import unknown
+from tracediff.recorder import Forward, PretrainedRun, checked_prompt, unknown
 
 _FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
 

@@ -6,9 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from tracediff.capture.recorder import Tensors, UnreadableError
-from tracediff.capture.tensors.leaves import Leaf, find_leaves
-from tracediff.trace.dtypes import Array, HostTensor
+from tracediff.recorder import Array, HostTensor, Leaf, Tensors, UnreadableError, find_leaves
 
 
 class MlxTensors(Tensors):

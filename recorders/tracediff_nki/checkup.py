@@ -8,8 +8,7 @@ import nki
 import nki.language as nl
 import numpy as np
 
-from tracediff.capture.checkup import HIDDEN, DeviceCheck
-from tracediff.capture.kernel import kernel
+from tracediff.recorder import HIDDEN, DeviceCheck, kernel
 
 _OPERANDS = HIDDEN, np.square(HIDDEN)
 

@@ -8,8 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pkgutil import resolve_name
 from typing import Any
 
-from tracediff.capture.kernel import Kernel
-from tracediff.capture.session import Session
+from tracediff.recorder import Kernel, Session
 from tracediff_nki.launches import Launcher
 
 _KERNEL_CLASSES = ("nki.framework.kernel:Kernel", "nki.framework:Kernel")

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tracediff.capture.kernel import Launch, name_of
-from tracediff.capture.session import Session
+from tracediff.recorder import Launch, Session, name_of
 
 _SETTINGS = {
     "precise_fp": "NKI_PRECISE_FP",

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 
-from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
+from tracediff.recorder import HEAD, HIDDEN, INPUT, DeviceCheck
 
 # These packages add a device when they are imported.
 _PLUGINS = ("torch_neuronx", "torch_xla")

@@ -11,9 +11,7 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.utils._pytree import tree_map_only
 
-from tracediff.capture.kernel import Launch
-from tracediff.capture.recorder import Modules
-from tracediff.capture.session import Session
+from tracediff.recorder import Launch, Modules, Session
 from tracediff_torch import subgraphs
 
 _ON_ENTRY = "_is_skip_guard_eval_unsafe_stance"
@@ -46,7 +44,7 @@ def install(session: Session) -> None:
     # Code compiled before has no hooks in it, and code compiled now must not keep them.
     torch.compiler.reset()
     session.patches.on_undo(torch.compiler.reset)
-    if session.feeder:
+    if session.is_replay:
         stance = torch.compiler.set_stance("force_eager")
         session.patches.on_undo(lambda: stance.__exit__(None, None, None))
     subgraphs.open_checkpoints(session)
@@ -137,6 +135,8 @@ class CompiledEvents:
                         calls.enter(self._kind, module, arguments, drew=drew and module.training)
                 case ("exit", module, result):
                     if self._entered.pop():
+                        if not self._entered:  # What follows must see what the call left.
+                            self._earlier_values.clear()
                         calls.exit(result, drew=drew and module.training)
                 case ("launch", launch, args, kwargs):
                     calls.enter(kernels, launch, kernels.arguments(launch, args, kwargs))

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Weight
-from tracediff.trace.model import Role
+from tracediff.recorder import Role, Session, Weight
 from tracediff_torch.tensors import TorchTensors
 
 
@@ -31,13 +29,13 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
         if torch.compiler.is_compiling() or not (losses and all(map(tensors.is_tensor, losses))):
             return run()
         loss: Any = losses[0] if len(losses) == 1 else sum(x.detach().sum() for x in losses)
-        is_outermost = not session.tape.backward_passes
+        is_outermost = not session.training.is_in_backward
         session.training.begin_backward(tensors.unscaled(loss.detach()))
         scaled: list[Weight] = []
         found: list[Weight] = []
         try:
             result = run()
-            if is_outermost and session.tape.step.in_full:
+            if is_outermost and session.training.is_in_full:
                 scaled = gradients(result)
                 found = [replace(g, value=tensors.unscaled(g.value)) for g in scaled]
             return result
@@ -72,10 +70,8 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
 
     def update(original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         tensors.loss_scale = 1.0
-        step = session.tape.step
-        if scaler.is_enabled() and step.losses and not step.updated:
-            session.note(f"the gradient scaler skipped the update of step {step.number}")
-            step.updated = True
+        if scaler.is_enabled():
+            session.training.skipped()
         return original(scaler, *args, **kwargs)
 
     session.calls.weight_listeners.append(remember)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tracediff.capture.session import Session
+from tracediff.recorder import Session
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.dropout import disable_dropout
 from tracediff_torch.gradients import hook_gradients
@@ -21,7 +21,7 @@ def install(session: Session) -> None:
     hook_modules(session, kind, compiled)
     hook_kernels(session, compiled)
     hook_gradients(session, tensors)
-    if session.tape.writer.ranks > 1 and torch.distributed.is_available():
+    if session.ranks > 1 and torch.distributed.is_available():
         Reductions(session, tensors).install()
     hook_optimizers(session)
     if session.options.no_dropout:

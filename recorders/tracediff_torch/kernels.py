@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-from tracediff.capture.kernel import Launch
-from tracediff.capture.session import Session
+from tracediff.recorder import Launch, Session
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.tensors import has_no_values
 

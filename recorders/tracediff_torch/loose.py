@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Weight
+from tracediff.recorder import Session, Weight
 from tracediff_torch.gradients import names_by_identity
 
 
@@ -29,7 +28,7 @@ class LooseParameters:
     def gradient(self, tensor: Any) -> Any:
         """The gradient as it was before any clipping."""
         step, gradient = self._unclipped.pop(tensor, (None, None))
-        return gradient if step is self._session.tape.step else tensor.grad
+        return gradient if step == self._session.training.step else tensor.grad
 
     def _name(self, tensor: Any) -> str:
         if tensor not in self._names:
@@ -40,7 +39,7 @@ class LooseParameters:
     def _clip(
         self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if torch.compiler.is_compiling() or not self._session.tape.step.in_full:
+        if torch.compiler.is_compiling() or not self._session.training.is_in_full:
             return original(parameters, *args, **kwargs)
         tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         with self._session.guard:  # Here, since the caller's iterator is now used up.
@@ -48,8 +47,8 @@ class LooseParameters:
         return original(tensors, *args, **kwargs)
 
     def _keep_unclipped(self, tensors: list[Any]) -> None:
-        names, step = names_by_identity(self._session), self._session.tape.step
+        names, step = names_by_identity(self._session), self._session.training.step
         for tensor in tensors:
-            is_kept = self._unclipped.get(tensor, (None,))[0] is step
+            is_kept = self._unclipped.get(tensor, (None,))[0] == step
             if not (id(tensor) in names or tensor.grad is None or is_kept):
                 self._unclipped[tensor] = step, tensor.grad.clone()

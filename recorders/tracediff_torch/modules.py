@@ -13,11 +13,9 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-from tracediff.capture.calls.describe import frames
-from tracediff.capture.recorder import Modules
-from tracediff.capture.session import Session
-from tracediff.trace.model import Role
+from tracediff.recorder import Modules, Role, Session, frames
 from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.precision import uses_tf32
 from tracediff_torch.tensors import overwrite
 
 _DEVICES = ("cuda", "cpu", "mps", "xla")
@@ -77,6 +75,9 @@ class TorchModules(Modules):
             if torch.is_autocast_enabled(device):
                 return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
         return ""
+
+    def precision_of(self, module: Any) -> str:
+        return "tfloat32" if uses_tf32(module) else ""
 
 
 def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents) -> None:

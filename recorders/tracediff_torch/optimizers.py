@@ -10,10 +10,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from tracediff.capture.calls.describe import frames
-from tracediff.capture.session import Session
-from tracediff.capture.tensors.leaves import Leaf, Weight
-from tracediff.capture.training import State
+from tracediff.recorder import Leaf, Session, State, Weight, frames
 from tracediff_torch.loose import LooseParameters
 from tracediff_torch.tensors import overwrite
 
@@ -46,7 +43,8 @@ def hook_optimizers(session: Session) -> None:
             training.gradients([replace(name, value=loose.gradient(name.value)) for name in own])
 
     def after(optimizer: Any, *_: Any) -> None:
-        if _is_inner_step(optimizer):
+        # A fused optimizer is called on an overflow too, and then skips its step itself.
+        if _is_inner_step(optimizer) or getattr(optimizer, "found_inf", False):
             return
         names = loose.names_in(optimizer)
         for group in optimizer.param_groups:

@@ -3,8 +3,7 @@
 import torch
 import transformers
 
-from tracediff.capture.programs.pretrained import Forward, PretrainedRun, checked_prompt
-from tracediff.errors import TracediffError
+from tracediff.recorder import Forward, PretrainedRun, TracediffError, checked_prompt
 
 # The name depends on the model, and on the version of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")

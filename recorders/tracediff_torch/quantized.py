@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tracediff.capture.tensors.quantized import Quantized
+from tracediff.recorder import Quantized
 
 _MX_FORMATS = {"float4_e2m1fn_x2": "mxfp4", "float8_e4m3fn": "mxfp8", "float8_e5m2": "mxfp8_e5m2"}
 _SCALED_FORMATS = {

@@ -12,10 +12,7 @@ import numpy as np
 import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals  # New in 2.6.
 
-from tracediff.errors import TracediffError
-from tracediff.text import dotted, listed
-from tracediff.trace.dtypes import HostTensor
-from tracediff.trace.foreign.pickle_files import SavedFile
+from tracediff.recorder import HostTensor, SavedFile, TracediffError, dotted, listed
 from tracediff_torch.tensors import host_tensor
 
 _NUMPY_MAKERS: Any = np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]

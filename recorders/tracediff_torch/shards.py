@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from tracediff.capture.recorder import UnreadableError
-from tracediff.trace.placement import Placement
+from tracediff.recorder import Placement, UnreadableError
 
 
 def local_part(tensor: Any) -> tuple[Any, Placement | None]:

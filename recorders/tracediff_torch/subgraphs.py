@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tracediff.capture.session import Session
+from tracediff.recorder import Session
 
 _SURVIVE_A_BREAK = ("checkpoint", "autograd")
 """The operators that the compiler can leave to run eagerly, where they are then recorded."""

@@ -8,9 +8,8 @@ import torch
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
-from tracediff.capture.recorder import Tensors, UnreadableError
-from tracediff.capture.tensors.quantized import Quantized
-from tracediff.trace.dtypes import Array, HostTensor, dtype_named
+from tracediff.recorder import Array, HostTensor, Quantized, Tensors, UnreadableError, dtype_named
+from tracediff_torch.precision import matmul_precision
 from tracediff_torch.quantized import as_quantized, is_torchao
 from tracediff_torch.shards import local_part
 
@@ -47,11 +46,7 @@ class TorchTensors(Tensors):
         facts = {"torch": str(torch.__version__), "threads": torch.get_num_threads()}
         facts["devices"] = sorted(map(_device_name, self._devices))
         facts["deterministic"] = torch.are_deterministic_algorithms_enabled()
-        for name, read in _PRECISION_FLAGS.items():
-            try:
-                facts[name] = read()
-            except (RuntimeError, AttributeError):
-                continue  # torch refuses to answer once its old and new settings were mixed.
+        facts["float32_matmul_precision"] = matmul_precision()
         return facts
 
     def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
@@ -97,12 +92,6 @@ class TorchTensors(Tensors):
     def defer(self, action: Callable[[Sequence[Any]], None], values: Sequence[Any]) -> bool:
         self._flush()
         return False
-
-
-_PRECISION_FLAGS: Mapping[str, Callable[[], object]] = {
-    "float32_matmul_precision": torch.get_float32_matmul_precision,
-    "cudnn_allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
-}
 
 
 def host_tensor(tensor: Any) -> HostTensor:

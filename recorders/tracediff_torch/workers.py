@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from torch import distributed
 
-from tracediff.capture.programs.launcher import check_script
-from tracediff.errors import TracediffError
-from tracediff.streams import warn
+from tracediff.recorder import TracediffError, check_script, warn
 
 
 def own_rank() -> tuple[int, int] | None:

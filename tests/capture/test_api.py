@@ -25,7 +25,7 @@ def test_log_takes_arrays_numbers_and_containers(record):
         tracediff.log("table", [[1, 2], [3, 4]])
         tracediff.log("parts", {"a": np.float16(1), "b": [np.ones(2), "text", 0.5]})
         tracediff.log("table", True, stage="loss")
-    assert made.labels("activations") == ["table", "parts.a", "parts.b.0", "parts.b.2"]
+    assert made.labels("activations") == ["table", "parts.a", "parts.b.0", "parts.b.1", "parts.b.2"]
     assert_array_equal(made.read("activations", "table"), [[1, 2], [3, 4]])
     assert made.entry("activations", "parts.a").dtype == "float16"
     assert made.entry("loss", "table").dtype == "bool"
@@ -35,7 +35,7 @@ def test_log_takes_arrays_numbers_and_containers(record):
     ("arguments", "message"),
     [
         ((np.ones(2), "x"), "takes a name and then a tensor"),
-        (("x", "text"), "holds no tensor"),
+        (("x", object()), "holds no tensor"),
         (("x", 1, "logit"), "Did you mean 'logits'"),
     ],
 )

@@ -54,12 +54,14 @@ def test_stages_can_be_chosen(record):
     ("steps", "in_full"),
     [(None, [0, 1, 2]), ("all", [0, 1, 2, 3, 4]), (":2, 4", [0, 1, 4]), ("3:", [3, 4])],
 )
-def test_only_the_chosen_steps_keep_more_than_the_loss(record, steps, in_full):
+def test_only_the_chosen_steps_are_kept_in_full(record, steps, in_full):
     with record(steps=steps) as made:
         _train(5)
-    assert made.steps("loss") == [0, 1, 2, 3, 4]
-    for stage in ("inputs", "parameters", "activations", "gradients", "optimizer", "updates"):
+    for stage in ("inputs", "logits", "loss"):
+        assert made.steps(stage) == [0, 1, 2, 3, 4]
+    for stage in ("parameters", "activations", "gradients", "optimizer"):
         assert made.steps(stage) == in_full
+    assert made.steps("updates") == sorted({*in_full, 4})
 
 
 def test_an_update_followed_by_step_is_one_step(record):
@@ -79,7 +81,7 @@ def test_what_is_logged_after_an_update_belongs_to_its_step(record):
     [
         ({"include": ["encoder"]}, "no module's path matches --include encoder. The paths are 0,"),
         ({"stages": ["gradients"]}, "Check --stage, --steps and --exclude"),
-        ({"steps": "5"}, "Check --stage, --steps and --exclude"),
+        ({"steps": "5", "stages": ["activations"]}, "Check --stage, --steps and --exclude"),
     ],
 )
 def test_options_that_leave_nothing_are_an_error_that_says_why(record, options, reason):

@@ -124,8 +124,7 @@ def test_drift_passes_but_a_schedule_that_parts_later_fails(tmp_path):
     first = tracediff.compare(
         reference, recorded(tmp_path / "c", "mlx", *decay, steps=60)
     ).first_divergence
-    assert first.stage == "loss"
-    assert 31 <= first.step <= 33
+    assert (first.reference, first.step) == ("lr", 30)
 
 
 def test_activation_gradients_blame_the_code_between_two_modules(tmp_path):

@@ -53,6 +53,16 @@ def test_format_1_opens_for_ever_as_an_archive_and_as_a_folder(tmp_path):
     assert tracediff.compare(archive, TRACES / "jax.zip").passed
 
 
+def test_format_2_opens_for_ever_and_its_brief_step_pairs_with_a_full_one():
+    archive = TRACES / "format-2.zip"
+    assert hashlib.sha256(archive.read_bytes()).hexdigest().startswith("e5ece7e734c6908c")
+    trace = tracediff.open(archive)
+    assert [call.brief for call in trace.calls.values() if call.parent is None] == [False, True]
+    report = tracediff.compare(archive, TRACES / "format-1.zip")
+    assert report.passed
+    assert (1, "logits") in {(t["step"], t["stage"]) for t in report.to_dict()["tensors"]}
+
+
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
 def test_sketch_1_opens_and_compares_for_ever(dtype, tmp_path, monkeypatch):
     sketch, source = TRACES / "sketch-1.zip", (TRACES / "scripts" / "padded.py").read_text()

@@ -18,7 +18,7 @@ def test_a_faulty_baseline_is_refused(tmp_path):
 
 def test_a_baseline_calibrates_tensors_with_no_call_graph(tmp_path):
     def rounded(name, x):
-        return logged(tmp_path / name, y=x.astype(ml_dtypes.bfloat16).astype(np.float32))
+        return logged(tmp_path / name, y=0.9999 * x.astype(ml_dtypes.bfloat16).astype(np.float32))
 
     reference, baseline = logged(tmp_path / "a", y=X), rounded("baseline", X)
     candidate = rounded("b", X * 1.0001)

@@ -35,7 +35,7 @@ def test_dividing_the_losses_or_the_gradients(tmp_path, gradients_by, verdict):
     candidate = train(tmp_path / "b", accumulating, loss_by=1, gradients_by=gradients_by)
     report = tracediff.compare(reference, candidate)
     assert report.verdict == verdict
-    assert "2 steps had only a loss" in str(report)
+    assert "2 steps had only inputs, results and a loss" in str(report)
 
 
 def adversarial(models, optimizers, *, freeze):

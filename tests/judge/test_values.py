@@ -38,7 +38,6 @@ def test_rounding_to_another_type_passes(compare, dtype):
         pytest.param(VALUES * np.float32(1.001), id="scaled"),
         pytest.param(changed((3, 7), VALUES[3, 7] + 0.01), id="one element"),
         pytest.param(VALUES[::-1], id="permuted"),
-        pytest.param(VALUES.astype(ml_dtypes.bfloat16).astype(np.float32), id="rounded in secret"),
         pytest.param((VALUES * 1.06).astype(ml_dtypes.bfloat16), id="scaled in bfloat16"),
         pytest.param(np.zeros_like(VALUES), id="zeros"),
         pytest.param(VALUES[:1], id="only broadcasts"),

@@ -24,7 +24,7 @@ def test_widened_results_are_judged_by_the_type_that_they_had(tmp_path, name):
     reference, dtype = saved(tmp_path / "a.npz", torch.float32), getattr(torch, name)
     report = tracediff.compare(reference, saved(tmp_path / "b.npz", dtype))
     assert report.passed
-    assert f"candidate: its results hold {name} values" in str(report)
+    assert f"precision the candidate holds {name} values" in str(report)
     faulty = saved(tmp_path / "c.npz", dtype, lambda x: 1.1 * x)
     assert tracediff.compare(reference, faulty).first_divergence.reference == "logits"
 
@@ -50,7 +50,9 @@ def test_weights_that_went_through_half_precision_still_fail(tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["logits", "activations"])
-def test_a_lone_tensor_is_taken_at_its_type(tmp_path, stage):
+def test_a_lone_result_is_judged_by_the_type_that_it_had(tmp_path, stage):
     ours, theirs = (net().to(dtype)(tokens()).float() for dtype in (torch.float32, torch.bfloat16))
     traces = logged(tmp_path / "a", stage, x=ours), logged(tmp_path / "b", stage, x=theirs)
-    assert not tracediff.compare(*traces).passed
+    assert tracediff.compare(*traces).passed
+    faulty = logged(tmp_path / "c", stage, x=(1.1 * theirs).bfloat16().float())
+    assert not tracediff.compare(traces[0], faulty).passed

@@ -147,3 +147,20 @@ def test_the_other_commands(recorded, single, tmp_path):
         ("replay", single, "-o", out, "-m", "torch.distributed.run", __file__),
     ):
         assert "single device" in " ".join(command(*words, status=2).split())
+
+
+CLIPPED_BY_HAND = (
+    "    optimizer.step()\n",
+    """    norm = sum(p.grad.square().sum() for p in model.parameters()).sqrt()
+    for parameter in model.parameters():
+        parameter.grad *= min(1.0, 0.1 / norm.item())
+    optimizer.step()
+""",
+)
+
+
+def test_gradients_that_are_reduced_and_clipped_by_hand_are_recorded_between_the_two(recorded):
+    reference = recorded("single", *CLIPPED_BY_HAND)
+    tracediff.assert_close(reference, recorded("by-hand", *CLIPPED_BY_HAND))
+    summed = recorded("by-hand", *CLIPPED_BY_HAND, "parameter.grad /= ranks", "pass")
+    assert tracediff.compare(reference, summed).first_divergence.stage == "gradients"

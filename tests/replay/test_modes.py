@@ -190,3 +190,21 @@ def test_a_replay_compared_with_something_else_hides_nothing(reference, tmp_path
         reference, port(lambda m: after(m.blocks[0].up, torch.neg)), tmp_path / "t", isolate=True
     )
     assert not tracediff.compare(run(tmp_path / "shallow", net(), depth=1), path).passed
+
+
+@pytest.mark.parametrize("factor", [1, 4])
+def test_stress_on_experts_in_half_precision(tmp_path, factor):
+    checkpoint = decoders.random_checkpoint(tmp_path / "mixtral", "mixtral", layers=1)
+
+    def side(name, dtype, factor):
+        def build():
+            port = decoders.in_torch(checkpoint, decoders.random_tokens(), dtype)
+            after(port.model.model.layers[0].mlp, lambda y: y * (factor if y.std() > 20 else 1))
+            return port
+
+        return replayed(reference, build, tmp_path / name, isolate=True, stress=True)
+
+    reference = decoders.in_torch(checkpoint, decoders.random_tokens()).record(tmp_path / "free")
+    traces = side("a", "float32", 1), side("b", "bfloat16", factor)
+    assert "model.layers.0.mlp:stress.small" in statuses(tracediff.compare(*traces))
+    assert blamed(*traces) == ["model.layers.0.mlp"] * (factor > 1)

@@ -219,13 +219,13 @@ def test_unknown_records_and_fields_are_passed_over(tmp_path):
 
 
 def test_a_newer_journal_asks_for_an_upgrade(tmp_path):
-    with pytest.raises(TracediffError, match=r"trace format 2, .* Upgrade tracediff"):
-        tracediff.open(write_journal(tmp_path, ("begin", {"format": 2})))
+    with pytest.raises(TracediffError, match=r"trace format 99, .* Upgrade tracediff"):
+        tracediff.open(write_journal(tmp_path, ("begin", {"format": 99})))
 
 
 def test_a_newer_format_with_another_index_is_not_called_damaged(folder):
     shutil.rmtree(folder / "index")
-    (folder / "zarr.json").write_text('{"attributes": {"tracediff": {"format": 2}}}')
+    (folder / "zarr.json").write_text('{"attributes": {"tracediff": {"format": 99}}}')
     with pytest.raises(TracediffError, match="Upgrade tracediff"):
         tracediff.open(folder)
 

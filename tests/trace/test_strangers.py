@@ -64,7 +64,7 @@ def test_other_zips_and_folders_say_what_they_are(folder, tmp_path):
     assert "holds several traces: a/, b/" in run("verify", two, status=2)
     shutil.rmtree(folder / "index")
     assert "its index is missing" in run("verify", zipped(folder, "t/"), status=2)
-    (folder / "zarr.json").write_text('{"attributes": {"tracediff": {"format": 2}}}')
+    (folder / "zarr.json").write_text('{"attributes": {"tracediff": {"format": 99}}}')
     assert "Upgrade tracediff" in run("verify", zipped(folder), status=2)
     (folder / "zarr.json").unlink()
     assert "is not a trace" in run("verify", zipped(folder), status=2)

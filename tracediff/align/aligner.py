@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tracediff.align.briefs import in_like_terms, keeps_briefs
 from tracediff.align.calls.matching import Anchors, CallMatcher
 from tracediff.align.calls.scopes import Scopes
 from tracediff.align.hand_rules import HandRules
@@ -13,9 +14,11 @@ from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side, belongs_to_weight
 from tracediff.align.tensors.boundaries import different_quantities
 from tracediff.align.tensors.followers import copies, output_gradients, stress_results
+from tracediff.align.tensors.losses import step_losses
 from tracediff.align.tensors.named import NamedPairer, pair_by_hand
-from tracediff.align.tensors.pairing import TensorPairer
+from tracediff.align.tensors.pairing import CallPair, TensorPairer
 from tracediff.align.tensors.placing import place
+from tracediff.align.tensors.settings import differing_settings
 from tracediff.align.weights.linking import link_weights, names_hold
 from tracediff.align.weights.links import Links
 from tracediff.align.weights.weight_layouts import WeightLayouts
@@ -30,7 +33,7 @@ _RESULTS_AGREE = 1e-3
 
 
 def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
-    reference, candidate = assembled(reference, candidate, config)
+    reference, candidate = in_like_terms(*assembled(reference, candidate, config))
     ours, theirs = Side(_restaged(reference, config)), Side(_restaged(candidate, config))
     sampler, rules = Sampler(), HandRules(config.pairs)
     prefixes = Prefixes.between(_paths(ours), _paths(theirs))
@@ -43,13 +46,15 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     trusted_names = prefixes if names_hold(links, prefixes) else None
     anchors = Anchors(ours, theirs, layouts.weights, layouts.shuffles, trusted_names, rules)
     same_model = {(a.root, b.root) for a, b in (pair.entries for pair in layouts.weights)}
-    scopes = Scopes(ours, theirs, same_model, config.mask, rules)
+    scopes = Scopes(ours, theirs, same_model, config.mask, rules, sampler)
     pairer = TensorPairer(ours, theirs, sampler)
     matcher = CallMatcher(anchors, pairer)
     steps = sorted({call.step for call in ours.children.get(None, ())})
-    calls = [
-        pair for step in steps for scope in scopes.of_step(step) for pair in matcher.match(scope)
-    ]
+    calls: list[CallPair] = []
+    for scope in (scope for step in steps for scope in scopes.of_step(step)):
+        for pair in matcher.match(scope):
+            scopes.learn(pair.reference, pair.candidate)
+            calls.append(pair)
 
     named = NamedPairer(sampler, ours.trace.entries, config)
     by_hand = list(named.settle(list(pair_by_hand(_loose(ours), _loose(theirs), rules))))
@@ -58,29 +63,34 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
         d for pair in calls for role in (Role.INPUT, Role.OUTPUT) for d in pairer.drafts(pair, role)
     )
     free = [d for d in drafts if claimed.isdisjoint((d.reference.entry, d.candidate.entry))]
-    placed = place(free, ours.trace)
+    placed = place(free, ours.trace, theirs.trace)
     rejected = different_quantities(ours, placed)
     pairs = by_hand + [item.pair for item in placed if item not in rejected]
     pairs += [*output_gradients(ours.trace, theirs.trace, pairs), *layouts.pairs()]
     pairs += list(stress_results(ours, theirs, pairs))
 
-    claimed = {entry for pair in pairs for entry in pair.entries}
+    totals = dict(step_losses(ours.trace, theirs.trace))
+    summed = {entry for losses in totals.values() for entry in losses}
+    claimed = {entry for pair in pairs for entry in pair.entries} | summed
     rest = [[entry for entry in side.trace if entry not in claimed] for side in (ours, theirs)]
     name_prefixes = Prefixes.between(_names(ours), _names(theirs))
     pairs += named.settle(list(named.namesakes(rest[0], rest[1], name_prefixes)))
-    pairs += list(copies(ours.trace, theirs.trace, pairs))
-
+    pairs += [*copies(ours.trace, theirs.trace, pairs), *totals]
+    pairs += differing_settings(ours.trace, theirs.trace)
     reasons = {entry: reason for item, reason in rejected.items() for entry in item.pair.entries}
+    lone = leftovers(links, pairs, calls, reasons, scopes.partings)
+
     return Alignment(
         reference=ours.trace,
         candidate=theirs.trace,
         pairs=pairs,
-        unpaired=list(leftovers(links, pairs, calls, reasons, scopes.partings)),
+        unpaired=[item for item in lone if item.entry not in summed],
         weights=layouts.weights,
         calls=[(pair.reference, pair.candidate, pair.evidence) for pair in calls],
         partings=scopes.partings,
         shortfalls=scopes.shortfalls,
         warnings=rules.warnings() + _unused_patterns(config, reference, candidate),
+        keeps_briefs=keeps_briefs(reference) and keeps_briefs(candidate),
     )
 
 

@@ -69,6 +69,8 @@ class Parting:
     """How far apart the reference scored the two tokens."""
     noise: float | None
     """The largest difference between the two sides' scores for those two tokens."""
+    is_after_training: bool = False
+    """In a step that is not kept in full, where the weights have drifted and no draw is seen."""
 
     @property
     def is_near_tie(self) -> bool:
@@ -77,7 +79,7 @@ class Parting:
     def __str__(self) -> str:
         where = f"position {self.position}" + (f" of row {self.row}" if self.row else "")
         tokens = f"{self.reference_token} against {self.candidate_token}"
-        text = f"the tokens part at {where} ({tokens}), and nothing after that is compared"
+        text = f"the tokens part at {where} ({tokens}), and nothing after that is compared there"
         if self.margin is None or self.noise is None:
             return text
         tie = "a near tie" if self.is_near_tie else "not a near tie"
@@ -105,6 +107,8 @@ class Alignment:
     partings: Sequence[Parting]
     shortfalls: Sequence[Shortfall]
     warnings: Sequence[str]
+    keeps_briefs: bool = False
+    """Whether both sides kept their models' inputs and results in every step."""
 
 
 def weight_key(entry: Entry) -> WeightKey:

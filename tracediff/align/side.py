@@ -35,6 +35,7 @@ class Side:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.children = grouped(trace.calls.values(), lambda call: call.parent)
+        self._roots = grouped(self.children.get(None, ()), lambda call: call.step)
         self.calls_of = grouped(trace.calls.values(), module_key)
         self.weights: dict[WeightKey, Entry] = {}
         """The entry that best shows each weight: its first value, if that was recorded."""
@@ -52,8 +53,25 @@ class Side:
                 last[call.parent] = max(last[call.parent], last[call.id])
         return last
 
+    @cached_property
+    def trained_runs(self) -> set[Call]:
+        """The root calls that a loss came of: each module's last before it."""
+        latest: dict[ModuleKey, Call] = {}
+        trained: set[Call] = set()
+        for entry in self.trace:
+            if entry.role is Role.LOSS:
+                trained.update(call for call in latest.values() if call.step == entry.step)
+                latest.clear()
+            elif entry.call is not None and (call := self.trace.calls[entry.call]).parent is None:
+                latest[module_key(call)] = call
+        return trained
+
+    def is_evaluation(self, run: Call) -> bool:
+        """Whether a program that trains made this run for no loss."""
+        return bool(self.trained_runs) and run not in self.trained_runs
+
     def roots(self, step: int) -> list[Call]:
-        return [call for call in self.children.get(None, ()) if call.step == step]
+        return self._roots.get(step, [])
 
     def subtree(self, roots: Iterable[Call]) -> list[Call]:
         """These calls and all that they made, in the order in which they began."""
@@ -81,6 +99,7 @@ class Side:
     def main_tensor(self, call: Call, role: Role) -> Entry | None:
         """A call's first input or output that is not a cache, or a loss beside other results."""
         tensors = [entry for entry in self.tensors(call, role) if not entry.cached]
+        tensors.sort(key=lambda entry: entry.optional)
         if call.is_kernel:  # It may take the buffer for its result first.
             tensors.sort(key=self.trace.is_overwritten)
         return next((e for e in tensors if e.stage is not Stage.LOSS), next(iter(tensors), None))

@@ -3,14 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tracediff.capture.calls.place import Place
 from tracediff.capture.recorder import Modules
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.model import Entry
-
-if TYPE_CHECKING:
-    from tracediff.capture.calls.following import Place
 
 Replacements = Mapping[int, Any]
 """For the id of a tensor, the tensor that the program must go on with."""
@@ -25,7 +23,7 @@ class Invocation:
     forward: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    place: "Place"
+    place: Place
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tracediff.capture.calls.following import Calls
+from tracediff.capture.channel import Channel
 from tracediff.capture.tensors.leaves import Leaf, Weight
+from tracediff.capture.training import Training
 from tracediff.trace.model import Role
-
-if TYPE_CHECKING:
-    from tracediff.capture.session import Session
 
 
 class FunctionalGradients:
     """Remembers which parameter each leaf of a differentiated tree is."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, channel: Channel, calls: Calls, training: Training) -> None:
         self.depth = 0
         """How many recorded differentiations the running code is inside."""
-        self._session = session
+        self._channel, self._calls, self._training = channel, calls, training
         self._names: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
         self._by_slot: dict[str, list[Weight]] = {}
         self._seen: dict[tuple[str, tuple[int, ...]], Weight] = {}
@@ -37,7 +37,7 @@ class FunctionalGradients:
         differentiated leaves from the function's arguments.
         """
         record = partial(self._differentiate, variables, loss_of)
-        return self._session.guard.call(record, transform, function)[0]
+        return self._channel.guard.call(record, transform, function)[0]
 
     def named(self, leaves: Iterable[Leaf]) -> list[Weight]:
         """The leaves of a tree shaped like a differentiated one, under their parameters' names."""
@@ -83,29 +83,29 @@ class FunctionalGradients:
         transform: Callable[[Callable[..., Any]], tuple[Any, Iterable[Leaf]]],
         function: Callable[..., Any],
     ) -> tuple[Any, Iterable[Leaf]]:
-        session, training = self._session, self._session.training
+        channel, training = self._channel, self._training
         frozen: list[Weight] | None = None
 
         def observe(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             nonlocal frozen
             leaves = variables(*args, **kwargs)
             used: list[Weight] = []
-            session.calls.weight_listeners.append(used.extend)
+            self._calls.weight_listeners.append(used.extend)
             try:
                 result = function(*args, **kwargs)
             finally:
-                session.calls.weight_listeners.remove(used.extend)
+                self._calls.weight_listeners.remove(used.extend)
             loss = loss_of(result)
-            if session.is_tensor(loss):
+            if channel.is_tensor(loss):
                 frozen = self._learn_names(leaves, used)
                 training.begin_backward(loss)
             return result
 
         def observed(*args: Any, **kwargs: Any) -> Any:
-            return session.guard.call(observe, function, *args, **kwargs)
+            return channel.guard.call(observe, function, *args, **kwargs)
 
         gradients: list[Weight] = []
-        session.deliver(session.tape.begin_step_if_updated)
+        channel.deliver(channel.tape.begin_step_if_updated)
         self.depth += 1
         try:
             result, leaves = transform(observed)
@@ -113,14 +113,14 @@ class FunctionalGradients:
         finally:
             self.depth -= 1
             fed = {} if frozen is None else training.end_backward(gradients)
-        return session.replaced(result, fed), ()
+        return channel.replaced(result, fed), ()
 
     def _learn_names(self, leaves: Sequence[Leaf], used: Sequence[Weight]) -> list[Weight]:
         """Returns the parameters that were used but not differentiated, with no value."""
         loose = self.learn(leaves, used)
         # With modules about, a tree in which none of them appears is an input, not parameters.
         if len(loose) < len(leaves) or not used:
-            self._session.training.parameters([Weight("", x.slot, x.value) for x in loose])
+            self._training.parameters([Weight("", x.slot, x.value) for x in loose])
         differentiated = {(weight.root, weight.name) for weight in self.named(leaves)}
         parameters = dict.fromkeys((w.root, w.name) for w in used if w.role is Role.PARAMETER)
         return [Weight(*key, None) for key in parameters if key not in differentiated]

@@ -1,28 +1,15 @@
 """`tracediff.kernel`: a stand-in for any callable, whose calls a recording sees."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 from tracediff.capture import api
+from tracediff.capture.launch import Launch, name_of
 from tracediff.errors import TracediffError
 
 _Function = TypeVar("_Function")
-_INNER_FUNCTIONS = ("func", "fn")
-"""Where NKI, functools.partial and Triton keep the function that they launch."""
-
-
-@dataclass(frozen=True, eq=False)
-class Launch:
-    """What is recorded about a kernel's call, besides its tensors."""
-
-    name: str
-    function: Any
-    """The callable whose signature names the arguments."""
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    """How it was launched, such as its grid."""
 
 
 @overload
@@ -70,16 +57,3 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"tracediff.kernel({self.__wrapped__!r})"
-
-
-def name_of(function: Any) -> str:
-    name = getattr(function, "__name__", None) or getattr(innermost(function), "__name__", None)
-    return cast(str, name or type(function).__name__).strip("<>")
-
-
-def innermost(function: Any) -> Any:
-    """The plain function inside launchers and autotuners."""
-    for name in _INNER_FUNCTIONS:
-        if callable(inner := getattr(function, name, None)) or hasattr(inner, "fn"):
-            return innermost(inner) if inner is not function else function
-    return function

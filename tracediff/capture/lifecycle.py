@@ -41,6 +41,7 @@ def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Sessi
 
 def _start(session: Session) -> None:
     session.deliver(partial(session.tape.writer.add_environment, machine_facts()))
+    session.add_environment({"briefs": session.tape.keeps_briefs})
     if session.options.no_dropout:
         session.tape.writer.add_environment({"no_dropout": True})
         session.tape.writer.add_note("dropout was turned off for this recording")
@@ -89,6 +90,7 @@ def _finish(session: Session, destination: Destination, failure: str | None) -> 
     try:
         # Delivering also waits for whatever a framework still has on its way.
         with session.guard:
+            session.finish()
             session.deliver(partial(_add_final_facts, session))
     except BaseException as late:
         with suppress(OSError):
@@ -141,7 +143,6 @@ def _close(session: Session, destination: Destination, failure: str | None) -> N
 
 
 def _add_final_facts(session: Session) -> None:
-    session.tape.end_step()
     if session.feeder:
         session.feeder.finish()
     facts = library_versions()
@@ -165,7 +166,9 @@ def _why_nothing_was_recorded(session: Session) -> str | None:
         )
     if session.tape.writer.entry_count:
         return None
-    is_narrowed = replace(options, activation_grads=False, no_dropout=False) != Options()
+    is_narrowed = (
+        replace(options, activation_grads=False, no_dropout=False, briefs=True) != Options()
+    )
     if session.tape.notes and not is_narrowed:
         return f"{'; '.join(session.tape.notes)}."
     if session.calls.log.paths_seen or is_narrowed:

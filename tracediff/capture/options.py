@@ -12,7 +12,6 @@ from tracediff.trace.stages import Stage
 
 if TYPE_CHECKING:
     from tracediff.capture.feeder import Feeder
-    from tracediff.capture.session import Session
 
 _FIRST_STEPS = (range(3),)
 
@@ -26,8 +25,10 @@ class Options:
     full_steps: tuple[range, ...] = _FIRST_STEPS
     activation_grads: bool = False
     no_dropout: bool = False
-    feeder: "Callable[[Session], Feeder] | None" = None
-    """Makes this a replay. Compilers are then off, so that every value is at hand at once."""
+    feeder: "Callable[..., Feeder] | None" = None
+    """Given the session, makes this a replay. Compilers are then off, to have values at hand."""
+    briefs: bool = True
+    """Whether a step that is not kept in full still keeps its models' inputs and results."""
 
     @classmethod
     def parse(

@@ -185,6 +185,10 @@ class Modules(ABC):
         """The type that the framework is now set to compute in, whatever the tensors' types."""
         return ""
 
+    def precision_of(self, module: Any) -> str:
+        """The same for one module's own code, such as `tfloat32` for a convolution on a GPU."""
+        return ""
+
 
 def _cannot_replay(recorder: object, method: str) -> TracediffError:
     return TracediffError(

@@ -1,5 +1,6 @@
 """The write head of a recording: it knows the current step and stores tensors in it."""
 
+import math
 import shutil
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -10,9 +11,9 @@ from tracediff.capture.options import Options
 from tracediff.capture.recorder import UnreadableError
 from tracediff.streams import warn
 from tracediff.text import byte_size
-from tracediff.trace import arrays
+from tracediff.trace import arrays, fingerprints
 from tracediff.trace.dtypes import HostTensor
-from tracediff.trace.model import Entry
+from tracediff.trace.model import UNSEEN_UPDATE, Entry, Role
 from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
@@ -34,6 +35,20 @@ class Snapshot:
         """A copy that stays valid."""
         return Snapshot(replace(self.tensor, bits=self.tensor.bits.copy()), self.checksum)
 
+    def brief(self) -> "Snapshot | None":
+        """The fingerprint. None for a tensor that is kept whole in every step."""
+        tensor = self.tensor
+        row = fingerprints.row_shape(tensor.dtype, tensor.bits.shape)
+        if row is None or tensor.packing or tensor.bits.size <= fingerprints.LARGEST_WHOLE:
+            return None
+        if math.prod(row) <= fingerprints.WIDTH:
+            return None
+        values = tensor.values()
+        small = HostTensor.of(
+            fingerprints.in_type_of(fingerprints.fingerprint(values, row), values)
+        )
+        return Snapshot(small, arrays.checksum(arrays.raw_bytes(small.bits)))
+
 
 @dataclass
 class Step:
@@ -48,6 +63,8 @@ class Step:
     """Whether an optimizer has run whose effect on the weights was not yet seen."""
     buffers: dict[tuple[str, str], Snapshot] = field(default_factory=dict)
     """Buffers as the last call left them, in libraries whose models cannot be asked later."""
+    statistics: dict[tuple[str, str], Snapshot] = field(default_factory=dict)
+    """The buffers that calls have changed. They are stored even if the step has no update."""
     has_calls: bool = False
     logged: set[str] = field(default_factory=set)
     """The names given to `tracediff.log`."""
@@ -75,6 +92,10 @@ class Tape:
         self.step = Step(0, options.keeps_step(0))
         self.backward_passes = 0
         """While one runs, a module call is the recomputation of an earlier one."""
+        self.keeps_briefs = options.briefs and writer.ranks == 1
+        """The fingerprints of shards could not be joined."""
+        self.has_optimizer = False
+        self._last_update: int | None = None
         self.notes: list[str] = []
         self.step_listeners: list[Callable[[int], None]] = []
         self.before_step_ends: list[Callable[[], None]] = []
@@ -88,8 +109,13 @@ class Tape:
     def entry_count(self) -> int:
         return self.writer.entry_count - self._withdrawn
 
+    @property
+    def last_update(self) -> int | None:
+        return self.step.number if self.step.updated else self._last_update
+
     def begin_step(self) -> None:
         self.end_step()
+        self._last_update = self.last_update
         number = self.step.number + 1
         self.step = Step(number, self.options.keeps_step(number))
         for listener in self.step_listeners:
@@ -98,18 +124,21 @@ class Tape:
     def end_step(self) -> None:
         for listener in self.before_step_ends:
             listener()
+        for (root, name), snapshot in self.step.statistics.items():
+            if (Stage.UPDATES, root, name) not in self.step.latest:
+                about = {"root": root, "path": name, "role": Role.BUFFER, "optional": True}
+                self.supersede(name, Stage.UPDATES, snapshot, **about)
         if self.step.awaits_weights and self.wants(Stage.UPDATES):
-            self.note(
-                "the weights after an update were not captured, because the program applies the "
-                "updates itself. Use the library's function for that, such as optax.apply_updates"
-            )
+            self.note(UNSEEN_UPDATE)
 
     def begin_step_if_updated(self) -> None:
         if self.step.updated:
             self.begin_step()
 
-    def wants(self, stage: Stage) -> bool:
-        return stage in self.options.stages and (self.step.in_full or stage is Stage.LOSS)
+    def wants(self, stage: Stage, *, briefly: bool = False) -> bool:
+        """`briefly` is for what is small enough to keep in every step."""
+        is_small = stage is Stage.LOSS or (briefly and self.keeps_briefs)
+        return stage in self.options.stages and (self.step.in_full or is_small)
 
     def note(self, text: str) -> None:
         """Tell the reader of the trace something, once."""
@@ -134,7 +163,7 @@ class Tape:
 
     def add(self, name: str, stage: Stage, snapshot: Snapshot | None, **about: Any) -> Entry:
         """Store a tensor in the current step. With no snapshot, store that it is absent."""
-        about |= {"name": name, "stage": stage, "step": self.step.number}
+        about |= {"name": name, "stage": stage, "step": about.get("step", self.step.number)}
         if "occurrence" not in about:
             about["occurrence"] = self.step.count(stage, about.get("root"), name)
         if snapshot is None:
@@ -152,8 +181,17 @@ class Tape:
         if earlier is None or earlier.checksum != (snapshot and snapshot.checksum):
             self.step.latest[key] = self.add(name, stage, snapshot, occurrence=0, **about)
             if earlier is not None:
-                self.writer.withdraw(earlier)
-                self._withdrawn += 1
+                self._withdraw(earlier)
+
+    def withdraw(self, stage: Stage) -> None:
+        """Take back all that this step has of a stage's weights."""
+        for key, entry in list(self.step.latest.items()):
+            if entry.stage is stage:
+                self._withdraw(self.step.latest.pop(key))
+
+    def _withdraw(self, entry: Entry) -> None:
+        self.writer.withdraw(entry)
+        self._withdrawn += 1
 
     def _check_disk(self, coming: int) -> None:
         size = self.writer.bytes_written + coming

@@ -1,21 +1,20 @@
 """Records the loss, gradients, optimizer state and updates that recorders report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tracediff.capture.calls.call_log import CallLog
 from tracediff.capture.calls.describe import simple_settings
+from tracediff.capture.channel import Channel
 from tracediff.capture.feeder import Replacements
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.model import OptimizerRun, Role
 from tracediff.trace.stages import Stage
-
-if TYPE_CHECKING:
-    from tracediff.capture.session import Session
 
 
 class State(StrEnum):
@@ -33,36 +32,55 @@ class State(StrEnum):
 class Training:
     """Where a method returns replacements, the program must go on with those."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._tape = session.tape
+    def __init__(self, channel: Channel, log: CallLog) -> None:
+        self._channel, self._log, self._tape = channel, log, channel.tape
+
+    @property
+    def step(self) -> int:
+        return self._tape.step.number
+
+    @property
+    def is_in_full(self) -> bool:
+        """Whether this step keeps its gradients, state and updates."""
+        return self._tape.step.in_full
+
+    @property
+    def is_in_backward(self) -> bool:
+        return bool(self._tape.backward_passes)
+
+    def on_step(self, listener: Callable[[int], None]) -> None:
+        """Have the number of each new step passed to `listener`."""
+        self._tape.step_listeners.append(listener)
+
+    def before_step_ends(self, listener: Callable[[], None]) -> None:
+        self._tape.before_step_ends.append(listener)
 
     def begin_backward(self, loss: Any) -> None:
         """Report the value that is about to be differentiated. `end_backward` must follow."""
-        self._session.deliver(self._begin_backward, [Leaf("", loss)])
+        self._channel.deliver(self._begin_backward, [Leaf("", loss)])
 
     def end_backward(self, gradients: Sequence[Weight] = ()) -> Replacements:
         """Report the gradients so far in this step. A value of None is an absent gradient."""
-        return self._session.exchange(self._end_backward, gradients)
+        return self._channel.exchange(self._end_backward, gradients)
 
     def gradients(self, gradients: Sequence[Weight]) -> None:
         """Report gradients that `end_backward` could not name."""
-        self._session.deliver(self._add_gradients, gradients)
+        self._channel.deliver(self._add_gradients, gradients)
 
     def accumulated(self, gradients: Sequence[Weight]) -> None:
         """Report gradients on their way into clipping or an optimizer.
 
         They are kept if the program summed several losses' gradients itself, or none were seen.
         """
-        self._session.deliver(self._accumulated, gradients)
+        self._channel.deliver(self._accumulated, gradients)
 
     def parameters(self, weights: Sequence[Weight]) -> None:
         """Report parameters that belong to no module."""
-        self._session.deliver(self._session.calls.log.add_weights, weights)
+        self._channel.deliver(self._log.weights.add, weights)
 
     def given(self, weights: Sequence[Weight]) -> Replacements:
         """Ask for the weights that an optimizer is to start from, if its model was given others."""
-        return self._session.feeder.given(weights) if self._session.feeder else {}
+        return self._channel.feeder.given(weights) if self._channel.feeder else {}
 
     def optimized(
         self,
@@ -71,30 +89,34 @@ class Training:
         parameters: Iterable[str] = (),
     ) -> None:
         """Report that an optimizer, or one of its groups, has run. This ends the step."""
-        self._session.deliver(partial(self._optimized, optimizer, list(parameters)), settings)
+        self._channel.deliver(partial(self._optimized, optimizer, list(parameters)), settings)
 
     def state(self, state: Sequence[Weight]) -> Replacements:
         """Report an optimizer's state after its update. Each slot says which state it is."""
-        return self._session.exchange(self._state, state)
+        return self._channel.exchange(self._state, state)
 
     def updated(self, weights: Sequence[Weight], untouched: Sequence[Weight] = ()) -> Replacements:
         """Report weights after an update, which ends the step.
 
         `untouched` ones count unless they are reported otherwise.
         """
-        return self._session.exchange(self._updated, weights, untouched)
+        return self._channel.exchange(self._updated, weights, untouched)
 
     def buffers(self, buffers: Sequence[Weight]) -> None:
-        """Report buffers as a call left them. They are stored if the step has an update."""
-        self._session.deliver(self._buffers, buffers)
+        """Report buffers as a call left them, in a library whose models cannot be asked later."""
+        self._channel.deliver(self._buffers, buffers)
 
     def held(self) -> None:
         """Report that an optimizer only gathered gradients, so the step goes on."""
-        self._session.deliver(lambda: setattr(self._tape.step, "held", True))
+        self._channel.deliver(lambda: setattr(self._tape.step, "held", True))
+
+    def skipped(self) -> None:
+        """Report that a gradient scaler has dropped this step's gradients, unless it updated."""
+        self._channel.deliver(self._skipped)
 
     def unseen_gradient_function(self) -> None:
         """Report that a gradient function is running which was built before the hooks were."""
-        self._session.deliver(self._tape.note_unseen_gradient_function)
+        self._channel.deliver(self._tape.note_unseen_gradient_function)
 
     def _begin_backward(self, loss: Sequence[Leaf]) -> None:
         tape = self._tape
@@ -109,8 +131,15 @@ class Training:
     def _end_backward(self, gradients: Sequence[Weight]) -> None:
         self._tape.backward_passes = max(self._tape.backward_passes - 1, 0)
         if not self._tape.backward_passes:
-            self._session.calls.log.settle_gradients()
+            self._log.settle_gradients()
             self._add_gradients(gradients)
+
+    def _skipped(self) -> None:
+        tape = self._tape
+        if tape.step.losses and not tape.step.updated:
+            tape.note(f"the gradient scaler skipped the update of step {tape.step.number}")
+            tape.withdraw(Stage.GRADIENTS)  # They overflowed, and nothing was made of them.
+            tape.step.updated = tape.has_optimizer = True
 
     def _accumulated(self, gradients: Sequence[Weight]) -> None:
         step = self._tape.step
@@ -127,8 +156,9 @@ class Training:
     def _optimized(self, optimizer: str, parameters: list[str], settings: Sequence[Leaf]) -> None:
         tape = self._tape
         tape.step.updated = tape.step.awaits_weights = True
-        tape.step.held = False
-        if tape.wants(Stage.OPTIMIZER):
+        tape.step.held, tape.has_optimizer = False, True
+        if tape.wants(Stage.OPTIMIZER, briefly=True):
+            parameters = parameters if tape.step.in_full else []
             values = simple_settings({leaf.slot: self._plain(leaf.value) for leaf in settings})
             run = OptimizerRun(
                 step=tape.step.number, type=optimizer, settings=values, parameters=parameters
@@ -153,6 +183,7 @@ class Training:
         if step.held:
             return
         step.updated, step.awaits_weights = True, False
+        self._tape.has_optimizer = True
         self._supersede(Stage.UPDATES, weights)
         rest = [w for w in untouched if (Stage.UPDATES, w.root, w.name) not in step.latest]
         self._supersede(Stage.UPDATES, rest)
@@ -160,7 +191,8 @@ class Training:
             about = {"root": root, "path": name, "role": Role.BUFFER}
             self._tape.supersede(name, Stage.UPDATES, snapshot, **about)
 
-    def _buffers(self, buffers: Iterable[Weight]) -> None:
+    def _buffers(self, buffers: Sequence[Weight]) -> None:
+        self._log.weights.notice_statistics(buffers)
         tape = self._tape
         for buffer in buffers if tape.wants(Stage.UPDATES) and not tape.backward_passes else ():
             if tape.options.keeps_path(buffer.name) and (snapshot := tape.snapshot(buffer.value)):
@@ -177,7 +209,7 @@ class Training:
 
     def _plain(self, value: Any) -> Any:
         """A one-element tensor as a Python number."""
-        if not self._session.is_tensor(value):
+        if not self._channel.is_tensor(value):
             return value
         snapshot = self._tape.snapshot(value)
         values = snapshot.tensor.values() if snapshot else None

@@ -28,6 +28,8 @@ from tracediff.explain.location import locate
 from tracediff.explain.quantized_suspect import Block, QuantizedSuspect
 from tracediff.explain.suspect import Cause, Kind, Suspect
 from tracediff.judge.model import Fault, Judgement, Status
+from tracediff.judge.rules.module_settings import DROPOUT
+from tracediff.judge.rules.optimizer_settings import SETTING
 from tracediff.judge.rules.sanity import SANITY_RULES
 from tracediff.trace.sketch import SketchedError
 
@@ -50,7 +52,7 @@ _DETECTORS: Sequence[tuple[Detector, Needs]] = (
     (given.wrong_shape, Needs.NOTHING),
     (precision.non_finite, Needs.NOTHING),
     (training.missing_gradient, Needs.NOTHING),
-    (settings.wrong_eps, Needs.NOTHING),
+    (settings.wrong_setting, Needs.NOTHING),
     (ranks.missing_reduction, Needs.A_SAMPLE),
     (ranks.summed_for_averaged, Needs.A_SAMPLE),
     (ranks.bias_on_every_rank, Needs.VALUES),
@@ -123,7 +125,7 @@ def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
             and (odd := settings.odd_setting(suspect))
         ):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
-        is_in_values = has_values and not (cause and cause.kind == "eps")
+        is_in_values = has_values and ruling.check.quantity not in ("eps", DROPOUT, SETTING)
         where = locate(suspect) if is_in_values else None
         return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(suspect) if has_values else ())
 

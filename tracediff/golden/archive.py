@@ -20,13 +20,13 @@ from tracediff.measure.verification import verify
 from tracediff.pipeline import calibrated
 from tracediff.progress import progress
 from tracediff.trace import opening
-from tracediff.trace.chunks import Chunk, chunk_of
+from tracediff.trace.chunks import Chunk
 from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.free_text import concealed
 from tracediff.trace.journal import Record
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.reader import IDS_PER_RANK, read_trace, read_with_records
-from tracediff.trace.sketch import sketch_of
+from tracediff.trace.sketch import chunk_of, sketch_of
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import SlowStore
 from tracediff.trace.stores.urls import shown
@@ -128,7 +128,7 @@ def _about_kept(
     """One rank's records, less those about entries that were withdrawn or are left out."""
     first = rank * IDS_PER_RANK
     for kind, fields in records:
-        if kind not in ("entry", "fed", "withdraw"):
+        if kind not in ("entry", "fed", "kept", "withdraw"):
             yield kind, fields
         elif kind == "entry" and first + fields["id"] in stored:
             fields = _changed(fields, stored[first + fields["id"]])

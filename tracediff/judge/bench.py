@@ -12,11 +12,14 @@ from tracediff.judge.model import Assessment, Check, Ruling, Status
 from tracediff.judge.quantized.rule import QuantizedRule
 from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
 from tracediff.judge.replays import as_continued
+from tracediff.judge.rounding.drift import Drift
+from tracediff.judge.rounding.noise import ERROR
 from tracediff.judge.rules import plain
 from tracediff.judge.rules.forward import ForwardRule
 from tracediff.judge.rules.gradients import GradientRule
 from tracediff.judge.rules.losses import LossRule
 from tracediff.judge.rules.named import NamedRule
+from tracediff.judge.rules.optimizer_settings import SettingRule
 from tracediff.judge.rules.optimizer_state import StateRule
 from tracediff.judge.rules.replicas import replica_checks
 from tracediff.judge.rules.sanity import broken_rule
@@ -34,10 +37,12 @@ class Bench:
     def __init__(self, history: History, flow: Flow) -> None:
         self._history = history
         self._flow = flow
-        forward, gradients = ForwardRule(history, flow), GradientRule(history)
-        losses, state = LossRule(history, flow, forward), StateRule(history, gradients)
+        drift = Drift(history)
+        forward, gradients = ForwardRule(history, flow, drift), GradientRule(history)
+        losses, state = LossRule(history, flow, forward, drift), StateRule(history, gradients)
         weights = WeightRule(history, gradients, state)
-        self._named: Rule = NamedRule(history, flow, forward, losses).assess
+        self._named: Rule = NamedRule(history, flow, forward, drift).assess
+        self._setting: Rule = SettingRule(history).assess
         self._stress: Rule = StressRule(history).assess
         self._quantized = QuantizedRule(history, flow)
         self._rules: Mapping[Stage, Rule] = {
@@ -77,9 +82,13 @@ class Bench:
         checks += disputes
         if tolerance.is_explicit or (disputes and excuse != NUMERICALLY_ZERO):
             excuse = ""
+        blind = "" if tolerance.is_explicit else expected.blind
         checks = with_margin(checks, measured)
         status, reason = _status(checks, expected.follows, excuse, doubt)
-        ruling = Ruling(pair, measured, status, checks, reason, tolerance)
+        catches = checks[0].allowed if checks[0].quantity == ERROR else None
+        if checks[0].quantity == expected.checks[0].quantity:
+            catches = expected.catches or catches
+        ruling = Ruling(pair, measured, status, checks, reason, tolerance, blind, catches)
         continued = as_continued(ruling, self._history.alignment.candidate)
         self._flow.add(ruling, continued)
         self._history.add(ruling, continued)
@@ -97,6 +106,8 @@ class Bench:
         entry = pair.reference.entry
         if entry.role is Role.STRESS:
             return self._stress
+        if entry.role is Role.SETTING:
+            return self._setting
         is_named = Role.NAMED in (entry.role, pair.candidate.entry.role)
         if is_named and not (entry.stage is Stage.LOSS and entry.size == 1):
             return self._named

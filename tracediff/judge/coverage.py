@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 from tracediff.align.model import Alignment, Pair, Unpaired
+from tracediff.align.side import Side, belongs_to_weight
 from tracediff.config.settings import Config
 from tracediff.grouping import grouped
 from tracediff.judge.model import Gap, Verdict
@@ -24,7 +25,11 @@ def gaps(
     if stopped := [*_stopped_early(alignment), *_unread_files(alignment, config)]:
         return stopped  # That explains whatever is missing.
     lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
-    found = [*_missing_stages(alignment, pairs, lost), *_shortfalls(alignment)]
+    found = [
+        *_missing_stages(alignment, pairs, lost),
+        *_shortfalls(alignment),
+        *_extra_updates(alignment),
+    ]
     found = found or list(_idle_kernels(alignment, lost))
     has_output = any(is_output(pair) or selected for pair in _with_elements(pairs))
     if not (has_output or identical_files(alignment)):
@@ -93,13 +98,21 @@ def _unrecorded(alignment: Alignment, selected: Collection[Stage]) -> Iterator[G
 def _missing_stages(
     alignment: Alignment, pairs: Sequence[Pair], lost: Sequence[Entry]
 ) -> Iterator[Gap]:
+    reference = Side(alignment.reference)
+
+    def is_evaluation(entry: Entry) -> bool:
+        """The ledger says whether such a run may be on one side only."""
+        is_in_run = entry.call is not None and entry.role is not Role.NAMED
+        return is_in_run and reference.is_evaluation(reference.trace.root_of(entry.call))
+
     paired = {_moment(pair.reference.entry) for pair in pairs}
     offered = _moments(alignment.candidate)
     missing = [
         entry
         for entry in lost
         if _moment(entry) not in paired
-        and not entry.cached
+        and not (entry.cached or entry.optional or is_evaluation(entry))
+        and not (alignment.candidate.is_partial and belongs_to_weight(entry))
         and (_moment(entry) not in offered or entry.stage in MUST_PAIR)
     ]
     steps = {step for step, _ in offered}
@@ -112,6 +125,18 @@ def _missing_stages(
         numbers = listed(dict.fromkeys(entry.step for entry in entries))
         how = "no matching" if _moment(entries[0]) in offered else "no"
         yield Gap(f"the candidate has {how} {stage} at step {numbers}", entry=entries[0])
+
+
+def _extra_updates(alignment: Alignment) -> Iterator[Gap]:
+    """A run more changes nothing, but an update more leaves other weights."""
+    ours, theirs = (
+        [entry for entry in trace if entry.role is Role.LOSS]
+        for trace in (alignment.reference, alignment.candidate)
+    )
+    trains = alignment.reference.optimizer_runs or (ours and ours[-1].step)
+    if trains and ours and (extra := [entry for entry in theirs if entry.step > ours[-1].step]):
+        steps = listed(dict.fromkeys(entry.step for entry in extra))
+        yield Gap(f"the candidate trains on, in step {steps}", entry=extra[0])
 
 
 def _shortfalls(alignment: Alignment) -> Iterator[Gap]:
@@ -141,10 +166,9 @@ def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
 
 
 def _partings(alignment: Alignment) -> Iterator[Gap]:
-    for parting in alignment.partings:
-        if not parting.is_near_tie:
-            way_out = "Check how each side chooses a token"
-            yield Gap(f"{parting}. {way_out}", Verdict.INCONCLUSIVE)
+    unexplained = (p for p in alignment.partings if not (p.is_near_tie or p.is_after_training))
+    if parting := next(unexplained, None):
+        yield Gap(f"{parting}. Check how each side chooses a token", Verdict.INCONCLUSIVE)
 
 
 def _with_elements(pairs: Sequence[Pair]) -> list[Pair]:

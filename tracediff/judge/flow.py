@@ -10,7 +10,7 @@ from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
 from tracediff.judge.excuses.experts import WITHIN_THE_BLOCK
 from tracediff.judge.excuses.routing import Routings
-from tracediff.judge.history import History
+from tracediff.judge.history import History, pooled_error
 from tracediff.judge.model import Ruling, Status
 from tracediff.judge.quantized.twins import is_quantized
 from tracediff.judge.rounding.noise import Noise
@@ -20,7 +20,8 @@ from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
 
 _BACKWARD = (Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES)
-_MOST_UNSEEN_CALLS = 8
+_CALLS_IN_A_MODEL = 64
+"""Rounding builds up as the root of their number, and after this many has its full size."""
 
 
 @dataclass(eq=False)
@@ -45,8 +46,9 @@ class Sources:
     weights: list[Ruling]
     noise: Noise
     difference: Ruling | None
-    is_remote: bool
-    """Whether many calls that were not compared lie between these and the tensor."""
+    unseen: float
+    """The share of a whole model's rounding that calls which were not compared may have added."""
+    of_weights: Noise
 
 
 class Flow:
@@ -82,7 +84,7 @@ class Flow:
                 outer = self._around(scope.call)
                 noise, difference = noise | outer.noise, difference or outer.difference
         difference = difference or next((w for w in weights if not w.status.agrees), None)
-        return Sources(scope, weights, noise, difference, self._is_remote(pair, scope))
+        return Sources(scope, weights, noise, difference, self._unseen(pair, scope), their_noise)
 
     def scope_of(self, pair: Pair) -> Scope:
         """An input is the work of the caller's code, and an output of the call's own."""
@@ -172,7 +174,7 @@ class Flow:
             return self._reached
         return self._side.last_within[entry.call] if entry.role is Role.OUTPUT else entry.call
 
-    def _is_remote(self, pair: Pair, scope: Scope) -> bool:
+    def _unseen(self, pair: Pair, scope: Scope) -> float:
         entry = pair.reference.entry
         is_opaque_model = (
             entry.role is Role.OUTPUT
@@ -181,8 +183,9 @@ class Flow:
             and all(ruling.entry.call == entry.call for ruling in scope.rulings)
         )
         if is_opaque_model or scope in self._obscured:
-            return True
-        return self._position(pair) - self._reached > _MOST_UNSEEN_CALLS
+            return 1.0
+        calls = self._position(pair) - self._reached - 1
+        return math.sqrt(min(max(calls, 0) / _CALLS_IN_A_MODEL, 1))
 
 
 def _is_excused_outright(ruling: Ruling) -> bool:
@@ -192,11 +195,8 @@ def _is_excused_outright(ruling: Ruling) -> bool:
 
 
 def _pooled(weights: list[Ruling]) -> Noise:
-    """Taken together, so that a bias near zero does not count as a large error."""
-    measured = [ruling.measurement for ruling in weights if ruling.status is Status.PASS]
-    error = math.hypot(*(m.error_size * math.sqrt(m.elements) for m in measured))
-    size = math.hypot(*(m.size * math.sqrt(m.elements) for m in measured))
+    passed = [ruling for ruling in weights if ruling.status is Status.PASS]
     # Training moves a matrix along its inputs, so there its drift adds up over a whole row.
     is_trained = any(ruling.entry.step for ruling in weights)
-    coherence = max((m.elements**0.25 / 2 for m in measured if is_trained), default=1.0)
-    return Noise.even(max(coherence, 1.0) * error / size if error else 0.0)
+    coherence = max((r.measurement.elements**0.25 / 2 for r in passed if is_trained), default=1.0)
+    return Noise.even(max(coherence, 1.0) * pooled_error(passed))

@@ -1,7 +1,8 @@
 """The rulings made so far, indexed by what later rules ask about them."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import ModuleKey, Side, belongs_to_weight, owner_key
@@ -70,9 +71,16 @@ class History:
             if ruling.status.agrees and is_float and ruling.reason not in WITHIN_THE_BLOCK:
                 yield ruling
 
+    def is_brief(self, pair: Pair) -> bool:
+        """Whether a side kept only the inputs and results of the run that a pair belongs to."""
+        sides = zip((self.alignment.reference, self.alignment.candidate), pair.entries, strict=True)
+        return any(e.call is not None and trace.calls[e.call].brief for trace, e in sides)
+
     def has_zero_gradient(self, pair: Pair) -> bool:
         gradients = self.of_weight(pair, Stage.GRADIENTS)
-        return any(ruling.reason == NUMERICALLY_ZERO for ruling in gradients)
+        entry = pair.reference.entry
+        step = entry.step - (entry.stage is Stage.PARAMETERS)
+        return any(r.reason == NUMERICALLY_ZERO and r.entry.step == step for r in gradients)
 
     def learning_rates(self, pair: Pair, step: int) -> tuple[float, float] | None:
         traces = self.alignment.reference, self.alignment.candidate
@@ -92,3 +100,10 @@ def _module_moment(pair: Pair) -> tuple[int, Stage, str, ModuleKey]:
     entry = pair.reference.entry
     slot = entry.slot if entry.role is Role.STATE else ""
     return entry.step, entry.stage, slot, owner_key(weight_key(entry))
+
+
+def pooled_error(rulings: Iterable[Ruling]) -> float:
+    """Of several tensors taken together, so that a bias near zero does not count as a large one."""
+    measured = [ruling.measurement for ruling in rulings]
+    error = math.hypot(*(m.error_size * math.sqrt(m.elements) for m in measured))
+    return error and error / math.hypot(*(m.size * math.sqrt(m.elements) for m in measured))

@@ -11,6 +11,7 @@ from tracediff.judge.blame import Blame
 from tracediff.judge.coverage import gaps
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
+from tracediff.judge.ledger import Ledger
 from tracediff.judge.model import Fault, Judgement, Status
 from tracediff.judge.pairs.effective_updates import with_effective_updates
 from tracediff.judge.pairs.measuring import measure_in_order
@@ -64,22 +65,25 @@ def judge(
     lone = [item.entry for item in unpaired if item.side == "candidate"]
     unsound = insane(lone, alignment.candidate.entries, config)
     undecided = open_questions(history.rulings, unmeasured, config)
+    set_aside = {pair.reference.entry for pair in alignment.pairs} - {
+        r.entry for r in history.rulings
+    }
+    ledger = Ledger(alignment, reference, history.rulings, unpaired, set_aside)
+    missing = gaps(alignment, pairs, unpaired, config, stages)
     return Judgement(
         alignment=alignment,
         rulings=history.rulings,
         unpaired=unpaired,
         faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
         gaps=[
-            *gaps(alignment, pairs, unpaired, config, stages),
+            *(missing or ledger.open_values()),  # A gap explains whatever is open.
             *unsound,
             *undecided,
         ],
-        warnings=[
-            *alignment.warnings,
-            *_config_warnings(alignment, config),
-            *history.precisions.remarks(),
-        ],
+        warnings=[*alignment.warnings, *_config_warnings(alignment, config)],
+        precision_drops=list(history.precisions.drops(pairs)),
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
+        ledger=ledger.states(),
         unmeasured=unmeasured,
     )
 

@@ -33,6 +33,19 @@ class Status(StrEnum):
         return self in (Status.PASS, Status.EXCUSED)
 
 
+class State(StrEnum):
+    """Where a value of the reference ends in the ledger. The worst comes first."""
+
+    DIFFERS = "differs"
+    FOLLOWS = "follows"
+    OPEN = "open"
+    """Nothing vouches for it."""
+    AGREES = "agrees"
+    COVERED = "covered"
+    """It was not compared, but what it feeds was."""
+    UNUSED = "unused"
+
+
 @dataclass(frozen=True)
 class Check:
     quantity: str
@@ -71,6 +84,10 @@ class Ruling:
     reason: str = ""
     """Why it is excused or inconclusive."""
     tolerance: Tolerance = field(default_factory=Tolerance)
+    blind: str = ""
+    """Why a pass proves nothing."""
+    catches: float | None = None
+    """A relative error that would surely have failed. None for integers and given tolerances."""
 
     @property
     def entry(self) -> Entry:
@@ -95,6 +112,10 @@ class Assessment:
     """Why nothing can be concluded if a check fails."""
     update_error: float = 0.0
     """The relative error of after minus before, if that is more than rounding."""
+    blind: str = ""
+    """Why nothing can be concluded if every check holds."""
+    catches: float | None = None
+    """A relative error that would surely fail, if the first check is of something else."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +155,9 @@ class Judgement:
     faults: Sequence[Fault]
     gaps: Sequence[Gap]
     warnings: Sequence[str]
+    precision_drops: Sequence[str]
     ignored: int
+    ledger: Mapping[Entry, State]
     unmeasured: Mapping[Pair, str] = field(default_factory=dict)
     """The pairs that a sketch is not enough to compare, each with the reason."""
 

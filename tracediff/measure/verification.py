@@ -11,9 +11,9 @@ from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.measure.executor import Task, run_all
 from tracediff.text import counted, listed
 from tracediff.trace.arrays import array_metadata, chunk_key
-from tracediff.trace.chunks import Chunk, chunk_of
+from tracediff.trace.chunks import Chunk
 from tracediff.trace.model import Entry, Trace
-from tracediff.trace.sketch import sketch_of
+from tracediff.trace.sketch import chunk_of, sketch_of
 from tracediff.trace.stores.remote_folder import RemoteFolder
 from tracediff.trace.stores.store import UnreachableError, reason_for
 

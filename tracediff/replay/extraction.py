@@ -9,12 +9,11 @@ from typing import Any
 
 from tracediff.errors import TracediffError
 from tracediff.text import dotted
-from tracediff.trace.chunks import chunk_of
 from tracediff.trace.destination import claim
 from tracediff.trace.dtypes import Array, HostTensor
 from tracediff.trace.model import Call, Entry, Role, Settings, Trace
 from tracediff.trace.opening import open as open_trace
-from tracediff.trace.sketch import sketch_of
+from tracediff.trace.sketch import chunk_of, sketch_of
 from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
@@ -69,7 +68,9 @@ def extract_call(source: str, module: str, output: Path, *, step: int | None, fo
 def _find(trace: Trace, module: str, step: int | None) -> Call:
     path, _, number = module.rpartition("#")
     path, occurrence = (path, int(number) - 1) if path and number.isdecimal() else (module, 0)
-    calls = [call for call in trace.calls.values() if path == (call.path or call.root)]
+    calls = [
+        call for call in trace.calls.values() if path == (call.path or call.root) and not call.brief
+    ]
     for call in calls:
         if call.occurrence == occurrence and step in (None, call.step):
             if not trace.tensors_of(call, Role.OUTPUT):
@@ -89,7 +90,8 @@ def _copy(trace: Trace, top: Call, writer: TraceWriter) -> None:
 
     def add(entry: Entry, **about: Any) -> None:
         kept = {
-            key: getattr(entry, key) for key in ("stage", "role", "slot", "cached", "after_draw")
+            key: getattr(entry, key)
+            for key in ("stage", "role", "slot", "cached", "after_draw", "optional")
         }
         kept |= {
             "step": 0,

@@ -43,9 +43,10 @@ class Pass:
     def options(self) -> Options:
         """Records what the reference recorded."""
         trace = open_trace(self.reference)
-        steps = sorted({call.step for call in trace.calls.values()})
+        steps = sorted({call.step for call in trace.calls.values() if not call.brief})
         return Options(
             full_steps=tuple(range(step, step + 1) for step in steps),
+            briefs=False,
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
             no_dropout=bool(trace.environment.get("no_dropout")),
             feeder=partial(PlannedFeeder, self.plan(), self.other_inputs)

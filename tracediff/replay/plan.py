@@ -111,7 +111,7 @@ class Plan:
             return self.mode.upcast
         if entry.role is Role.GRADIENT and self._losses[entry.step] != 1:
             return False  # The trace holds only the sum over the micro-batches.
-        is_kept = entry.cached or entry.stage in (Stage.INPUTS, Stage.LOSS)
+        is_kept = entry.cached or entry.optional or entry.stage in (Stage.INPUTS, Stage.LOSS)
         return self.mode.isolate and not is_kept and entry.role is not Role.NAMED
 
     def _are_alike(self, pair: Pair) -> bool:

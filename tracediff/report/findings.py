@@ -4,19 +4,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import median
 
 from tracediff.explain.diagnosis import Diagnosis, diagnose
 from tracediff.explain.quantized_suspect import Block
 from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
-from tracediff.judge.rounding.noise import ERROR
 from tracediff.report.content.advice import next_command
 from tracediff.report.content.notes import notes_on
 from tracediff.report.figures.cases import Case, cases_of, in_common
 from tracediff.report.figures.courses import Course, courses_of
 from tracediff.report.figures.drift import Drift, drift_by_step
 from tracediff.report.figures.predictions import Predictions, predictions_of
-from tracediff.trace.stages import COMPUTED, Stage
+from tracediff.report.figures.sensitivity import Sensitivity, sensitivity_of
+from tracediff.trace.stages import Stage
 
 _MOST_DIAGNOSED = 12
 
@@ -51,14 +50,6 @@ class StageSummary:
     @property
     def paired(self) -> int:
         return sum(self.statuses.values())
-
-
-@dataclass(frozen=True)
-class Sensitivity:
-    """The relative errors that the tensors of the forward pass were allowed."""
-
-    usual: float
-    largest: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,14 +107,7 @@ class Findings:
 
     @cached_property
     def sensitivity(self) -> Sensitivity | None:
-        judged = [r for r in self.judgement.rulings if r.checks[0].quantity == ERROR]
-        is_forward = any(stage in self.stages for stage in COMPUTED)
-        allowances = [
-            ruling.checks[0].allowed
-            for ruling in judged
-            if ruling.entry.stage in COMPUTED or not is_forward
-        ]
-        return Sensitivity(median(allowances), max(allowances)) if allowances else None
+        return sensitivity_of(self.judgement)
 
     @property
     def closest_call(self) -> Ruling | None:

@@ -13,9 +13,6 @@ from xxhash import xxh3_128
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.trace.dtypes import OPAQUE_ITEM_SIZES, Array, dtype_named
 from tracediff.trace.mapped import map_array
-from tracediff.trace.model import Entry
-from tracediff.trace.quantized.decoding import Packed
-from tracediff.trace.sketch import Sketch
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import (
     LFS_POINTER,
@@ -108,9 +105,3 @@ class Chunk:
                 f"cannot read {self.name!r} ({self.key}) from {self.store.name}: "
                 f"{reason_for(error)}."
             ) from None
-
-
-def chunk_of(entry: Entry) -> Chunk | None:
-    """The stored bits or sketch of an entry. None if it is absent, or lies in a dump."""
-    data = entry.data.stored if isinstance(entry.data, Packed | Sketch) else entry.data
-    return data if isinstance(data, Chunk) else None

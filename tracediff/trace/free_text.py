@@ -54,7 +54,7 @@ def concealed_record(record: Record) -> Record:
         return kind, _environment(fields)
     if kind == "end":
         return kind, fields | {"reason": _ending(fields.get("reason", ""))}
-    if kind in ("call", "optimizer") and "settings" in fields:
+    if kind in ("call", "settings", "optimizer") and "settings" in fields:
         return kind, fields | {"settings": _settings(fields["settings"])}
     return record
 

@@ -19,7 +19,7 @@ from tracediff.trace import limits
 Record = tuple[str, dict[str, Any]]
 """A kind, and the fields."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX_FOLDER = "index"
 JOURNAL_PATTERN = "rank-*.jsonl"
 

@@ -22,6 +22,12 @@ RAN_ON = f"{LAUNCH}on"
 CHANGED = "changed."
 """The prefix of the slot of an argument that its call changed."""
 
+UNSEEN_UPDATE = (
+    "the weights after an update were not captured, because the program applies the "
+    "updates itself. Use the library's function for that, such as optax.apply_updates"
+)
+"""A note that traces of every format hold in these words."""
+
 
 class Role(StrEnum):
     """What a tensor is to the module, parameter or step that it belongs to."""
@@ -36,6 +42,8 @@ class Role(StrEnum):
     STATE = "state"
     STRESS = "stress"
     NAMED = "named"
+    SETTING = "setting"
+    """An optimizer's. Only a comparison makes entries of these."""
 
 
 class Data(Protocol):
@@ -71,6 +79,9 @@ class Entry:
     placement: Mapping[str, Any] | None = None
     packing: Mapping[str, Any] | None = None
     fed: bool = False
+    kept: bool = False
+    optional: bool = False
+    fingerprint_of: tuple[int, ...] | None = None
     noise: tuple[float, float, float] | None = None
     checksum: str | None = None
     data: Data | None = field(default=None, repr=False)
@@ -120,6 +131,7 @@ class Call:
     settings: Settings = field(default_factory=dict)
     source: str = ""
     precision: str = ""
+    brief: bool = False
     rank: int = 0
 
     @property
@@ -179,6 +191,10 @@ class Trace:
     ranks: int = 1
     """How many processes the run had."""
     missing_ranks: int = 0
+    format: int = 0
+    """The version that it was recorded in; 0 for a dump."""
+    is_partial: bool = False
+    """Whether its recorder saw only some steps' weights and gradients."""
     unread: Sequence[UnreadFile] = field(default=(), repr=False)
 
     def __iter__(self) -> Iterator[Entry]:

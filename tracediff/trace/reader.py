@@ -9,6 +9,7 @@ from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.trace import limits
 from tracediff.trace.arrays import CHUNK_KEY
 from tracediff.trace.chunks import Chunk
+from tracediff.trace.fingerprints import WIDTH, row_shape
 from tracediff.trace.journal import FORMAT_VERSION, Record, journal_key, read_journal
 from tracediff.trace.model import Call, Data, Entry, OptimizerRun, Role, Trace, UnreadFile
 from tracediff.trace.placement import check_placement
@@ -33,14 +34,16 @@ _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
     "begin": {"format": int, "rank": int, "ranks": int, "run": str},
     "call": _SHARED
     | dict.fromkeys(["type", "kind", "source", "precision"], str)
-    | {"parent": (int, _NONE), "settings": dict},
+    | {"parent": (int, _NONE), "settings": dict, "brief": bool},
+    "settings": {"call": int, "settings": dict},
     "entry": _SHARED
     | dict.fromkeys(["name", "stage", "dtype", "role", "slot", "checksum", "chunk"], str)
     | dict.fromkeys(["call", "origin"], int)
     | {"shape": list, "cached": bool, "after_draw": bool, "placement": dict, "packing": dict}
-    | {"sketch": dict, "noise": list},
+    | {"sketch": dict, "noise": list, "optional": bool, "fingerprint_of": list},
     "withdraw": {"id": int},
     "fed": {"id": int},
+    "kept": {"id": int},
     "optimizer": {"step": int, "type": str, "settings": dict, "parameters": list},
     "note": {"text": str},
     "unread": {"name": str, "reason": str, "checksum": str},
@@ -85,6 +88,7 @@ def _joined(store: Store, parts: list["_Part"]) -> Trace:
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
         environment=parts[0].environment,
         unread=[file for part in parts for file in part.unread],
+        format=parts[0].format,
         ranks=ranks,
         missing_ranks=ranks - len(present),
     )
@@ -102,6 +106,7 @@ class _Part:
     rank: int = 0
     ranks: int = 1
     run: str = ""
+    format: int = FORMAT_VERSION
     ending: str = "the recording was killed, is still running, or was copied in part"
     entries: dict[int, Entry] = field(default_factory=dict)
     calls: dict[int, Call] = field(default_factory=dict)
@@ -129,6 +134,10 @@ class _Part:
                 if self.depths[known["id"]] > limits.CALL_DEPTH:
                     raise ValueError(f"calls are nested more than {limits.CALL_DEPTH} deep")
                 self.calls[known["id"]] = Call(rank=self.rank, **known)
+            case "settings":
+                self._check_call(known["call"])
+                call = self.calls[known["call"]]
+                self.calls[call.id] = replace(call, settings={**call.settings, **known["settings"]})
             case "entry":
                 self._check_call(known.get("call"))
                 if known["id"] in self.entries:
@@ -137,10 +146,11 @@ class _Part:
             case "withdraw":
                 if self.entries.pop(known["id"], None) is None:
                     raise ValueError("an entry is withdrawn that was never added")
-            case "fed":
+            case "fed" | "kept":
                 if known["id"] not in self.entries:
-                    raise ValueError("an entry is marked as fed that was never added")
-                self.entries[known["id"]] = replace(self.entries[known["id"]], fed=True)
+                    raise ValueError(f"an entry is marked as {kind} that was never added")
+                marks: dict[str, Any] = {kind: True}
+                self.entries[known["id"]] = replace(self.entries[known["id"]], **marks)
             case "optimizer":
                 if not all(isinstance(name, str) for name in known.get("parameters", ())):
                     raise ValueError("an optimizer's parameters are not names")
@@ -156,7 +166,7 @@ class _Part:
     def _begin(self, known: Mapping[str, Any]) -> None:
         check_format(self.store, known["format"])
         self.begun, self.rank, self.ranks = True, known["rank"], known["ranks"]
-        self.run = known.get("run", "")
+        self.run, self.format = known.get("run", ""), known["format"]
         if self.key != journal_key(self.rank) or self.rank >= self.ranks:
             raise ValueError(f"the records are those of rank {self.rank} of {self.ranks}")
 
@@ -177,6 +187,11 @@ class _Part:
         name, shape = known["name"], tuple(known["shape"])
         if not _is_possible(shape):
             raise ValueError(f"{name!r} has an impossible shape")
+        if (whole := known.get("fingerprint_of")) is not None:
+            known["fingerprint_of"] = whole = tuple(whole)
+            row = row_shape("float32", whole) if _is_possible(whole) else None
+            if row is None or shape != (*whole[: -len(row)], WIDTH):
+                raise ValueError(f"the fingerprint of {name!r} does not fit its shape")
         if "placement" in known:
             check_placement(known["placement"], shape)
         data: Data | None = None

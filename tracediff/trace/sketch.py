@@ -7,16 +7,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tracediff.errors import DamagedTraceError, TracediffError
+from tracediff.trace.chunks import Chunk
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Entry
-
-if TYPE_CHECKING:
-    from tracediff.trace.chunks import Chunk
+from tracediff.trace.quantized.decoding import Packed
 
 LARGEST_UNSKETCHED = 512
 """A tensor of so few elements takes no more room than its sketch would."""
@@ -169,7 +168,7 @@ class Summary:
 class Sketch:
     """Stands where an entry's bits would."""
 
-    stored: "Chunk"
+    stored: Chunk
     form: Form
 
     def bits(self) -> Array:
@@ -196,3 +195,9 @@ class Sketch:
 
 def sketch_of(entry: Entry) -> Sketch | None:
     return entry.data if isinstance(entry.data, Sketch) else None
+
+
+def chunk_of(entry: Entry) -> Chunk | None:
+    """The stored bits or sketch of an entry. None if it is absent, or lies in a dump."""
+    data = entry.data.stored if isinstance(entry.data, Packed | Sketch) else entry.data
+    return data if isinstance(data, Chunk) else None

@@ -17,7 +17,7 @@ from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.free_text import concealed_record
 from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JournalWriter, journal_path
 from tracediff.trace.locks import hold_lock, release_lock
-from tracediff.trace.model import Call, Entry, OptimizerRun, UnreadFile
+from tracediff.trace.model import Call, Entry, OptimizerRun, Settings, UnreadFile
 from tracediff.trace.own_files import remove_array
 
 _DEFAULTS = {
@@ -82,6 +82,12 @@ class TraceWriter:
     def mark_fed(self, entry: Entry) -> None:
         """Say that a replay went on with the reference's value in this entry's place."""
         self._append("fed", {"id": entry.id})
+
+    def mark_kept(self, entry: Entry) -> None:
+        self._append("kept", {"id": entry.id})
+
+    def add_settings(self, call: Call, settings: Settings) -> None:
+        self._append("settings", {"call": call.id, "settings": settings})
 
     def add_call(self, **about: Any) -> Call:
         call = Call(id=self._call_count, **about)

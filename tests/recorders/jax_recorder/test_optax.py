@@ -110,3 +110,16 @@ def test_a_gradient_function_built_before_recording_is_reported(record):
     assert not made.entries("loss")
     for stage in ("parameters", "gradients", "updates"):
         assert made.labels(stage, root="Dense") == ["bias", "kernel"]
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(1, "inconclusive"), (2, "pass")])
+def test_an_update_that_nothing_shows_leaves_the_verdict_open(tmp_path, steps, verdict):
+    model, optimizer = linen.Dense(2), optax.sgd(0.1)
+    for name in "ab":
+        weights = model.init(jax.random.key(0), X)
+        with tracediff.record(tmp_path / name):
+            for _ in range(steps):
+                gradients = jax.grad(lambda w: model.apply(w, X).sum())(weights)
+                updates, _ = optimizer.update(gradients, optimizer.init(weights))
+                weights = jax.tree.map(np.add, weights, updates)
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == verdict

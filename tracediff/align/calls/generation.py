@@ -66,6 +66,7 @@ class TokenStream:
         if (
             entry is None
             or sketch_of(entry)
+            or entry.fingerprint_of
             or entry.shape[:1] != (len(self.tokens),)
             or len(entry.shape) not in (2, 3)
         ):
@@ -85,7 +86,8 @@ def _continues(side: Side, call: Call, opening: _Chunk, given: Array) -> bool:
 class Generation:
     reference: TokenStream
     candidate: TokenStream
-    parting: Parting | None
+    partings: Sequence[Parting]
+    """For each row in which the tokens part, the first place. The earliest comes first."""
 
     @classmethod
     def between(
@@ -96,40 +98,52 @@ class Generation:
         a, b = TokenStream.of(sides[0], ours), TokenStream.of(sides[1], theirs)
         if a is None or b is None or len(a.tokens) != len(b.tokens):
             return None
-        return cls(a, b, _parting(a, b))
+        return cls(a, b, sorted(_partings(a, b), key=lambda parting: parting.position))
 
     def shortfall(self) -> Shortfall | None:
         last, reached = self.reference.chunks[-1], self.candidate.tokens.shape[1]
         # Some decoding loops work one token ahead of what they return.
         is_ahead = self.reference.is_incremental and last.stop - last.new == 1
-        if self.parting or last.stop - is_ahead <= reached:
+        if self.partings or last.stop - is_ahead <= reached:
             return None
         return Shortfall(last.call, f"the last {counted(last.stop - reached, 'token')}")
 
     def windows(self, mask: MaskRule) -> Iterator[tuple[Call, Call, Window]]:
-        end = self.parting.position if self.parting else self.reference.tokens.shape[1]
-        batch = len(self.reference.tokens)
+        batch, length = self.reference.tokens.shape
+        ends = np.full(batch, length)
+        for parting in self.partings:
+            ends[parting.row] = parting.position
         for a in self.reference.chunks:
             inputs = self.reference.side.tensors(a.call, Role.INPUT)[1:]
             real = real_positions(inputs, (batch, a.stop), mask)
             if real is not None and real.shape[1] != a.stop:
                 real = None
             for b in self.candidate.chunks:
-                start, stop = max(a.new, b.new), min(a.stop, b.stop, end)
+                start, stop = max(a.new, b.new), min(a.stop, b.stop)
+                # A call in which the first row parts is compared in full up to there.
+                stop = min(stop, int(ends.min() if start < ends.min() else ends.max()))
                 if start < stop:
                     ours, theirs = (chunk.crop(start, stop, batch) for chunk in (a, b))
                     inside = None if real is None else real[:, start:stop]
-                    yield a.call, b.call, Window(ours, theirs, inside, follows_tokens=True)
+                    if has_parted := start >= ends.min():
+                        alike = np.arange(start, stop) < ends[:, None]
+                        inside = alike if inside is None else alike & inside
+                    window = Window(
+                        ours, theirs, inside, follows_tokens=True, has_parted=bool(has_parted)
+                    )
+                    yield a.call, b.call, window
 
 
-def _parting(a: TokenStream, b: TokenStream) -> Parting | None:
+def _partings(a: TokenStream, b: TokenStream) -> Iterator[Parting]:
     length = min(a.tokens.shape[1], b.tokens.shape[1])
-    differences = np.argwhere((a.tokens[:, :length] != b.tokens[:, :length]).T)
-    if not differences.size:
-        return None
-    position, row = map(int, differences[0])
-    if any(position < side.chunks[0].stop for side in (a, b) if side.is_incremental):
-        return None  # The prompts differ, which the comparison of inputs will report.
+    differs = a.tokens[:, :length] != b.tokens[:, :length]
+    prompt = max((side.chunks[0].stop for side in (a, b) if side.is_incremental), default=0)
+    if not differs[:, :prompt].any():  # Or else the comparison of inputs will report it.
+        for row in np.flatnonzero(differs.any(axis=1)):
+            yield _parting(a, b, int(row), int(differs[row].argmax()))
+
+
+def _parting(a: TokenStream, b: TokenStream, row: int, position: int) -> Parting:
     chosen = int(a.tokens[row, position]), int(b.tokens[row, position])
     ours, theirs = a.scores(row, position - 1), b.scores(row, position - 1)
     margin = noise = None
@@ -137,4 +151,6 @@ def _parting(a: TokenStream, b: TokenStream) -> Parting | None:
         with np.errstate(invalid="ignore"):
             margin = float(abs(ours[chosen[0]] - ours[chosen[1]]))
             noise = float(np.abs(ours - theirs)[list(chosen)].max())
-    return Parting(a.chunks[0].call.step, position, row, *chosen, margin, noise)
+    return Parting(
+        a.chunks[0].call.step, position, row, *chosen, margin, noise, a.chunks[0].call.brief
+    )

@@ -64,6 +64,9 @@ class CallMatcher:
         self._kernels = FusedMatcher(anchors.reference, anchors.candidate, pairer)
 
     def match(self, scope: Scope) -> list[CallPair]:
+        if scope.window.has_parted or scope.reference[0].brief or scope.candidate[0].brief:
+            roots = scope.reference[0], scope.candidate[0]
+            return [CallPair(*roots, scope.window, "the model itself", is_opaque=True)]
         anchors = self._anchors
         ours = _Tree(anchors.reference, scope.reference, {w: w.reference for w in anchors.weights})
         theirs = _Tree(

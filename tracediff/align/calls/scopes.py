@@ -1,16 +1,18 @@
 """Decides which root calls of a step are to be compared with which, and over which positions."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from tracediff.align.calls.batches import Batch, common_window
 from tracediff.align.calls.generation import Generation
 from tracediff.align.calls.kernels import lone_kernels, same_cases
+from tracediff.align.calls.runs import same_inputs
 from tracediff.align.calls.windows import WHOLE, Crop, Window
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.model import Parting, Shortfall
+from tracediff.align.sampling import Sampler
 from tracediff.align.side import ModuleKey, Side, module_key
 from tracediff.align.tensors.masks import real_positions
 from tracediff.config.settings import MaskRule
@@ -40,11 +42,14 @@ class Scopes:
         same_model: set[tuple[str, str]],
         mask: MaskRule,
         rules: HandRules,
+        sampler: Sampler,
     ) -> None:
+        self._sampler = sampler
         self.partings: list[Parting] = []
         self.shortfalls: list[Shortfall] = []
         self._sides = reference, candidate
         self._same_model = same_model
+        self._same_module: dict[ModuleKey, ModuleKey] = {}
         self._mask = mask
         self._rules = rules
         ours, theirs = ({e.step for e in s.trace if e.stage is Stage.LOSS} for s in self._sides)
@@ -69,14 +74,63 @@ class Scopes:
             partners = [other for other in theirs if self._are_partners(key, other)]
             if len(partners) == 1 and sum(self._are_partners(k, partners[0]) for k in ours) == 1:
                 yield from self._of_model(ours.pop(key), theirs.pop(partners[0]))
-        if len(ours) == len(theirs) == 1:
+        if any(calls[0].brief for side in (ours, theirs) for calls in side.values()):
+            yield from self._of_known_modules(ours, theirs)
+        elif len(ours) == len(theirs) == 1:
             yield from self._of_model(*ours.values(), *theirs.values())
         elif ours and theirs:
             rest = [[call for calls in side.values() for call in calls] for side in (ours, theirs)]
+            self.shortfalls += self._fewer_runs(ours, theirs)
             yield Scope(rest[0], rest[1], Window(real=self._real(0, rest[0][0])))
 
+    def learn(self, ours: Call, theirs: Call) -> None:
+        """Two calls that were paired show which modules to pair where there is less to go by."""
+        if ours.parent is None and theirs.parent is None:
+            self._same_module.setdefault(module_key(ours), module_key(theirs))
+
+    def _fewer_runs(
+        self, ours: Mapping[ModuleKey, list[Call]], theirs: Mapping[ModuleKey, list[Call]]
+    ) -> Iterator[Shortfall]:
+        """Of a part that a method loops over. Other sizes may be another way to split the work."""
+        for key in (key for key in ours if key in theirs and not self._sides[0].trained_runs):
+            sides = zip(self._sides, (ours[key], theirs[key]), strict=True)
+            given = [side.main_tensor(call, Role.INPUT) for side, calls in sides for call in calls]
+            missing = ours[key][len(theirs[key]) :]
+            # Some decoding loops work one step ahead of what they return.
+            if (
+                len(missing) > 1
+                and len({entry and entry.shape for entry in given}) == 1
+                and self._sides[0].owned.get(key)
+            ):
+                yield Shortfall(missing[0], f"{counted(len(missing), 'call')} of {missing[0].path}")
+
+    def _of_known_modules(
+        self, ours: Mapping[ModuleKey, list[Call]], theirs: Mapping[ModuleKey, list[Call]]
+    ) -> Iterator[Scope]:
+        partners = {key: self._same_module.get(key, key) for key in ours}
+        lone = [key for key in ours if partners[key] not in theirs]
+        others = [key for key in theirs if key not in partners.values()]
+        known = self._same_module, set(self._same_module.values())
+        for key in lone:  # A model that is built anew, as on resuming, has a new name.
+            alike = [k for k in others if theirs[k][0].type == self._type_paired_with(key, ours)]
+            fitting = others if len(ours) == len(theirs) == 1 else alike
+            if len(fitting) == 1 and not (key in known[0] and fitting[0] in known[1]):
+                partners[key] = fitting[0]
+                others.remove(fitting[0])
+        for key, other in partners.items():
+            yield from self._of_model(ours[key], theirs[other]) if other in theirs else ()
+
+    def _type_paired_with(self, key: ModuleKey, ours: Mapping[ModuleKey, list[Call]]) -> str:
+        partner = self._same_module.get(key)
+        return (self._sides[1].calls_of[partner] if partner else ours[key])[0].type
+
     def _are_partners(self, ours: tuple[str, str], theirs: tuple[str, str]) -> bool:
-        return (ours[0], theirs[0]) in self._same_model and not (ours[1] or theirs[1])
+        if ours[1] or theirs[1]:
+            return False
+        known = {root for roots in self._same_model for root in roots}
+        # A model that first runs in a later step, such as a weight average, has only its name.
+        is_namesake = ours == theirs and ours[0] not in known
+        return (ours[0], theirs[0]) in self._same_model or is_namesake
 
     def _of_model(self, ours: Sequence[Call], theirs: Sequence[Call]) -> Iterator[Scope]:
         for references, candidates in same_cases(ours, theirs):
@@ -87,12 +141,30 @@ class Scopes:
                 self.shortfalls.append(Shortfall(references[0], lacking))
 
     def _of_case(self, ours: Sequence[Call], theirs: Sequence[Call]) -> Iterator[Scope]:
+        if len(ours) == len(theirs) or not all(side.trained_runs for side in self._sides):
+            yield from self._of_runs(ours, theirs, may_differ=False)
+            return
+        # Either side may evaluate when it likes, but each must train on the same data.
+        for is_evaluation in (False, True):
+            a, b = (
+                [call for call in calls if side.is_evaluation(call) == is_evaluation]
+                for side, calls in zip(self._sides, (ours, theirs), strict=True)
+            )
+            yield from self._of_runs(a, b, may_differ=is_evaluation) if a and b else ()
+
+    def _of_runs(
+        self, ours: Sequence[Call], theirs: Sequence[Call], *, may_differ: bool
+    ) -> Iterator[Scope]:
+        is_uneven = len(ours) != len(theirs)
         if generation := Generation.between(self._sides, ours, theirs):
-            self.partings += filter(None, [generation.parting])
-            self.shortfalls += filter(None, [generation.shortfall()])
+            self.partings += generation.partings
+            self.shortfalls += [] if may_differ else filter(None, [generation.shortfall()])
             yield from (Scope([a], [b], window) for a, b, window in generation.windows(self._mask))
-        elif len(ours) != len(theirs) and (batches := self._micro_batches(ours, theirs)):
+        elif is_uneven and (batches := self._micro_batches(ours, theirs)):
             yield from batches
+        elif is_uneven and may_differ:
+            pairs = same_inputs(self._sides, ours, theirs, self._sampler)
+            yield from (Scope([a], [b], self._window(a, b)) for a, b in pairs)
         else:
             if missing := ours[len(theirs) :]:
                 lacking = f"{counted(len(missing), 'call')} of {missing[0].root}"
@@ -137,4 +209,4 @@ class Scopes:
         if call.is_kernel and not self._mask.tensor:
             # A kernel's `mask` is as likely to be part of what it computes.
             inputs = (entry for entry in inputs if _PADDING.search(entry.slot))
-        return real_positions(inputs, main.shape if main else None, self._mask)
+        return real_positions(inputs, main.shape if main else None, self._mask, main)

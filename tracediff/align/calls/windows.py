@@ -55,6 +55,8 @@ class Window:
     """True at the real tokens within the window, if there is padding."""
     drops_padding_only: bool = False
     follows_tokens: bool = False
+    has_parted: bool = False
+    """Whether `real` also leaves out rows in which the two sides chose other tokens."""
     rows: tuple[Crop, Crop] = (WHOLE, WHOLE)
     """The part of each side's batch, where the two split it differently."""
 

@@ -4,16 +4,22 @@ One port scales inside its embedding and the other just after it. The two output
 grossly, but they are not the same quantity, and what consumes them agrees.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from tracediff.align.model import OTHER_QUANTITY, Pair
 from tracediff.align.names import without_numbers
 from tracediff.align.side import Side, module_key
+from tracediff.align.tensors.gates import is_muted
 from tracediff.align.tensors.masks import is_mask
 from tracediff.align.tensors.pairing import CallPair
 from tracediff.grouping import grouped
+from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.layouts import Slice
+from tracediff.measure.sketches.samples import known_values
 from tracediff.measure.view import View
 from tracediff.trace.model import Role
 
@@ -22,6 +28,7 @@ _HEALING = 30
 """How many times closer than the tensor itself its consumers must be."""
 _ROUNDING_FLOOR = 1e-4
 _ROUNDING_EPS = 4
+_FEW = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +38,8 @@ class Placed:
     pair: Pair
     calls: CallPair
     distance: float
+    arity: tuple[int, int]
+    """How many tensors each call takes. A first layer may take no residual, and so differ."""
 
     @property
     def role(self) -> Role:
@@ -44,11 +53,26 @@ class Placed:
     def kind(self) -> Hashable:
         """What this tensor has in common with its like in every other layer."""
         ours, theirs = self.pair.entries
-        return without_numbers(ours.name), theirs.slot, self.calls.candidate.type
+        return without_numbers(ours.name), theirs.slot, self.calls.candidate.type, self.arity
 
     def heals(self, other: "Placed") -> bool:
-        rounding = max(_ROUNDING_FLOOR, _ROUNDING_EPS * self.eps)
-        return self.distance <= min(rounding, other.distance / _HEALING)
+        return self.distance <= min(self._rounding, other.distance / _HEALING)
+
+    def differs_in_few(self) -> bool:
+        """Other than as a mask or a clamp does, which leaves one value in their place."""
+        pair = self.pair
+        if not pair.is_measurable or pair.reference.size > LARGEST_READ or self.calls.is_root:
+            return False
+        ours, theirs = map(finite_floats, known_values(pair.reference, pair.candidate))
+        differs = np.abs(ours - theirs) > 4 * self._rounding * np.sqrt(np.mean(np.abs(ours) ** 2))
+        is_filled = differs.sum() > 1 and any(
+            np.ptp(np.abs(side[differs])) == 0 for side in (ours, theirs)
+        )
+        return bool(differs.mean() < _FEW and not is_filled)
+
+    @property
+    def _rounding(self) -> float:
+        return max(_ROUNDING_FLOOR, _ROUNDING_EPS * self.eps)
 
 
 def different_quantities(reference: Side, placed: Sequence[Placed]) -> dict[Placed, str]:
@@ -56,12 +80,15 @@ def different_quantities(reference: Side, placed: Sequence[Placed]) -> dict[Plac
     finder = _Finder(reference, placed)
     # What follows a tensor that a replay replaced agrees, whatever the tensor was.
     suspects = [i for i in placed if i.distance > _GROSS and not i.pair.candidate.entry.fed]
-    found = {item: reason for item in suspects if (reason := finder.reason(item))}
+    # A boundary lies in the code, so it shows in most calls of that code, and in most elements.
+    votes = Counter((item.kind, item.distance <= _GROSS) for item in placed)
+    suspects = [item for item in suspects if votes[item.kind, False] > votes[item.kind, True]]
+    reasons = ((item, finder.reason(item)) for item in suspects)
+    found = {item: reason for item, reason in reasons if reason and not item.differs_in_few()}
     # After a bug nothing agrees, so later layers follow what earlier ones showed.
     by_kind = {item.kind: reason for item, reason in found.items() if not item.calls.is_root}
-    agreeing = {item.kind for item in placed if item.distance <= _GROSS}
     for item in suspects:
-        if item.kind in by_kind and item.kind not in agreeing:
+        if item.kind in by_kind and not votes[item.kind, True]:
             found.setdefault(item, by_kind[item.kind])
     # A cache may hold the very tensor that was found to be another quantity.
     by_bits = {_bits(item.pair.reference): reason for item, reason in found.items()}
@@ -98,13 +125,13 @@ class _Finder:
         if any(self._continues(item, other) for other in relatives):
             return None
         if item.role is Role.INPUT:
-            if self._results_heal(item, ours.call):
+            if self._results_vouch(item, ours.call):
                 return f"{OTHER_QUANTITY}: the module's boundary differs, and its results agree"
         elif any(o.pair.reference.entry.id > ours.id and o.heals(item) for o in relatives):
             return f"{OTHER_QUANTITY}: the module's boundary differs, and what follows agrees"
         # In half precision a real fault in a small branch could pass for this.
         parent = self._paired_parent(item)
-        if item.eps < _ROUNDING_FLOOR and self._results_heal(item, parent):
+        if item.eps < _ROUNDING_FLOOR and self._results_vouch(item, parent):
             return f"{OTHER_QUANTITY}: the module's boundary differs, and its parent agrees"
         return None
 
@@ -125,6 +152,11 @@ class _Finder:
         results = [] if call is None else self._outputs.get(call, [])
         measured = [other for other in results if other.pair.is_measurable]
         return bool(measured) and all(other.heals(item) for other in measured)
+
+    def _results_vouch(self, item: Placed, call: int | None) -> bool:
+        if call is None or not self._results_heal(item, call):
+            return False
+        return not is_muted(self._reference, item.pair.reference.entry, call)
 
     def _paired_parent(self, item: Placed) -> int | None:
         """The innermost call around a tensor that does more than hand it back."""

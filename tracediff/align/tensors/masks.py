@@ -7,23 +7,33 @@ import numpy as np
 
 from tracediff.config.settings import MaskRule
 from tracediff.config.tolerances import name_matches
+from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.layouts import Shape
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
 from tracediff.trace.sketch import sketch_of
 
 _MASK = re.compile(r"mask", re.IGNORECASE)
 _OTHER_MASK = re.compile(r"loss|label|head|masked|decoder|causal|special", re.IGNORECASE)
+_CONVENTION = re.compile(r"(attention|attn)_mask", re.IGNORECASE)
+"""By convention it is true at real tokens."""
+_LIKE_PADDING = re.compile(
+    r"pad|(^|[./])((src|input|seq|token|key|encoder)_)?masks?$", re.IGNORECASE
+)
 
 
 def is_mask(entry: Entry) -> bool:
     return bool(_MASK.search(entry.slot or entry.name))
 
 
-def real_positions(entries: Iterable[Entry], shape: Shape | None, rule: MaskRule) -> Array | None:
+def real_positions(
+    entries: Iterable[Entry], shape: Shape | None, rule: MaskRule, tokens: Entry | None = None
+) -> Array | None:
     """True at the real tokens of a [batch, time] input. None if it has no padding.
 
-    `entries` are searched for a mask; `shape` is the input's, if that is known.
+    `entries` are searched for a mask; `shape` is the input's, if that is known. `tokens` is the
+    input itself, whose constant positions confirm a mask.
     """
     if not rule.enabled:
         return None
@@ -35,7 +45,7 @@ def real_positions(entries: Iterable[Entry], shape: Shape | None, rule: MaskRule
         return real[:, ::-1] if rule.left else real
     for entry in entries:
         if rule.tensor is None:
-            found = _as_padding_mask(entry) if is_mask(entry) else None
+            found = _as_padding_mask(entry, tokens) if is_mask(entry) else None
         else:
             found = _as_matrix(entry) if name_matches(entry, rule.tensor) else None
         if found is not None:
@@ -76,21 +86,39 @@ def _as_matrix(entry: Entry) -> Array | None:
     return entry.read().reshape(-1, shape[-1]).astype(np.float64)
 
 
-def _as_padding_mask(entry: Entry) -> Array | None:
+def _as_padding_mask(entry: Entry, tokens: Entry | None) -> Array | None:
+    """A name only suggests a mask. The input confirms it, by being constant where it is padded."""
     name = entry.slot or entry.name
     if _OTHER_MASK.search(name) or (values := _as_matrix(entry)) is None:
         return None
     if (values < 0).any():  # Added to the scores, and so zero where tokens are real.
-        real = values == 0
+        readings: list[Array] = [values == 0]
     elif not np.isin(values, (0, 1)).all():
         return None
-    elif "pad" in name.lower() and not (values == 1).all(axis=1).any():
-        real = values == 0
+    elif _CONVENTION.search(name) or values.all():
+        readings = [values == 1]
     else:
-        real = values == 1
-    # Padding leaves each row one run of tokens, which starts at one end.
-    is_one_run = (np.count_nonzero(np.diff(real, axis=1), axis=1) <= 1).all() and real.any(
-        axis=1
-    ).all()
+        readings = [values == 1, values == 0]
+    readings = list(filter(_is_padding, readings))
+    if confirmed := [real for real in readings if _is_constant_outside(tokens, real)]:
+        return confirmed[0]
+    if not (_CONVENTION.search(name) or _LIKE_PADDING.search(name)):
+        return readings[0] if readings and readings[0].all() else None
+    # Most batches are as long as their longest row, and the others are padded on the right.
+    return max(readings, key=lambda real: (real.all(axis=1).any(), real[:, 0].all()), default=None)
+
+
+def _is_padding(real: Array) -> bool:
+    """Padding leaves each row one run of tokens, which starts at one end."""
+    is_one_run = (np.count_nonzero(np.diff(real, axis=1), axis=1) <= 1).all()
     is_causal = len(real) > 1 and np.array_equal(real, np.tri(len(real), dtype=bool))
-    return real if is_one_run and not is_causal else None
+    return bool(is_one_run and real.any(axis=1).all() and not is_causal)
+
+
+def _is_constant_outside(tokens: Entry | None, real: Array) -> bool:
+    if tokens is None or sketch_of(tokens) or tokens.shape[:2] != real.shape:
+        return False
+    if tokens.size > LARGEST_READ or np.count_nonzero(~real) < 2:
+        return False
+    padding = View(tokens).read()[~real]
+    return bool((padding == padding[0]).all())

@@ -82,6 +82,8 @@ class NamedPairer:
             return None
         if self._mask.lengths:
             return real_positions((), entry.shape, self._mask)
+        if not self._mask.tensor and "decoder" in entry.name:
+            return None  # Its tokens are not those of the usual mask.
         if entry.step not in self._real:
             # Where any tensor may be logged, only the usual name is taken for a padding mask.
             named = self._named.get(entry.step, [])

@@ -33,6 +33,8 @@ class CallPair:
     """The part of a fused module's output that the other side's module computes."""
     shuffles: Sequence[Shuffle] = ()
     """How the candidate's weights are reordered, and so perhaps its input or output."""
+    is_opaque: bool = False
+    """Whether the two are compared by their inputs and results alone, caches aside."""
 
     @property
     def is_root(self) -> bool:
@@ -66,9 +68,14 @@ class TensorPairer:
     def drafts(self, calls: CallPair, role: Role) -> Iterator[Draft]:
         ours = list(self._sides[0].tensors(calls.reference, role))
         theirs = list(self._sides[1].tensors(calls.candidate, role))
+        if calls.is_opaque:
+            ours, theirs = ([e for e in side if not e.cached] for side in (ours, theirs))
         main = self._main(calls, role)
         is_root = calls.is_root
-        results = [[e for e in side if e.stage is Stage.LOGITS] for side in (ours, theirs)]
+        results = [
+            [e for e in side if e.stage is Stage.LOGITS and not e.optional]
+            for side in (ours, theirs)
+        ]
         is_same_count = len(results[0]) == len(results[1])
         places = {e: n for side in results for n, e in enumerate(side) if is_same_count}
         known: dict[tuple[Entry, Entry], Draft] = {}
@@ -108,11 +115,22 @@ class TensorPairer:
         def unfitting(a: Entry, b: Entry) -> bool:
             is_same = a.slot == b.slot or places.get(a, -1) == places.get(b)
             is_named = is_root and role is Role.OUTPUT and is_same and not a.cached
-            if self._is_overwritten(a, b):
+            if self._is_overwritten(a, b) or a.optional != b.optional:
                 return False
             return calls.window.is_whole and not draft(a, b).fits and ((a, b) == main or is_named)
 
+        def same_place(a: Entry, b: Entry) -> bool:
+            return is_same_tuple and a.slot == b.slot and a in results[0]
+
+        # A caller unpacks a tuple by position, so there values are no evidence.
+        slots = [{e.slot: e for e in side} for side in results]
+        is_same_tuple = (
+            is_root
+            and slots[0].keys() == slots[1].keys()
+            and all(slot.isdigit() and fit(a, slots[1][slot]) for slot, a in slots[0].items())
+        )
         tests: Sequence[Callable[[Entry, Entry], bool]] = (
+            same_place,
             lambda a, b: both_main(a, b) and agree(a, b),
             same_name,
             agree,

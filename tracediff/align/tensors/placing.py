@@ -12,7 +12,7 @@ from tracediff.align.tensors.streams import second_stream
 from tracediff.trace.model import Role, Trace
 
 
-def place(drafts: Sequence[Draft], reference: Trace) -> list[Placed]:
+def place(drafts: Sequence[Draft], reference: Trace, candidate: Trace) -> list[Placed]:
     def is_model_input(draft: Draft) -> bool:
         return draft.calls.is_root and draft.reference.entry.role is Role.INPUT
 
@@ -27,8 +27,14 @@ def place(drafts: Sequence[Draft], reference: Trace) -> list[Placed]:
         entry = draft.reference.entry
         real = None if is_mask(entry) or entry in unpadded else draft.calls.window.real
         keep = spread_mask(real, draft.reference.shape)
+        if draft.calls.window.has_parted and keep is None:
+            continue  # The rows that went their own way could not be left out.
         pair = Pair(
             draft.reference, fit.candidate if fit else draft.candidate, draft.calls.evidence, keep
         )
-        placed.append(Placed(pair, draft.calls, fit.distance if fit else math.inf))
+        arity = (
+            len(reference.tensors_of(draft.calls.reference, Role.INPUT)),
+            len(candidate.tensors_of(draft.calls.candidate, Role.INPUT)),
+        )
+        placed.append(Placed(pair, draft.calls, fit.distance if fit else math.inf, arity))
     return placed

@@ -15,6 +15,7 @@ from tracediff.measure.layouts import Flip
 from tracediff.measure.sketches.frames import Obstacle, obstacle
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role
+from tracediff.trace.stages import Stage
 
 REORDERED = "reordered within an axis"
 _FACTORED = ("second_moment_rows", "second_moment_columns")
@@ -42,6 +43,9 @@ class WeightLayouts:
             others = grouped(theirs, _moment)
             for moment, entries in grouped(ours, _moment).items():
                 for a, b in _in_order(entries, others.get(moment, [])):
+                    yield from self._like(weight, a, b)
+            for a in (e for e in ours if _is_statistic(e) and _moment(e) not in others):
+                for b in _unchanged(a, theirs):
                     yield from self._like(weight, a, b)
 
     def _fits(self, link: Link) -> list[Fit]:
@@ -150,3 +154,13 @@ def _in_order(ours: Sequence[Entry], theirs: Sequence[Entry]) -> Iterator[tuple[
         yield from zip(ours, theirs, strict=True)
     elif theirs:
         yield ours[-1], theirs[-1]
+
+
+def _is_statistic(entry: Entry) -> bool:
+    return entry.optional and entry.role is Role.BUFFER and entry.stage is Stage.UPDATES
+
+
+def _unchanged(statistic: Entry, others: Sequence[Entry]) -> list[Entry]:
+    """A buffer that a run changes is recorded. So with no record, it is still as it was."""
+    loaded = [e for e in others if (e.step, e.stage) == (statistic.step, Stage.PARAMETERS)]
+    return [replace(e, stage=Stage.UPDATES) for e in loaded[-1:] if e.role is Role.BUFFER]

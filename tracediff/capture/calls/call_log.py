@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracediff.capture.calls.kept import KeptResults
+from tracediff.capture.calls.weight_log import WeightLog
 from tracediff.capture.tape import Snapshot, Tape
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.text import dotted, listed
@@ -26,6 +28,7 @@ class Site:
     source: str
     precision: str
     is_loss: bool
+    is_immutable: bool
     thread: int
 
 
@@ -40,7 +43,9 @@ class _OpenCall:
 class CallLog:
     def __init__(self, tape: Tape) -> None:
         self.paths_seen: dict[str, None] = {}
+        self.weights = WeightLog(tape)
         self._tape = tape
+        self._kept = KeptResults()
         self._stacks: dict[int, list[_OpenCall]] = defaultdict(list)
         self._drew = False
         self._has_modules = False
@@ -59,20 +64,27 @@ class CallLog:
     ) -> None:
         tape, stack = self._tape, self._stacks[site.thread]
         if not (stack or tape.backward_passes):
+            self.weights.notice_update(weights)
             tape.begin_step_if_updated()
             tape.step.has_calls = True
             self._drew = drew = False
             self._has_modules |= site.kind != "kernel"
             # Later steps are cut short because a model is large. A kernel's cases all count.
             tape.step.in_full |= not (self._has_modules or tape.options.chooses_steps)
-        if tape.backward_passes or not tape.step.in_full or (stack and not stack[-1].call):
+        is_brief = not stack and (not tape.step.in_full or self.weights.has_run_enough(site.root))
+        is_within_unkept = stack and (stack[-1].call is None or stack[-1].call.brief)
+        if tape.backward_passes or is_within_unkept or (is_brief and not tape.keeps_briefs):
             stack.append(_OpenCall(site, None))
+            self._drew |= drew
             return
         self._drew |= drew
         parent = self.innermost(site.thread)
         path = _path_under(parent, site)
         self.paths_seen[path] = None
-        self.add_weights(weights)
+        if not is_brief:
+            # Copying a large model to the host once a step is enough.
+            known = {} if site.is_immutable else tape.step.weights
+            self.weights.add([w for w in weights if (w.root, w.name) not in known])
         call = tape.writer.add_call(
             parent=parent and parent.id,
             step=tape.step.number,
@@ -84,6 +96,7 @@ class CallLog:
             settings=site.settings,
             source=site.source,
             precision=site.precision,
+            brief=is_brief,
         )
         selected = tape.options.keeps_depth(len(stack)) and tape.options.keeps_path(path)
         opened = _OpenCall(site, call, keeps_tensors=selected or not stack)
@@ -102,18 +115,22 @@ class CallLog:
         """`arguments` are as the call left them. `watched` are slots that await gradients."""
         if (opened := self._close(site)) is None:
             return
+        self._drew |= drew and not self._tape.backward_passes
         if opened.call is None:
             self._redirect_gradients(site, [leaf for leaf in outputs if leaf.slot in watched])
             return
-        self._drew |= drew
         if not opened.keeps_tensors:
             return
         for leaf in outputs:
             entry = self._add_output(opened, opened.call, leaf)
-            if entry is not None and leaf.slot in watched:
+            if entry is None or opened.call.brief:
+                continue
+            if opened.call.parent is None and len(outputs) > 1:
+                self._kept.watch(leaf.value, entry)
+            if leaf.slot in watched:
                 self._awaiting_gradient.setdefault((site, leaf.slot), []).append(entry)
             # Under reentrant checkpointing, only the recomputed copy can be watched.
-            if entry is not None and self._tape.options.activation_grads:
+            if self._tape.options.activation_grads:
                 self._watched[site.type, leaf.slot, entry.checksum] = entry
         self._add_changed_arguments(opened, opened.call, outputs, arguments)
 
@@ -124,16 +141,16 @@ class CallLog:
         """Mark the next tensor as following a random draw, in code that has no random state."""
         self._drew = True
 
-    def add_weights(self, weights: Iterable[Weight]) -> None:
-        """Store each weight unless this step already holds it with the same bits."""
-        tape = self._tape
-        for weight in weights if tape.wants(Stage.PARAMETERS) else ():
-            if tape.options.keeps_path(weight.name) and (snapshot := tape.snapshot(weight.value)):
-                known = tape.step.weights.setdefault((weight.root, weight.name), set())
-                if snapshot.checksum not in known:
-                    known.add(snapshot.checksum)
-                    about = {"root": weight.root, "path": weight.name, "role": weight.role}
-                    tape.add(weight.name, Stage.PARAMETERS, snapshot, **about)
+    def add_settings(self, thread: int, settings: Settings) -> None:
+        """To the innermost call, which has only now shown them."""
+        if call := self.innermost(thread):
+            self._tape.writer.add_settings(call, settings)
+
+    def finish(self, weights: Sequence[Weight]) -> None:
+        self.weights.add_last(weights)
+        for entry in self._kept.in_variables():
+            self._tape.writer.mark_kept(entry)
+        self._tape.end_step()
 
     def output_gradient(self, site: Site, gradient: Leaf) -> None:
         waiting = self._awaiting_gradient.get((site, gradient.slot))
@@ -187,7 +204,7 @@ class CallLog:
         if call.parent is not None and not tape.wants(Stage.ACTIVATIONS):
             return
         for position, leaf in enumerate(inputs):
-            if (snapshot := tape.snapshot(leaf.value)) is None:
+            if (call.brief and leaf.cached) or (snapshot := tape.snapshot(leaf.value)) is None:
                 continue
             opened.input_checksums[leaf.slot] = snapshot.checksum
             stage = Stage.ACTIVATIONS
@@ -202,7 +219,7 @@ class CallLog:
     def _add_output(self, opened: _OpenCall, call: Call, leaf: Leaf) -> Entry | None:
         stage = _output_stage(opened.site, call, leaf)
         # A root's results are hashed even when unwanted, to tell later roots' inputs from them.
-        if not (self._tape.wants(stage) or call.parent is None):
+        if not (self._tape.wants(stage) or call.parent is None) or (call.brief and leaf.cached):
             return None
         if (snapshot := self._tape.snapshot(leaf.value)) is None:
             return None
@@ -222,19 +239,22 @@ class CallLog:
         # A kernel's buffer must be known for one even if it is returned too: it may have held junk.
         returned = set() if call.is_kernel else {id(leaf.value) for leaf in outputs}
         for leaf in arguments if call.parent is None or opened.input_checksums else ():
-            snapshot = None if id(leaf.value) in returned else self._tape.snapshot(leaf.value)
+            is_left_out = id(leaf.value) in returned or (call.brief and leaf.cached)
+            snapshot = None if is_left_out else self._tape.snapshot(leaf.value)
             if snapshot and snapshot.checksum != opened.input_checksums.get(leaf.slot):
                 self._add_output(opened, call, Leaf(CHANGED + leaf.slot, leaf.value, leaf.cached))
 
     def _add(
         self, name: str, stage: Stage, snapshot: Snapshot, call: Call, role: Role, leaf: Leaf
     ) -> Entry | None:
-        if not self._tape.wants(stage):
+        if not self._tape.wants(stage, briefly=True):
             return None
         about: dict[str, Any] = {"root": call.root, "path": call.path, "call": call.id}
         about |= {"role": role, "slot": leaf.slot, "occurrence": call.occurrence}
-        about["cached"] = leaf.cached
+        about |= {"cached": leaf.cached, "optional": leaf.is_plain}
         origin = self._tape.step.producers.get(snapshot.checksum)
+        if call.brief and (fingerprint := snapshot.brief()):
+            about["fingerprint_of"], snapshot = snapshot.tensor.bits.shape, fingerprint
         drew, self._drew = self._drew, False
         return self._tape.add(name, stage, snapshot, origin=origin, after_draw=drew, **about)
 

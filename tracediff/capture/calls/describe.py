@@ -78,10 +78,13 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def calling_line() -> str:
-    """The innermost line of the program itself that is running."""
+def program_frames() -> Iterator[FrameType]:
+    """The running functions of the program itself, innermost first."""
     for frame in frames():
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in _PLUMBING and not package.startswith("tracediff_"):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    return ""
+            yield frame
+
+
+def calling_line() -> str:
+    return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in program_frames()), "")

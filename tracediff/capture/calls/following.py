@@ -6,31 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracediff.capture.calls import copies, direct_calls
 from tracediff.capture.calls.call_log import CallLog, Site
 from tracediff.capture.calls.describe import calling_line, labels, simple_settings
 from tracediff.capture.calls.models import Models, ModuleTree, weights_in
+from tracediff.capture.calls.place import Place
+from tracediff.capture.channel import Channel
 from tracediff.capture.feeder import Invocation, Replacements
 from tracediff.capture.recorder import Modules
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves, replace_leaves
+from tracediff.capture.tensors.plain import as_array, is_plain
 from tracediff.text import dotted
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import CASE, Call, Role, Settings
-
-if TYPE_CHECKING:
-    from tracediff.capture.session import Session
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a module stands in its model, and the weights that this call is the first to use."""
-
-    root: str
-    path: str
-    weights: Sequence[Weight]
-    tree: ModuleTree | None = None
 
 
 @dataclass
@@ -53,18 +43,18 @@ class _Thread(threading.local):
 
 
 class Calls:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, channel: Channel) -> None:
         self.models = Models()
-        self.log = CallLog(session.tape)
+        self.log = CallLog(channel.tape)
         self.weight_listeners: list[Callable[[Sequence[Weight]], None]] = []
-        self._session = session
+        self._channel = channel
         self._thread = _Thread()
 
     @property
     def innermost(self) -> Any | None:
         """The module that is running."""
         frames = self._thread.frames
-        return frames[-1].module if frames and self._session.is_open else None
+        return frames[-1].module if frames and self._channel.is_open else None
 
     @property
     def last_root(self) -> Place:
@@ -103,10 +93,10 @@ class Calls:
 
         A library that names its modules itself passes the `place`.
         """
-        session = self._session
-        if not session.is_open or (session.feeder and session.feeder.is_running_a_copy):
+        channel = self._channel
+        if not channel.is_open or (channel.feeder and channel.feeder.is_running_a_copy):
             return forward(*args, **kwargs)
-        return session.guard.call(partial(self._run, kind, module, place), forward, *args, **kwargs)
+        return channel.guard.call(partial(self._run, kind, module, place), forward, *args, **kwargs)
 
     def enter(
         self,
@@ -134,15 +124,19 @@ class Calls:
             | simple_settings(arguments, prefix="argument.")
             | dict({} if frames else self._thread.case),
             source=calling_line(),
-            precision=self._coarsest(kind.precision(), inputs if kind.are_kernels else parameters),
+            precision=self._coarsest(
+                kind.precision() or kind.precision_of(module),
+                inputs if kind.are_kernels else parameters,
+            ),
             is_loss=kind.is_loss(module),
+            is_immutable=kind.immutable,
             thread=threading.get_ident(),
         )
         if not (frames or kind.are_kernels):
             self._thread.last_root = Place(place.root, place.path, ())
         frames.append(_Frame(kind, module, place, site, arguments, inputs))
-        begin = partial(self._begin, site, self.drew() or drew, kind.immutable)
-        return self._session.exchange(begin, place.weights, inputs)
+        begin = partial(self.log.begin, site, self.drew() or drew)
+        return self._channel.exchange(begin, place.weights, inputs)
 
     def exit(
         self, result: Any, *, drew: bool = False, left: Mapping[str, Any] | None = None
@@ -153,21 +147,34 @@ class Calls:
         """
         frame = self._thread.frames.pop()
         outputs = self._leaves(frame.kind, result, objects=True)
+        if not self._thread.frames:
+            outputs += self._plain_results(frame.kind, result)
         arguments = self._changeable(frame.kind, left or frame.arguments)
         watched = self._watch_gradients(frame.site, outputs)
         slots = frozenset(leaf.slot for leaf in outputs if id(leaf.value) in watched)
         end = partial(self.log.end, frame.site, self.drew() or drew, slots)
         # A gradient must pass through the watched tensors, so a replay replaces those.
         twins = [replace(leaf, value=watched.get(id(leaf.value), leaf.value)) for leaf in outputs]
-        fed = self._session.exchange(end, twins if self._session.feeder else outputs, arguments)
-        return self._session.replaced(replace_leaves(result, watched) if watched else result, fed)
+        fed = self._channel.exchange(end, twins if self._channel.feeder else outputs, arguments)
+        if not self._thread.frames:
+            self._report_statistics(frame)
+        return self._channel.replaced(replace_leaves(result, watched) if watched else result, fed)
 
     def abort(self) -> None:
-        self._session.deliver(partial(self.log.abort, self._thread.frames.pop().site))
+        self._channel.deliver(partial(self.log.abort, self._thread.frames.pop().site))
+
+    def drawn(self, key: Any) -> None:
+        """Report a random draw, in a framework that has no random state."""
+        self._channel.deliver(lambda _: self.log.mark_draw(), [Leaf("", key)])
+
+    def add_settings(self, **settings: Any) -> None:
+        """Report settings of the running call that are no attribute or argument of its module."""
+        add = partial(self.log.add_settings, threading.get_ident(), simple_settings(settings))
+        self._channel.deliver(add)
 
     def drew(self) -> bool:
         """Whether a random number was drawn since this was last asked."""
-        state = [tensors.random_state() for tensors in self._session.frameworks]
+        state = [tensors.random_state() for tensors in self._channel.frameworks]
         before, self._thread.random_state = self._thread.random_state, state
         return before != state
 
@@ -185,8 +192,8 @@ class Calls:
             place = self._place_of_outermost(kind, module)
         place = place or self._next_place(kind, module)
         call = Invocation(kind, module, forward, args, kwargs, place)
-        if self._session.feeder:
-            return self._session.feeder.run(call)
+        if self._channel.feeder:
+            return self._channel.feeder.run(call)
         self.enter(kind, module, call.arguments, call.place)
         try:
             result = forward(*args, **kwargs)
@@ -195,21 +202,25 @@ class Calls:
             raise
         return self.exit(result)
 
-    def _begin(
-        self, site: Site, drew: bool, renew: bool, weights: Sequence[Weight], inputs: Sequence[Leaf]
-    ) -> None:
-        step = self._session.tape.step
-        if not (renew or step.updated):
-            # Copying a large model to the host once a step is enough.
-            weights = [w for w in weights if (w.root, w.name) not in step.weights]
-        self.log.begin(site, drew, weights, inputs)
+    def _plain_results(self, kind: Modules, result: Any) -> list[Leaf]:
+        is_tensor = self._channel.is_tensor
+        found = find_leaves(result, lambda x: is_tensor(x) or is_plain(x), is_module=kind.is_module)
+        plain = (leaf for leaf in found if not (is_tensor(leaf.value) or leaf.cached))
+        arrays = (Leaf(leaf.slot, as_array(leaf.value), is_plain=True) for leaf in plain)
+        return [leaf for leaf in arrays if leaf.value.size]
+
+    def _report_statistics(self, frame: _Frame) -> None:
+        kind, place = frame.kind, frame.place
+        if not kind.immutable and any(weight.role is Role.BUFFER for weight in place.weights):
+            weights = weights_in(kind, frame.module, place.root, place.path)
+            self._channel.deliver(self.log.weights.notice_statistics, weights)
 
     def _changeable(self, kind: Modules, arguments: Mapping[str, Any]) -> list[Leaf]:
         """The arguments to look at again after a call."""
         if kind.immutable or (self._thread.frames and not kind.are_kernels):
             return []
         leaves = self._leaves(kind, arguments, objects=True)
-        owners = map(self._session.framework_of, (leaf.value for leaf in leaves))
+        owners = map(self._channel.framework_of, (leaf.value for leaf in leaves))
         return [
             x
             for x, owner in zip(leaves, owners, strict=True)
@@ -242,7 +253,7 @@ class Calls:
             if direct_calls.is_forward(kind, owner, frame) and direct_calls.can_watch_returns():
                 arguments = direct_calls.untouched_arguments(frame)
                 self.enter(kind, owner, arguments, self._place(kind, owner, model))
-                direct_calls.on_return(frame, self.exit, self._session.guard)
+                direct_calls.on_return(frame, self.exit, self._channel.guard)
                 return None
         return self._place(kind, module, model)
 
@@ -273,14 +284,14 @@ class Calls:
         return Place(root, path, [Weight(root, dotted(path, n), v, r) for n, v, r in own], tree)
 
     def _leaves(self, kind: Modules, value: Any, *, objects: bool) -> list[Leaf]:
-        is_tensor, contents = self._session.is_tensor, kind.contents if objects else None
+        is_tensor, contents = self._channel.is_tensor, kind.contents if objects else None
         return find_leaves(value, is_tensor, is_module=kind.is_module, contents=contents)
 
     def _watch_gradients(self, site: Site, outputs: Iterable[Leaf]) -> dict[int, Any]:
         """For the id of each output that has a gradient, the tensor to use in its place."""
         watched = {}
-        for leaf in outputs if self._session.options.activation_grads else ():
-            tensors = self._session.framework_of(leaf.value)
+        for leaf in outputs if self._channel.options.activation_grads else ():
+            tensors = self._channel.framework_of(leaf.value)
             if tensors and not leaf.cached and id(leaf.value) not in watched:
                 receive = partial(self._receive_gradient, site, leaf.slot)
                 if (twin := tensors.watch_gradient(leaf.value, receive)) is not None:
@@ -291,13 +302,13 @@ class Calls:
         def log(leaves: Sequence[Leaf]) -> None:
             self.log.output_gradient(site, leaves[0])
 
-        with self._session.guard:
-            return self._session.exchange(log, [Leaf(slot, gradient)]).get(id(gradient), gradient)
+        with self._channel.guard:
+            return self._channel.exchange(log, [Leaf(slot, gradient)]).get(id(gradient), gradient)
         return gradient
 
     def _coarsest(self, setting: str, operands: Iterable[Leaf | Weight]) -> str:
         """Narrower floats than these are widened before anything is computed from them."""
-        names = {setting, *(self._session.dtype_of(operand.value) for operand in operands)}
+        names = {setting, *(self._channel.dtype_of(operand.value) for operand in operands)}
         floats = sorted(n for n in names if 0 < dtype_named(n).eps <= dtype_named("bfloat16").eps)
         return max(floats, key=lambda name: dtype_named(name).eps, default="")
 

@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracediff.capture.calls.describe import named_arguments
-from tracediff.capture.kernel import Launch, innermost
+from tracediff.capture.calls.following import Calls
+from tracediff.capture.launch import Launch, innermost
 from tracediff.capture.recorder import Modules
 from tracediff.trace.model import LAUNCH, Role
-
-if TYPE_CHECKING:
-    from tracediff.capture.session import Session
 
 
 class KernelCalls(Modules):
     are_kernels = True
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
 
     def run(
         self,
@@ -27,7 +25,7 @@ class KernelCalls(Modules):
         kwargs: Mapping[str, Any],
     ) -> Any:
         """A recorder wraps this, where its framework must know that a kernel is running."""
-        return self._session.calls.run(self, launch, target, args, kwargs)
+        return self._calls.run(self, launch, target, args, kwargs)
 
     def is_module(self, value: object) -> bool:
         return isinstance(value, Launch)

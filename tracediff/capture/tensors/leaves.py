@@ -23,6 +23,8 @@ class Leaf:
     slot: str
     value: Any
     cached: bool = False
+    is_plain: bool = False
+    """Whether the program had it as Python's own numbers or text."""
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,22 @@ from collections.abc import Iterator, Mapping
 
 from tracediff.align.names import without_numbers
 from tracediff.explain.suspect import Cause, Suspect
+from tracediff.judge.rules.module_settings import DROPOUT
+from tracediff.judge.rules.optimizer_settings import SETTING
 from tracediff.trace.model import LAUNCH, Call, Setting, Trace
 
 _FEWEST_PEERS = 2
 
 
-def wrong_eps(suspect: Suspect) -> Cause | None:
+def wrong_setting(suspect: Suspect) -> Cause | None:
     for check in suspect.ruling.checks:
         if check.quantity == "eps":
             return Cause("eps", "a different eps in a normalisation", str(check))
+        if check.quantity == DROPOUT:
+            return Cause("setting", "another dropout rate or mode", str(check))
+        if check.quantity == SETTING:
+            name = suspect.entry.name.replace("_", " ")
+            return Cause("optimizer", f"the optimizer's settings: {name}", str(check))
     return None
 
 

@@ -35,6 +35,16 @@ class Draws:
         what = "dropout is active" if is_dropout else "a random draw, such as dropout, was made"
         why = "the two sides draw different numbers"
         if not all(any(e.after_draw for e in side) for side in self._traces):
+            if (
+                calls
+                and calls[0].settings.get("training") is False
+                and all(map(_is_in_eval, self._traces))
+            ):
+                return ""  # Dropout that draws in eval mode is a fault like any other.
             side = "reference" if trace is self._traces[0] else "candidate"
             why = f"only the {side} draws: {ONE_SIDED}"
         return f"{what} just before {entry.name}, and {why}"
+
+
+def _is_in_eval(trace: Trace) -> bool:
+    return not any(call.settings.get("training") for call in trace.calls.values())

@@ -5,6 +5,7 @@ cannot raise its own allowance.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -27,7 +28,7 @@ _RARE = 1e-3
 _USUAL_GAIN = 2
 """What the ordinary allowance already covers."""
 _MOST_GAIN = 1000
-_NEAREST = 4
+_NEAREST = _FEW_CALLS = 4
 _SPARSE = 0.35
 
 
@@ -39,6 +40,8 @@ def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
     operands = [ruling for ruling in operands if ruling.pair.reference.shape not in picks]
     if not (operands and pair.is_measurable and measured.reference_size):
         return 1.0
+    if pair.reference.entry.checksum in {ruling.entry.checksum for ruling in operands} - {None}:
+        return 1.0  # It was only handed on.
     alike = [r for r in operands if r.pair.reference.shape == pair.reference.shape][-_NEAREST:]
     estimates = (
         _few_sums(measured, operands),
@@ -107,7 +110,9 @@ def _scores(pair: Pair, operands: Sequence[Ruling]) -> float:
     # A result that was handed on to another module is not what this code multiplies.
     unused = [ruling for ruling in outputs if ruling.entry.checksum not in inputs.values()]
     is_fused = entry.role is Role.INPUT and bool(unused) and unused[0].entry.size > 1.2 * entry.size
-    shares_input = len(set(inputs.values())) < len(inputs)
+    sharing = max(Counter(inputs.values()).values(), default=0)
+    # The two branches of a residual block share an input too, but are long, and end in its result.
+    shares_input = sharing > (2 if entry.role is Role.OUTPUT and len(children) > _FEW_CALLS else 1)
     is_attention = is_fused or (shares_input and len({r.entry.call for r in unused}) >= 3)
     sizes = sorted((ruling.measurement.reference_size for ruling in unused), reverse=True)
     return math.prod((sizes * 2)[:2]) if is_attention else 1.0

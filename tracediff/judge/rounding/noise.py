@@ -1,7 +1,7 @@
 """How much error rounding may leave in a tensor, and the checks that hold a tensor to it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracediff.align.model import Pair
 from tracediff.judge.model import Check
@@ -42,6 +42,11 @@ class Noise:
             min(self.typical, other.typical),
             min(self.worst, other.worst),
             min(self.scale, other.scale),
+        )
+
+    def __add__(self, other: "Noise") -> "Noise":
+        return Noise(
+            self.typical + other.typical, self.worst + other.worst, self.scale + other.scale
         )
 
     def __mul__(self, factor: "float | Noise") -> "Noise":
@@ -85,6 +90,12 @@ def after_many_calls(eps: float) -> Noise:
         return Noise(10, 40, 4) * eps
     # float64 ports often keep a float32 constant or table.
     return Noise(5e-5, 2e-4, 5e-5) * max(eps / FLOAT32_EPS, 1e-3)
+
+
+def budget_for(eps: float) -> Noise:
+    """The most error that a call is trusted to have been given. Rounding has almost no bias."""
+    most = after_many_calls(eps)
+    return replace(most, scale=eps) if is_low(eps) else most
 
 
 def after_one_kernel(eps: float) -> Noise:

@@ -24,15 +24,10 @@ def is_named_result(entry: Entry) -> bool:
 
 
 def narrower_type(entries: Iterable[Entry]) -> str | None:
-    """The half-precision type that most of one side's named results were computed in.
-
-    One such tensor alone may be an embedding or a cast by mistake.
-    """
+    """The half-precision type that most of one side's named results were computed in."""
     wide = [e for e in entries if is_named_result(e) and e.dtype in ("float32", "float64")]
     spread = wide[:: len(wide) // _MOST_TENSORS + 1]
     shown = {entry: name for entry in spread if (name := _type_shown(entry))}
-    if len(shown) == 1:
-        return None
     votes = Counter(shown.values())
     return next((name for name in _SIGNIFICANT_BITS if 2 * votes[name] > votes.total()), None)
 

@@ -8,16 +8,18 @@ from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Status
 from tracediff.judge.quantized.twins import is_quantized
 from tracediff.judge.rounding import conditioning
+from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
     Noise,
     after_many_calls,
     after_one_call,
     after_one_kernel,
     after_quantized_call,
+    budget_for,
     checks_within,
 )
-from tracediff.judge.rounding.precision import FLOAT32_EPS, stored_eps
-from tracediff.judge.rules.module_settings import eps_check
+from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low, stored_eps
+from tracediff.judge.rules.module_settings import ModuleSettings
 from tracediff.judge.rules.plain import is_discrete
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
@@ -28,38 +30,94 @@ _MOST_MAGNIFIED = Noise(0.5, 2, 0.1)
 _FEW = 8
 """So few elements may cancel altogether, and be left with nothing but error."""
 _PREPROCESSING = 1e-5
+_CARRIED = Noise(2, 2, 0)
+"""What a call may make of error beyond the budget. A bias does not grow by chance."""
+_MOST_ADDED = Noise(0.5, 2, 0.5)
+_MOST_BUDGETS, _MOST_JUDGED = 200, 0.5
+_HAS_GROWN = (
+    "its error has grown from call to call until it could hide any fault, as it also does in a "
+    "chaotic loop. Run fewer iterations, or use `tracediff replay --isolate`"
+)
 
 
 class ForwardRule:
-    def __init__(self, history: History, flow: Flow) -> None:
+    def __init__(self, history: History, flow: Flow, drift: Drift) -> None:
         self._history = history
         self._flow = flow
+        self._drift = drift
         self._draws = Draws(history)
+        self._settings = ModuleSettings(history.alignment)
         self._is_quantized = any(map(is_quantized, history.measured))
+        self._budget = Noise()
+        """The error that rounding and its other known sources account for. No call may widen it."""
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         sources = self._flow.sources_of(pair)
-        allowed = self._allowance(pair, measured, sources)
+        is_late = self._history.is_brief(pair) and self._drift.has_begun(pair.reference.entry.step)
+        allowed = (self._after_training if is_late else self._allowance)(pair, measured, sources)
         checks = checks_within(allowed, pair, measured) + self._setting_checks(pair)
         differs = measured.outside if is_discrete(pair) else not all(c.holds for c in checks)
+        follows = sources.difference or (self._history.first_difference if is_late else None)
         excuse = ""
-        if differs and not (sources.difference or any(check.wording for check in checks)):
+        if differs and not (follows or any(check.wording for check in checks)):
             nearby = self._flow.nearby(sources.scope)
             excuse = self._flow.routings.excuse(pair, measured, allowed) or near_ties.excuse(
                 pair, measured, allowed, nearby, self._history.reference
             )
-        return Assessment(checks, sources.difference, excuse, self.doubt(pair, sources))
+        if excuse:
+            self._budget |= Noise.seen_in(measured)
+        blind = _HAS_GROWN * (not is_late and self._has_outgrown(pair, measured))
+        return Assessment(checks, follows, excuse, self.doubt(pair, sources), blind=blind)
 
     def doubt(self, pair: Pair, sources: Sources) -> str:
         return self._draws.doubt(pair, sources.scope)
 
-    def _allowance(self, pair: Pair, measured: Measurement, sources: Sources) -> Noise:
+    def _after_training(self, pair: Pair, measured: Measurement, sources: Sources) -> Noise:
+        """The weights were not kept, so only the runs' own drift says how far apart they are."""
+        entry, side = pair.reference.entry, self._history.reference
+        run = side.trace.root_of(entry.call)
+        is_data = entry.stage is Stage.INPUTS and run is side.roots(entry.step)[0]
+        if is_data and not self._takes_results(pair):
+            return _as_given(pair)
+        drift = self._drift.of_results(entry.step, is_evaluation=side.is_evaluation(run))
+        return Noise(1, 4, 1) * drift | after_many_calls(self._history.precisions.of(pair))
+
+    def _takes_results(self, pair: Pair) -> bool:
+        """Whether an input differed in the last step too, as a simulator's state does."""
         entry = pair.reference.entry
+        earlier = (
+            r
+            for r in self._history.of_stage(entry.step - 1, Stage.INPUTS)
+            if r.entry.name == entry.name
+        )
+        return any(r.measurement.typical_row and not is_low(stored_eps(r.pair)) for r in earlier)
+
+    def _allowance(self, pair: Pair, measured: Measurement, sources: Sources) -> Noise:
+        entry, eps = pair.reference.entry, self._history.precisions.of(pair)
+        own = sources.of_weights | Noise.even(_bias_error(sources, measured))
+        self._budget |= budget_for(eps) | own
         if entry.stage is Stage.INPUTS and not sources.noise.typical:
-            return Noise.even(max(stored_eps(pair), _PREPROCESSING))
+            return _as_given(pair)
+        given = sources.noise | own
+        if self._is_quantized:
+            allowed = after_quantized_call(given, eps) & _MOST_ADDED + given
+        else:
+            allowed = after_one_call(given & self._budget, eps) | given * _CARRIED
+            allowed &= _MOST_ADDED + given
+        widened = self._widened(allowed, pair, measured, sources)
+        if not all(check.holds for check in checks_within(allowed, pair, measured)):
+            self._budget |= Noise.seen_in(measured) & widened
+        baseline = self._history.baseline
+        # After an update or a tipped choice, the baseline has gone its own way.
+        if not (entry.step or self._history.has_excuses) and (most := baseline.at_most(pair, eps)):
+            widened &= most
+        return widened | baseline.at_least(pair, eps)
+
+    def _widened(
+        self, allowed: Noise, pair: Pair, measured: Measurement, sources: Sources
+    ) -> Noise:
+        """For code that is badly conditioned, or that was not seen."""
         eps = self._history.precisions.of(pair)
-        given = sources.noise | Noise.even(_bias_error(sources, measured))
-        allowed = (after_quantized_call if self._is_quantized else after_one_call)(given, eps)
         # Estimating the gain reads tensors again, so it is left until it can matter.
         strain = max(check.strain for check in checks_within(allowed, pair, measured))
         if strain > _NEAR_THE_LIMIT and not sources.difference:
@@ -67,24 +125,33 @@ class ForwardRule:
             allowed |= magnified if measured.elements < _FEW else magnified & _MOST_MAGNIFIED
             if eps == FLOAT32_EPS:
                 allowed |= Noise(4, 8, 4) * conditioning.summation_error(pair, sources)
-        if sources.is_remote:
-            is_kernel = sources.scope.call is not None and sources.scope.call.is_kernel
-            allowed |= after_one_kernel(eps) if is_kernel else after_many_calls(eps)
-        baseline = self._history.baseline
-        # After an update or a tipped choice, the baseline has gone its own way.
-        if not (entry.step or self._history.has_excuses) and (most := baseline.at_most(pair, eps)):
-            allowed &= most
-        return allowed | baseline.at_least(pair, eps)
+        is_kernel = sources.scope.call is not None and sources.scope.call.is_kernel
+        return allowed | (after_one_kernel if is_kernel else after_many_calls)(eps) * sources.unseen
+
+    def _has_outgrown(self, pair: Pair, measured: Measurement) -> bool:
+        """Error that quantisation or a tipped choice put in is accounted for, however large."""
+        if (
+            pair.reference.entry.stage is not Stage.LOGITS
+            or measured.elements < _FEW
+            or self._is_quantized
+        ):
+            return False
+        budget = self._budget.typical
+        return measured.typical_row > max(min(_MOST_BUDGETS * budget, _MOST_JUDGED), 2 * budget)
 
     def _setting_checks(self, pair: Pair) -> list[Check]:
         ours, theirs = pair.entries
         if ours.role is not Role.OUTPUT or ours.call is None or theirs.call is None:
             return []
         alignment = self._history.alignment
-        if ours.call in self._history.reference.children:
-            return []  # A block may only hand its eps on.
         calls = alignment.reference.calls[ours.call], alignment.candidate.calls[theirs.call]
-        return list(filter(None, [eps_check(*calls)]))
+        return [] if self._history.is_brief(pair) else list(self._settings.checks(*calls))
+
+
+def _as_given(pair: Pair) -> Noise:
+    """A fingerprint is rounded once more, and its rows are short."""
+    again = Noise(2, 4, 2) if pair.reference.entry.fingerprint_of else Noise.even(1)
+    return again * max(stored_eps(pair), _PREPROCESSING)
 
 
 def _bias_error(sources: Sources, measured: Measurement) -> float:

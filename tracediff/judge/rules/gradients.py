@@ -90,7 +90,11 @@ class GradientRule:
 
     def _is_left_alone(self, pair: Pair) -> bool:
         """PyTorch leaves gradients on all that a loss passes through, as on a GAN's other half."""
-        moved = self._moved_models(pair.reference.entry.step)
+        step, alignment = pair.reference.entry.step, self._history.alignment
+        runs = (*alignment.reference.optimizer_runs, *alignment.candidate.optimizer_runs)
+        if any(run.step == step and run.settings.get("lr") == 0 for run in runs):
+            return False  # It may well be that optimizer's, and go into its state.
+        moved = self._moved_models(step)
         return bool(moved) and all((n, e.root) not in moved for n, e in enumerate(pair.entries))
 
     def _find_moved_models(self, step: int) -> set[tuple[int, str]]:

@@ -8,6 +8,7 @@ from tracediff.align.model import Alignment, Pair
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
     ERROR,
     Noise,
@@ -25,19 +26,18 @@ from tracediff.trace.stages import FORWARD, Stage
 DIVIDED_ELSEWHERE = "one side divides the losses of its micro-batches, and the gradients agree"
 _SUMMATION = 0.25
 """A running float32 sum of n terms was seen to be off by 0.03 n eps."""
-_DRIFT_GROWTH = 30
-_DRIFT_LAG = 3
-"""Drift is measured this many steps back, so that a steady bend cannot raise its own allowance."""
-_LEAST_DRIFT = 1e-3
+_MOST_JUDGED = 0.25
+_HAS_DRIFTED = (
+    "the two trainings have drifted too far apart for any fault to show. Compare fewer steps"
+)
 
 
 class LossRule:
-    def __init__(self, history: History, flow: Flow, forward: ForwardRule) -> None:
+    def __init__(self, history: History, flow: Flow, forward: ForwardRule, drift: Drift) -> None:
         self._history = history
         self._flow = flow
         self._forward = forward
-        self._drift: dict[int, float] = {}
-        self._errors: dict[int, float] = {}
+        self._drift = drift
         self._largest_loss = 0.0
         entries = [(pair.reference.entry, measured) for pair, measured in history.measured.items()]
         self._counts = Counter(entry.step for entry, _ in entries if entry.role is Role.LOSS)
@@ -53,34 +53,26 @@ class LossRule:
         # A loss is often logged as a Python number, whose type says nothing.
         eps = max(history.precisions.of(pair), FLOAT32_EPS)
         results = list(history.agreeing_floats(step, Stage.LOGITS))
-        if results:
-            eps = max(eps, *(history.precisions.of_values(ruling.pair) for ruling in results))
+        eps = max([eps, *(history.precisions.of_values(ruling.pair) for ruling in results)])
+        # A loss that has fallen to almost nothing keeps the absolute error that it had.
+        fallen = max(1.0, 0.1 * self._largest_loss / measured.size) if measured.size else 1.0
+        if results and not any(history.is_brief(ruling.pair) for ruling in results):
             allowed = _from_logits(results, measured, eps)
         else:
-            allowed = self._without_logits(step, measured, max(eps, self._unseen_eps))
+            allowed = self._by_drift(step, max(eps, self._unseen_eps)) * fallen
         error, excuse = measured.relative_error, ""
         if error > allowed and (rest := self._error_once_divided(pair, measured)) <= allowed:
             error, excuse = rest, DIVIDED_ELSEWHERE
         if error <= allowed:
-            self._errors[step] = max(error, self._errors.get(step, 0.0))
+            self._drift.add_loss(step, error / fallen)
         differences = (r for r in history.of_stage(step, *FORWARD) if not r.status.agrees)
         return Assessment(
             [Check(ERROR, measured.relative_error, allowed)],
             follows=next(differences, None) or history.first_difference,
             excuse=excuse,
             doubt=self._forward.doubt(pair, sources),
+            blind=_HAS_DRIFTED * (step > 0 and error / fallen > _MOST_JUDGED),
         )
-
-    def drift_before(self, step: int) -> float:
-        """The largest error that the two runs had shown, in their results, some steps ago."""
-        for earlier in range(len(self._drift), step):
-            results = self._history.agreeing_floats(earlier, Stage.LOGITS)
-            errors = [
-                self._errors.get(earlier, 0.0),
-                *(r.measurement.relative_error for r in results),
-            ]
-            self._drift[earlier] = max([self._drift.get(earlier - 1, 0.0), *errors])
-        return self._drift.get(max(step - _DRIFT_LAG, 0), 0.0) if step else 0.0
 
     def _error_once_divided(self, pair: Pair, measured: Measurement) -> float:
         """Over n micro-batches, one side may divide each loss by n and the other the gradients."""
@@ -90,16 +82,12 @@ class LossRule:
         small, large = sorted([measured.reference_size, measured.candidate_size])
         return abs(count * small - large) / large
 
-    def allowed_drift(self, step: int) -> float:
-        return max(_DRIFT_GROWTH * self.drift_before(step), _LEAST_DRIFT) if step else 0.0
-
-    def _without_logits(self, step: int, measured: Measurement, eps: float) -> float:
+    def _by_drift(self, step: int, eps: float) -> float:
         forward = self._history.agreeing_floats(step, *FORWARD)
-        given = Noise.even(max((ruling.measurement.typical_row for ruling in forward), default=0.0))
-        allowed = max(after_one_call(given, eps).typical, after_many_calls(eps).typical)
-        # A loss that has fallen to almost nothing keeps the absolute error that it had.
-        fallen = max(1.0, 0.1 * self._largest_loss / measured.size) if measured.size else 1.0
-        return max(allowed, self.allowed_drift(step)) * fallen
+        errors = (r.measurement.typical_row for r in forward if not self._history.is_brief(r.pair))
+        given = Noise.even(max(errors, default=0.0))
+        rounding = max(after_one_call(given, eps).typical, after_many_calls(eps).typical)
+        return max(rounding, self._drift.of_loss(step))
 
 
 def _forward_eps(alignment: Alignment) -> float:

@@ -6,6 +6,7 @@ from tracediff.align.model import Pair
 from tracediff.judge.flow import Flow
 from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check
+from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
     ERROR,
     Noise,
@@ -15,14 +16,13 @@ from tracediff.judge.rounding.noise import (
 )
 from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low, stored_eps, underflow
 from tracediff.judge.rules.forward import ForwardRule
-from tracediff.judge.rules.losses import LossRule
 from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import known_values
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
-from tracediff.trace.model import Role
+from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 
 _BACKWARD = (Stage.GRADIENTS, Stage.OPTIMIZER)
@@ -34,15 +34,12 @@ _GIVEN = (Stage.INPUTS, Stage.PARAMETERS)
 
 
 class NamedRule:
-    def __init__(
-        self, history: History, flow: Flow, forward: ForwardRule, losses: LossRule
-    ) -> None:
+    def __init__(self, history: History, flow: Flow, forward: ForwardRule, drift: Drift) -> None:
         self._history = history
         self._flow = flow
         self._forward = forward
-        self._losses = losses
-        stages = {pair.reference.entry.stage for pair in history.measured}
-        self._trains = not stages.isdisjoint((Stage.LOSS, *_BACKWARD, Stage.UPDATES))
+        self._drift = drift
+        self._trains = any(_shows_training(pair.reference.entry) for pair in history.measured)
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         entry, first = pair.reference.entry, self._history.first_difference
@@ -57,7 +54,7 @@ class NamedRule:
             allowed |= after_one_call(sources.noise, eps)
         allowed |= self._history.baseline.at_least(pair, eps)
         if self._trains:
-            allowed |= Noise(1, 4, 1) * self._losses.allowed_drift(entry.step)
+            allowed |= Noise(1, 4, 1) * self._drift.of_loss(entry.step)
         is_accounted_for = first and (first.entry.role is not Role.NAMED or _is_given(first.pair))
         follows = first if is_accounted_for and not _is_given(pair) else None
         if entry.stage not in _BACKWARD:
@@ -111,3 +108,11 @@ def _channel_sizes(view: View) -> Array:
 
 def _is_given(pair: Pair) -> bool:
     return pair.reference.entry.stage in _GIVEN
+
+
+def _shows_training(entry: Entry) -> bool:
+    """A lone number beside some weights, such as a step counter, does not."""
+    is_lone = entry.role is Role.NAMED and entry.size == 1 and not entry.step
+    return entry.stage in (Stage.LOSS, *_BACKWARD, Stage.UPDATES) and not (
+        is_lone or entry.optional
+    )

@@ -1,36 +1,44 @@
 """Judges a module's results on variants of its input."""
 
+from functools import cache
+
 from tracediff.align.model import Pair
+from tracediff.judge.excuses.experts import expert_counts
 from tracediff.judge.history import History
-from tracediff.judge.model import Assessment
-from tracediff.judge.rounding.noise import Noise, after_many_calls, checks_within
+from tracediff.judge.model import Assessment, Check
+from tracediff.judge.rounding.noise import after_many_calls, checks_within, scale_error
 from tracediff.judge.rounding.precision import is_low
 from tracediff.measure.measurement import Measurement
 
 _GAINS = {"small": 4, "large": 16, "shifted": 16}
 _SHARPER_SCORES = 16
-_ANYTHING = Noise.even(2.0)
+_MOST_IN_SIZE = 0.5
+"""Where rounding decides which token or expert is chosen, only the result's size is the same."""
 
 
 class StressRule:
     def __init__(self, history: History) -> None:
         self._history = history
+        self._routes = cache(self._has_router)
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
-        entry, side = pair.reference.entry, self._history.reference
+        entry, eps = pair.reference.entry, self._history.precisions.of(pair)
         assert entry.call is not None
-        eps, first, last = (
-            self._history.precisions.of(pair),
-            entry.call,
-            side.last_within[entry.call],
-        )
+        calls = range(entry.call, self._history.reference.last_within[entry.call] + 1)
+        # Large inputs sharpen attention's scores, and small ones flatten a router's into ties.
+        is_sharpened = len(calls) > 1 and entry.slot != "small"
         gain = _GAINS.get(entry.slot, 1)
-        allowed = after_many_calls(eps) * (min(gain, 2) if is_low(eps) else gain)
-        if last > first and entry.slot != "small":
-            # In half precision, such inputs turn attention and routing into a lottery.
-            allowed = _ANYTHING if is_low(eps) else allowed * _SHARPER_SCORES
-        calls = range(first, last + 1)
-        inside = (
-            r for r in self._history.faulty if r.entry.call is not None and r.entry.call in calls
-        )
-        return Assessment(checks_within(allowed, pair, measured), next(inside, None))
+        if not is_low(eps):
+            allowed = after_many_calls(eps) * gain * (_SHARPER_SCORES if is_sharpened else 1)
+            checks = checks_within(allowed, pair, measured)
+        elif is_sharpened or any(map(self._routes, calls)):
+            checks = [Check("error in size", scale_error(measured), _MOST_IN_SIZE)]
+        else:
+            checks = checks_within(after_many_calls(eps) * min(gain, 2), pair, measured)
+        faults = (r for r in self._history.faulty if r.entry.call is not None)
+        return Assessment(checks, next((r for r in faults if r.entry.call in calls), None))
+
+    def _has_router(self, call: int) -> bool:
+        side = self._history.reference
+        children = side.children.get(call, ())
+        return any(expert_counts(child, side.trace.calls[call], side) for child in children)

@@ -31,6 +31,9 @@ _UNRECORDED_DRIFT = 0.5
 _DEVIATIONS = 3
 _FEWEST_MOVED = 32
 _GROSS = 0.3
+_NOISE_STEPS = 4
+_LONGEST_MEMORY = 10
+"""A running statistic keeps the rounding of about this many runs."""
 
 
 class WeightRule:
@@ -51,7 +54,8 @@ class WeightRule:
         before = max(
             reversed(values), key=lambda r: (r.entry.step, _same_types(r.pair, pair)), default=None
         )
-        if before is not None and entry.step - before.entry.step <= 1:
+        is_last = entry.optional and not self._history.of_stage(entry.step, Stage.PARAMETERS)
+        if before is not None and entry.step - before.entry.step <= 1 and not is_last:
             return self._moved(before, pair, measured)
         if entry.step or entry.stage is Stage.UPDATES:
             return self._drifted(pair, measured)
@@ -71,22 +75,29 @@ class WeightRule:
             return Assessment(self._statistic_checks(before, pair, measured), follows)
         drivers = [r.pair for r in causes if _is_rounding(r) and _same_shape(r.pair, pair)]
         error = self._state.gradient_error(before.pair)
-        noise = max(4 * error, _BIAS_CORRECTION) + _schedule_rounding(
-            history.learning_rates(pair, step)
+        rates = history.learning_rates(pair, step)
+        noise = max(4 * error, _BIAS_CORRECTION) + _schedule_rounding(rates)
+        movement = measure_movement(
+            before.pair, pair, drivers, noise, abs(rates[0]) if rates else 0
         )
-        movement = measure_movement(before.pair, pair, drivers, noise)
-        is_zero = history.has_zero_gradient(pair)
+        # Noise gets at most a full-sized step.
+        largest = max(movement.reference_size, abs(rates[0])) if rates else math.inf
+        is_zero = history.has_zero_gradient(pair) and movement.error_size <= _NOISE_STEPS * largest
         check = _update_check(movement, error)
         if check.holds and movement.is_sampled and movement.moved < _FEWEST_MOVED:
             check = _gross_update_check(movement, error, stored_eps(pair) * measured.size)
         if is_zero or check.holds:
-            return Assessment([check], follows, excuse=NUMERICALLY_ZERO if is_zero else "")
+            catches = movement.sure_error / (measured.size or 1.0)
+            return Assessment([check], follows, NUMERICALLY_ZERO * is_zero, catches=catches)
         return Assessment([check], follows, update_error=movement.relative_error)
 
     def _statistic_checks(self, before: Ruling, pair: Pair, measured: Measurement) -> list[Check]:
         """A running statistic has the forward pass's error, in units of its module's largest."""
         noise = after_one_call(Noise.even(self._gradients.noise(before.pair)), stored_eps(pair))
-        allowed = 1.5 * before.measurement.error_size + stored_eps(pair) * measured.size
+        runs = min(len(self._history.reference.roots(pair.reference.entry.step)), _LONGEST_MEMORY)
+        allowed = (
+            1.5 * before.measurement.error_size + max(runs, 1) * stored_eps(pair) * measured.size
+        )
         if pair.reference.entry.checksum != before.entry.checksum:
             share = 0.08 if is_low(stored_eps(pair)) else 0.25
             allowed += share * noise.typical * self._history.module_size(pair)
@@ -94,9 +105,17 @@ class WeightRule:
 
     def _drifted(self, pair: Pair, measured: Measurement) -> Assessment:
         """After updates that were not recorded, only the loss can show a small fault."""
-        allowed = _UNRECORDED_DRIFT * self._history.module_size(pair) / (measured.size or 1.0)
+        allowed = _UNRECORDED_DRIFT * self._history.module_size(pair)
+        if len(pair.reference.shape) < 2:  # Noise alone moves some biases, a full step at a time.
+            runs = self._history.alignment.reference.optimizer_runs
+            rates = {run.step: run.settings.get("lr") for run in runs}
+            steps = [rate for rate in rates.values() if isinstance(rate, float)]
+            gradients = self._history.of_weight(pair, Stage.GRADIENTS)
+            is_noise = any(ruling.reason == NUMERICALLY_ZERO for ruling in gradients)
+            allowed += sum(steps) if is_noise else _NOISE_STEPS * math.hypot(*steps)
+        allowed /= measured.size or 1.0
         check = Check("drift", measured.relative_error, allowed)
-        return Assessment([check], self._history.first_difference)
+        return Assessment([check], self._history.first_difference, catches=allowed)
 
 
 def _as_loaded(pair: Pair) -> Noise:
@@ -120,7 +139,7 @@ def _schedule_rounding(rates: tuple[float, float] | None) -> float:
 
 def _as_before(same: Ruling) -> Assessment:
     if same.status.agrees:
-        return Assessment(same.checks, excuse=same.reason)
+        return Assessment(same.checks, excuse=same.reason, catches=same.catches)
     return Assessment(same.checks, follows=same)
 
 
@@ -130,6 +149,8 @@ def _update_check(movement: Movement, gradient_error: float) -> Check:
     elements = "sampled elements" if movement.is_sampled else "elements"
     if movement.is_sampled:
         allowed += math.ceil(_DEVIATIONS * math.sqrt(allowed + 1))
+    if movement.wild or movement.whole_lines:  # No flipped sign accounts for these.
+        allowed = 0
     check = Check("elements updated differently:", movement.unexplained, allowed)
     wording = (
         f"{UPDATE_ERROR} is {movement.relative_error:.1e}; {check.observed:,} of "

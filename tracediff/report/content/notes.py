@@ -1,6 +1,7 @@
 """What a reader should know besides the verdict: what was excused, masked or not captured."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from tracediff.align.model import AMBIGUOUS, OTHER_QUANTITY
 from tracediff.grouping import grouped
@@ -10,6 +11,7 @@ from tracediff.judge.rounding.precision import declared_eps, is_low, is_upcast, 
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
 from tracediff.report.figures.predictions import is_drowned_by_quantization
+from tracediff.report.figures.sensitivity import brief_steps
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
 
@@ -34,13 +36,14 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     ambiguous = (item for item in judgement.unpaired if item.reason.startswith(AMBIGUOUS))
     if first := next(ambiguous, None):
         yield f"{first.entry.name} is {first.reason}; pair it in the config"
-    yield from (str(parting) for parting in alignment.partings if parting.is_near_tie)
+    yield from islice(
+        (str(p) for p in alignment.partings if p.is_near_tie or p.is_after_training), 2
+    )
     yield from _logic_or_precision(judgement)
     yield from _lone_results(judgement)
     yield from _lone_losses(judgement)
     yield from _masking(judgement)
-    yield from _dropout_settings(judgement)
-    yield from _steps_with_only_a_loss(judgement)
+    yield from _brief_steps(judgement)
     if judgement.ignored:
         yield f"ignored {counted(judgement.ignored, 'tensor')}, as configured"
     for side, trace in (("reference", alignment.reference), ("candidate", alignment.candidate)):
@@ -97,28 +100,8 @@ def _masking(judgement: Judgement) -> Iterator[str]:
     )
 
 
-def _dropout_settings(judgement: Judgement) -> Iterator[str]:
-    """With dropout turned off, no value shows a wrong rate or mode."""
-    if not judgement.alignment.reference.environment.get("no_dropout"):
-        return
-    for ours, theirs, _ in judgement.alignment.calls:
-        if "dropout" in ours.type.lower():
-            for keys in (("training",), ("p", "rate")):
-                a, b = (
-                    next((c.settings[k] for k in keys if k in c.settings), None)
-                    for c in (ours, theirs)
-                )
-                if a is not None and b is not None and a != b:
-                    yield f"dropout was off, but {keys[-1]} is {b} in {theirs.path}, not {a}"
-                    return
-
-
-def _steps_with_only_a_loss(judgement: Judgement) -> Iterator[str]:
-    steps = grouped(judgement.rulings, lambda ruling: ruling.entry.step)
-    bare = [rs for rs in steps.values() if all(r.entry.stage is Stage.LOSS for r in rs)]
-    if bare and len(bare) < len(steps):
-        least = min(ruling.checks[0].allowed for rulings in bare for ruling in rulings)
-        yield (
-            f"{counted(len(bare), 'step')} had only a loss, which may drift by {least:.1e} or "
-            "more; record with --steps to check them in full"
-        )
+def _brief_steps(judgement: Judgement) -> Iterator[str]:
+    if steps := brief_steps(judgement):
+        is_brief = judgement.alignment.keeps_briefs
+        kept = "only inputs, results and a loss" if is_brief else "only a loss"
+        yield f"{counted(len(steps), 'step')} had {kept}; record with --steps to check them in full"

@@ -6,11 +6,14 @@ from tracediff.align.model import Alignment
 from tracediff.judge.model import Fault, Ruling, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
+from tracediff.report.figures.sensitivity import Sensitivity
 from tracediff.report.findings import Divergence, Findings
 from tracediff.text import counted, listed
 from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
 
 _FEWEST_PLOTTED = 8
+_TRAINING = (Stage.LOSS, Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES)
 
 
 def summary_of(findings: Findings) -> Summary:
@@ -71,6 +74,7 @@ def _lead(findings: Findings) -> Iterator[Line]:
         yield from fault_lines(*findings.divergences[0], judgement.alignment)
     elif findings.verdict is Verdict.PASS:
         yield from _margins(findings)
+    yield from (Line("precision", drop) for drop in judgement.precision_drops)
     yield from _cases(findings)
     for found in findings.predictions:
         figures = f"KL {found.kl:.2g}, top-1 {found.top1:.1%} of {counted(found.rows, 'row')}"
@@ -114,10 +118,19 @@ def _margins(findings: Findings) -> Iterator[Line]:
         yield Line("closest", f"{closest.entry.label}: {closest.check}")
     if sensitivity := findings.sensitivity:
         usual, largest = f"{sensitivity.usual:.1e}", f"{sensitivity.largest:.1e}"
-        everywhere = "" if usual == largest else f", and of {largest} in any"
+        where = " of the forward pass" if Stage.GRADIENTS in sensitivity.stages else ""
+        everywhere = "" if usual == largest else f", and of {largest} in any{where}"
         yield Line("catches", f"a relative error of {usual} in most tensors{everywhere}")
+        yield from _beyond_the_forward_pass(sensitivity)
     elif any(ruling.tolerance.is_explicit for ruling in findings.judgement.rulings):
         yield Line("catches", "any error beyond the given tolerances")
+
+
+def _beyond_the_forward_pass(sensitivity: Sensitivity) -> Iterator[Line]:
+    backward = {s: x for s, x in sensitivity.stages.items() if s in _TRAINING}
+    for label, figures in (("training", backward), ("later on", sensitivity.brief_steps)):
+        if caught := [f"{x:.1e} in {stage}" for stage, x in figures.items() if x < 1]:
+            yield Line(label, f"catches {', '.join(caught)}")
 
 
 def _short(ruling: Ruling, fault: Fault, alignment: Alignment) -> str:

@@ -2,10 +2,11 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from tracediff.judge.model import Ruling, Status
+from tracediff.judge.model import Ruling, State, Status
 from tracediff.judge.outliers import elements_outside
 from tracediff.report.content.summary import headline
 from tracediff.report.findings import Findings
@@ -41,6 +42,7 @@ def _several(result: Result) -> dict[str, Any]:
 
 def _comparison(findings: Findings) -> dict[str, Any]:
     judgement, first = findings.judgement, findings.first_divergence
+    states = Counter(judgement.ledger.values())
     return {
         "schema": SCHEMA,
         "verdict": judgement.verdict,
@@ -51,6 +53,8 @@ def _comparison(findings: Findings) -> dict[str, Any]:
         "problems": [gap.problem for gap in judgement.gaps],
         "notes": findings.notes,
         "coverage": findings.coverage,
+        "ledger": {state: states[state] for state in State},
+        "precision_drops": judgement.precision_drops,
         "sensitivity": findings.sensitivity and asdict(findings.sensitivity),
         "stages": {
             stage: {
@@ -78,6 +82,7 @@ def _comparison(findings: Findings) -> dict[str, Any]:
                 "step": item.entry.step,
                 "name": item.entry.label,
                 "reason": item.reason,
+                "state": judgement.ledger.get(item.entry),
             }
             for item in judgement.unpaired
         ],

@@ -1,0 +1,131 @@
+"""The ways to spoil a trace. Each is made larger than what the report says that it catches."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracediff.grouping import grouped
+from tracediff.judge.model import Ruling, Status
+from tracediff.measure.engine import measure
+from tracediff.report.figures.sensitivity import brief_steps
+from tracediff.report.findings import Findings
+from tracediff.trace.dtypes import Array
+from tracediff.trace.in_memory import holding
+from tracediff.trace.model import Entry, Trace
+from tracediff.trace.stages import Stage
+
+Change = Callable[[Array, np.random.Generator], Array]
+"""Gives a direction in which to move some values."""
+
+MARGIN = 2
+"""The error that a passing value already has may point the other way."""
+_WIDEST_MARGIN = 20
+_MOST_DOUBLINGS = 40
+
+
+def _scale(values: Array, random: np.random.Generator) -> Array:
+    return values * float(random.choice([-1, 1]))
+
+
+def _row(values: Array, random: np.random.Generator) -> Array:
+    change = np.zeros_like(values).reshape(-1, *values.shape[-1:])
+    change[random.integers(len(change))] = random.standard_normal(change.shape[1:])
+    return change.reshape(values.shape)
+
+
+def _element(values: Array, random: np.random.Generator) -> Array:
+    change = np.zeros_like(values)
+    change.flat[random.integers(values.size)] = random.choice([-1, 1])
+    return change
+
+
+def _swap(values: Array, random: np.random.Generator) -> Array:
+    rows = values.reshape(-1, values.shape[-1]) if values.ndim > 1 else values.reshape(-1)
+    swapped, places = rows.copy(), random.integers(len(rows), size=2)
+    swapped[places] = rows[places[::-1]]
+    return (swapped - rows).reshape(values.shape)
+
+
+_CHANGES: Mapping[str, Change] = {"scale": _scale, "row": _row, "element": _element, "swap": _swap}
+WAYS = (*_CHANGES, "removal")
+
+
+@dataclass(frozen=True)
+class Spoiled:
+    trace: Trace
+    way: str
+    entry: Entry
+    error: float = 0.0
+    promised: float = 0.0
+
+    def __str__(self) -> str:
+        what = f"{self.way} in {self.entry.label} ({self.entry.stage}, step {self.entry.step})"
+        return f"{what}: {self.error:.1e}, against {self.promised:.1e}" if self.error else what
+
+
+class Spoiler:
+    def __init__(self, candidate: Trace, findings: Findings) -> None:
+        assert findings.sensitivity is not None
+        self._trace, self._sensitivity = candidate, findings.sensitivity
+        self._brief = brief_steps(findings.judgement)
+        stored = set(candidate)
+        passed = (
+            ruling
+            for ruling in findings.judgement.rulings
+            if ruling.status is Status.PASS and ruling.pair.candidate.entry in stored
+            if ruling.pair.is_measurable and ruling.measurement.size
+        )
+        self._moments = list(grouped(passed, lambda r: (r.entry.step, r.entry.stage)).values())
+
+    def spoil(self, way: str, random: np.random.Generator) -> Spoiled:
+        """Every stage of every step is as likely as any other."""
+        while True:
+            rulings = self._moments[random.integers(len(self._moments))]
+            ruling = rulings[random.integers(len(rulings))]
+            spoiled = (
+                self._removed(ruling) if way == "removal" else self._changed(ruling, way, random)
+            )
+            if spoiled:
+                return spoiled
+
+    def _removed(self, ruling: Ruling) -> Spoiled | None:
+        """All of a stage in one step, since what a single value feeds may vouch for it."""
+        entry = ruling.pair.candidate.entry
+        if entry.optional:  # Not every framework can be asked for its last weights.
+            return None
+        rest = [e for e in self._trace if (e.step, e.stage) != (entry.step, entry.stage)]
+        gone = entry.step if entry.stage is Stage.OPTIMIZER else None
+        runs = [run for run in self._trace.optimizer_runs if run.step != gone]
+        return Spoiled(replace(self._trace, entries=rest, optimizer_runs=runs), "removal", entry)
+
+    def _changed(self, ruling: Ruling, way: str, random: np.random.Generator) -> Spoiled | None:
+        view = ruling.pair.candidate
+        stored = view.entry.read()
+        values = stored.astype(np.float64)
+        if not (change := _CHANGES[way](values, random)).any():
+            return None
+        promised = self._promised(ruling)
+        least = promised * MARGIN * (_WIDEST_MARGIN / MARGIN) ** random.random()
+        factor = least * np.linalg.norm(values) / np.linalg.norm(change)
+        if is_fixed := way == "swap" or view.dtype.is_exact:
+            factor, least = 1.0, promised * MARGIN
+        for _ in range(1 if is_fixed else _MOST_DOUBLINGS):
+            with np.errstate(all="ignore"):
+                entry = holding(
+                    view.entry, np.asarray(values + factor * change).astype(stored.dtype)
+                )
+            # As the comparison sees it: rounded to its type, and without padding.
+            error = measure(view, replace(view, entry=entry), ruling.pair.keep).relative_error
+            if error > least:
+                entries = [entry if e is view.entry else e for e in self._trace]
+                return Spoiled(replace(self._trace, entries=entries), way, entry, error, promised)
+            factor *= 1.2
+        return None
+
+    def _promised(self, ruling: Ruling) -> float:
+        if ruling.pair.candidate.dtype.is_exact:
+            return 0.0
+        is_brief = ruling.entry.step in self._brief
+        stages = self._sensitivity.brief_steps if is_brief else self._sensitivity.stages
+        return stages[ruling.entry.stage]

@@ -1,0 +1,123 @@
+"""Carries tensors from a running program, traced or not, to the tape."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tracediff.capture.feeder import Feeder, Replacements
+from tracediff.capture.hooks.guard import Guard
+from tracediff.capture.hooks.patches import Patches
+from tracediff.capture.options import Options
+from tracediff.capture.recorder import Tensors
+from tracediff.capture.tape import Tape
+from tracediff.capture.tensors.host_tensors import NumpyTensors, one_value_an_element
+from tracediff.capture.tensors.leaves import Leaf, Weight
+from tracediff.capture.tensors.packer import pack
+from tracediff.capture.tensors.quantized import Quantized, emptied, refilled, tensors_in
+from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.model import Entry
+from tracediff.trace.writer import TraceWriter
+
+
+class Channel:
+    def __init__(self, writer: TraceWriter, options: Options) -> None:
+        self.options = options
+        self.is_replay = options.feeder is not None
+        self.ranks = writer.ranks
+        self.guard = Guard(is_replay=self.is_replay)
+        self.patches = Patches(self.guard)
+        self.frameworks: list[Tensors] = []
+        self.tape = Tape(writer, options, self._to_host)
+        self.feeder: Feeder | None = None
+        self._numpy = NumpyTensors()
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+
+    @property
+    def is_open(self) -> bool:
+        """False after the end or a failure, and in a forked child."""
+        return self.patches.active and self.guard.failure is None and not self.is_forked
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a child's copy, as in a data loader's worker."""
+        return os.getpid() != self._process
+
+    def add_framework(self, tensors: Tensors) -> None:
+        self.frameworks.append(tensors)
+
+    def note(self, text: str) -> None:
+        """Tell the trace's reader what was not captured, or how recording changed the run."""
+        self._write(partial(self.tape.note, text))
+
+    def add_environment(self, facts: Mapping[str, Any]) -> None:
+        self._write(partial(self.tape.writer.add_environment, facts))
+
+    def deliver(self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]) -> None:
+        """Run `action(*groups)` once their values exist: now, or when traced code is run."""
+        if not self.is_open:
+            return
+        values = [x for group in groups for item in group for x in tensors_in(item.value)]
+        # Compiled code keeps the action, and must not keep the placeholders that it was traced on.
+        blanks = [[replace(item, value=emptied(item.value)) for item in g] for g in groups]
+
+        def with_values(computed: Sequence[Any]) -> None:
+            given = iter(computed)
+            filled = [
+                [replace(item, value=refilled(item.value, given)) for item in g] for g in blanks
+            ]
+            self._write(partial(action, *filled))
+
+        if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
+            self._write(partial(action, *groups))
+
+    def exchange(
+        self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]
+    ) -> Replacements:
+        """Deliver tensors to be recorded, and return what a replay puts in their place."""
+        if self.feeder is None:
+            self.deliver(action, *groups)
+            return {}
+        self.deliver(lambda: None)  # What was still on its way must not be taken for these.
+        entries: list[Entry] = []
+        self.tape.recent = entries
+        try:
+            self.deliver(action, *groups)
+        finally:
+            self.tape.recent = None
+        return self.feeder.replacements(entries, [item for group in groups for item in group])
+
+    def replaced(self, tree: Any, replacements: Replacements) -> Any:
+        """A container like `tree`, with the replacements made."""
+        tensors = self.framework_of(next(iter(replacements.values()), None))
+        return tensors.replace_in(tree, replacements) if tensors else tree
+
+    def framework_of(self, value: object) -> Tensors | None:
+        return next((t for t in (*self.frameworks, self._numpy) if t.is_tensor(value)), None)
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Quantized) or self.framework_of(value) is not None
+
+    def dtype_of(self, tensor: Any) -> str:
+        """For a quantised tensor, the type that it is decoded to, where that can be told."""
+        if isinstance(tensor, Quantized):
+            return "" if tensor.biases is None else self.dtype_of(tensor.biases)
+        return (self.framework_of(tensor) or self._numpy).dtype(tensor)
+
+    def _to_host(self, value: Any) -> HostTensor:
+        tensors = self.framework_of(value)
+        quantized = tensors.as_quantized(value) if tensors else value
+        if isinstance(quantized, Quantized):
+            return pack(quantized, self._bits_of)
+        return one_value_an_element(self._bits_of(value))
+
+    def _bits_of(self, value: Any) -> HostTensor:
+        return (self.framework_of(value) or self._numpy).to_host(value)
+
+    def _write(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if self.is_open:
+                action()

@@ -1,0 +1,52 @@
+"""How small an error a comparison would have caught."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import median
+
+from tracediff.grouping import grouped
+from tracediff.judge.model import Judgement, Ruling, Status
+from tracediff.judge.rounding.noise import ERROR
+from tracediff.trace.stages import COMPUTED, Stage
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    usual: float
+    largest: float
+    """The relative errors that the tensors of the forward pass were allowed."""
+    stages: Mapping[Stage, float]
+    """The largest in each stage, in the steps that were kept in full."""
+    brief_steps: Mapping[Stage, float]
+    """The same in the other steps."""
+
+
+def sensitivity_of(judgement: Judgement) -> Sensitivity | None:
+    brief = brief_steps(judgement)
+    judged = [r for r in judgement.rulings if r.catches is not None]
+    full = [ruling for ruling in judged if ruling.entry.step not in brief] or judged
+    by_error = [ruling for ruling in full if ruling.checks[0].quantity == ERROR]
+    forward = [ruling for ruling in by_error if ruling.entry.stage in COMPUTED]
+    if not (allowances := [ruling.checks[0].allowed for ruling in forward or by_error]):
+        return None
+    later = [ruling for ruling in judged if ruling.entry.step in brief]
+    return Sensitivity(median(allowances), max(allowances), _by_stage(full), _by_stage(later))
+
+
+def brief_steps(judgement: Judgement) -> set[int]:
+    """Those of which a side kept no more than the loss, and its models' inputs and results."""
+    steps = grouped(judgement.rulings, lambda ruling: ruling.entry.step)
+    brief = {step for step, rs in steps.items() if all(r.entry.stage is Stage.LOSS for r in rs)}
+    for trace in (judgement.alignment.reference, judgement.alignment.candidate):
+        calls = grouped(trace.calls.values(), lambda call: call.step)
+        brief |= {step for step, (first, *_) in calls.items() if first.brief}
+    return brief if len(brief) < len(steps) else set()
+
+
+def _by_stage(rulings: list[Ruling]) -> dict[Stage, float]:
+    passed = grouped((r for r in rulings if r.status is Status.PASS), lambda r: r.entry.stage)
+    return {
+        stage: max(ruling.catches or 0.0 for ruling in passed[stage])
+        for stage in Stage
+        if stage in passed
+    }

@@ -1,0 +1,30 @@
+"""Entries whose values a comparison has worked out, and no trace stores."""
+
+from dataclasses import dataclass, replace
+
+from tracediff.trace.arrays import checksum, raw_bytes
+from tracediff.trace.dtypes import Array, HostTensor
+from tracediff.trace.model import Entry
+
+
+def holding(entry: Entry, values: Array) -> Entry:
+    tensor = HostTensor.of(values)
+    return replace(
+        entry,
+        dtype=tensor.dtype,
+        shape=values.shape,
+        packing=None,
+        checksum=checksum(raw_bytes(tensor.bits)),
+        data=_InMemory(tensor.bits),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _InMemory:
+    array: Array
+
+    def bits(self) -> Array:
+        return self.array
+
+    def verify(self) -> None:
+        pass
