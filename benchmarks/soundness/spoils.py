@@ -75,6 +75,7 @@ class Spoiler:
             for ruling in findings.judgement.rulings
             if ruling.status is Status.PASS and ruling.pair.candidate.entry in stored
             if ruling.pair.is_measurable and ruling.measurement.size
+            if not ruling.entry.cached  # A cache is unused, and pairs only while it agrees.
         )
         self._moments = list(grouped(passed, lambda r: (r.entry.step, r.entry.stage)).values())
 
@@ -118,10 +119,19 @@ class Spoiler:
             # As the comparison sees it: rounded to its type, and without padding.
             error = measure(view, replace(view, entry=entry), ruling.pair.keep).relative_error
             if error > least:
-                entries = [entry if e is view.entry else e for e in self._trace]
-                return Spoiled(replace(self._trace, entries=entries), way, entry, error, promised)
+                return Spoiled(self._with(view.entry, entry), way, entry, error, promised)
             factor *= 1.2
         return None
+
+    def _with(self, old: Entry, new: Entry) -> Trace:
+        """One value may be the result of one call and the input of others."""
+
+        def changed(entry: Entry) -> Entry:
+            is_handed_on = None not in (old.call, entry.call) and entry.step == old.step
+            is_same = is_handed_on and (entry.checksum, entry.dtype) == (old.checksum, old.dtype)
+            return holding(entry, new.read().reshape(entry.shape)) if is_same else entry
+
+        return replace(self._trace, entries=[new if e is old else changed(e) for e in self._trace])
 
     def _promised(self, ruling: Ruling) -> float:
         if ruling.pair.candidate.dtype.is_exact:

@@ -144,3 +144,19 @@ def test_a_large_result_is_compared_by_its_fingerprint(tmp_path, spoiled_row):
     assert (last.shape, last.fingerprint_of) == ((600, 8), (600, 10))
     expected = ("fail", "logits", 5) if spoiled_row else "pass"
     assert outcome(tmp_path / "a", tmp_path / "b") == expected
+
+
+def test_a_long_chaotic_training_passes_while_its_mean_loss_agrees(tmp_path):
+    rule = torch.randn(16, 10, generator=torch.Generator().manual_seed(0))
+
+    def data(step):
+        x, _ = batch(step)
+        return x, (x @ rule).argmax(1)
+
+    traces = (
+        train(tmp_path / str(dtype), steps=300, dtype=dtype, data=data, lr=0.05)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    report = tracediff.compare(*traces)
+    assert report.passed
+    assert max(t["rel_l2"] for t in report.to_dict()["tensors"] if t["stage"] == "loss") > 0.25

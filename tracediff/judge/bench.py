@@ -40,7 +40,7 @@ class Bench:
         drift = Drift(history)
         forward, gradients = ForwardRule(history, flow, drift), GradientRule(history)
         losses, state = LossRule(history, flow, forward, drift), StateRule(history, gradients)
-        weights = WeightRule(history, gradients, state)
+        weights = WeightRule(history, gradients, state, drift)
         self._named: Rule = NamedRule(history, flow, forward, drift).assess
         self._setting: Rule = SettingRule(history).assess
         self._stress: Rule = StressRule(history).assess

@@ -40,6 +40,7 @@ class Placed:
     distance: float
     arity: tuple[int, int]
     """How many tensors each call takes. A first layer may take no residual, and so differ."""
+    is_leaf: bool
 
     @property
     def role(self) -> Role:
@@ -53,7 +54,10 @@ class Placed:
     def kind(self) -> Hashable:
         """What this tensor has in common with its like in every other layer."""
         ours, theirs = self.pair.entries
-        return without_numbers(ours.name), theirs.slot, self.calls.candidate.type, self.arity
+        # The numbered members of a Sequential are no layers of one kind.
+        is_member = ours.path.rpartition(".")[2].isdigit() and self.is_leaf
+        name = ours.name if is_member else without_numbers(ours.name)
+        return name, theirs.slot, self.calls.candidate.type, self.arity
 
     def heals(self, other: "Placed") -> bool:
         return self.distance <= min(self._rounding, other.distance / _HEALING)

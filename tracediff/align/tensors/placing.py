@@ -21,6 +21,7 @@ def place(drafts: Sequence[Draft], reference: Trace, candidate: Trace) -> list[P
         conventions.observe(draft.fits, trusted=is_model_input(draft))
     is_padded = any(draft.calls.window.real is not None for draft in drafts)
     unpadded = second_stream(reference) if is_padded else set()
+    parents = {call.parent for call in reference.calls.values()}
     placed = []
     for draft in drafts:
         fit = conventions.choose(draft.fits) if draft.fits else None
@@ -36,5 +37,6 @@ def place(drafts: Sequence[Draft], reference: Trace, candidate: Trace) -> list[P
             len(reference.tensors_of(draft.calls.reference, Role.INPUT)),
             len(candidate.tensors_of(draft.calls.candidate, Role.INPUT)),
         )
-        placed.append(Placed(pair, draft.calls, fit.distance if fit else math.inf, arity))
+        distance, is_leaf = fit.distance if fit else math.inf, entry.call not in parents
+        placed.append(Placed(pair, draft.calls, distance, arity, is_leaf))
     return placed

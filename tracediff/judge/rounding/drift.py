@@ -1,8 +1,10 @@
 """How far two correct trainings may move apart, in the steps that are not kept in full."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import pairwise
 
 from tracediff.align.model import weight_key
 from tracediff.align.side import owner_key
@@ -17,6 +19,8 @@ _LAG = 3
 _LEAST_IN_LOSS, _MOST_ADDED_TO_LOSS = 1e-3, 0.1
 _LEAST_IN_RESULTS, _MOST_ADDED_TO_RESULTS = 1e-2, 0.3
 """One ReLU that goes the other way gives a row of weights a step of its own."""
+_WINDOW = 16
+"""Once two runs have parted, their losses agree only on average over about this many batches."""
 _IN_EVALUATION = 10
 """Only training hides a weight that noise alone moves, such as a bias before a batch norm."""
 
@@ -25,6 +29,7 @@ class Drift:
     def __init__(self, history: History) -> None:
         self._history = history
         self._losses: dict[int, float] = {}
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
         self._in_loss = _Lagged(self._loss_errors)
         self._in_results = _Lagged(self._result_errors)
         self._in_weights = cache(self._weight_error)
@@ -37,12 +42,22 @@ class Drift:
     def has_begun(self, step: int) -> bool:
         return step > self._first_update
 
-    def add_loss(self, step: int, error: float) -> None:
+    def add_loss(self, step: int, error: float, ours: float, theirs: float) -> None:
         self._losses[step] = max(error, self._losses.get(step, 0.0))
+        self._recent.append((ours, theirs))
 
     def of_loss(self, step: int) -> float:
+        """At most as much more as the reference's own loss differs from one batch to the next."""
         seen = self._in_loss.before(step)
-        return min(max(_GROWTH * seen, _LEAST_IN_LOSS), seen + _MOST_ADDED_TO_LOSS) if step else 0.0
+        jumps = (_gap(a, b) for (a, _), (b, _) in pairwise(self._recent))
+        most = seen + max([_MOST_ADDED_TO_LOSS, *jumps])
+        return min(max(_GROWTH * seen, _LEAST_IN_LOSS), most) if step else 0.0
+
+    def in_mean_loss(self) -> float:
+        return _gap(sum(a for a, _ in self._recent), sum(b for _, b in self._recent))
+
+    def in_results(self, step: int) -> float:
+        return self._in_results.before(step)
 
     def of_results(self, step: int, *, is_evaluation: bool) -> float:
         seen = self._in_results.before(step)
@@ -70,6 +85,10 @@ class Drift:
         )
         modules = grouped(updates, lambda r: (r.entry.step, owner_key(weight_key(r.entry))))
         return max(map(pooled_error, modules.values()), default=0.0)
+
+
+def _gap(a: float, b: float) -> float:
+    return abs(a - b) / (max(a, b) or 1.0)
 
 
 class _Lagged:

@@ -64,14 +64,17 @@ class LossRule:
         if error > allowed and (rest := self._error_once_divided(pair, measured)) <= allowed:
             error, excuse = rest, DIVIDED_ELSEWHERE
         if error <= allowed:
-            self._drift.add_loss(step, error / fallen)
+            ours = measured.reference_size
+            self._drift.add_loss(
+                step, error / fallen, ours, ours if excuse else measured.candidate_size
+            )
         differences = (r for r in history.of_stage(step, *FORWARD) if not r.status.agrees)
         return Assessment(
             [Check(ERROR, measured.relative_error, allowed)],
             follows=next(differences, None) or history.first_difference,
             excuse=excuse,
             doubt=self._forward.doubt(pair, sources),
-            blind=_HAS_DRIFTED * (step > 0 and error / fallen > _MOST_JUDGED),
+            blind=_HAS_DRIFTED * (step > 0 and self._drift.in_mean_loss() / fallen > _MOST_JUDGED),
         )
 
     def _error_once_divided(self, pair: Pair, measured: Measurement) -> float:

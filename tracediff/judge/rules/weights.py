@@ -7,6 +7,7 @@ from tracediff.align.model import Pair
 from tracediff.judge.excuses import reparametrisation
 from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
     ERROR,
     Noise,
@@ -27,7 +28,8 @@ _BIAS_CORRECTION = 1e-4
 """1 - 0.999**step is known to about this in float32."""
 _WARM_UP = 5e-3
 _SIGN_FLIPS = 0.02
-_UNRECORDED_DRIFT = 0.5
+_UNRECORDED_DRIFT, _BEHIND_RESULTS = 0.5, 3
+"""Two trainings can reach like results with weights that are much further apart."""
 _DEVIATIONS = 3
 _FEWEST_MOVED = 32
 _GROSS = 0.3
@@ -37,7 +39,10 @@ _LONGEST_MEMORY = 10
 
 
 class WeightRule:
-    def __init__(self, history: History, gradients: GradientRule, state: StateRule) -> None:
+    def __init__(
+        self, history: History, gradients: GradientRule, state: StateRule, drift: Drift
+    ) -> None:
+        self._drift = drift
         self._history = history
         self._gradients = gradients
         self._state = state
@@ -105,7 +110,10 @@ class WeightRule:
 
     def _drifted(self, pair: Pair, measured: Measurement) -> Assessment:
         """After updates that were not recorded, only the loss can show a small fault."""
-        allowed = _UNRECORDED_DRIFT * self._history.module_size(pair)
+        share = _UNRECORDED_DRIFT + _BEHIND_RESULTS * self._drift.in_results(
+            pair.reference.entry.step
+        )
+        allowed = share * self._history.module_size(pair)
         if len(pair.reference.shape) < 2:  # Noise alone moves some biases, a full step at a time.
             runs = self._history.alignment.reference.optimizer_runs
             rates = {run.step: run.settings.get("lr") for run in runs}
