@@ -8,6 +8,8 @@ import torch
 
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.judge.quantized.twins import is_quantized, part_name
+from tracediff.report.figures.sensitivity import brief_steps
+from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 _RESULTS = (Stage.LOGITS, Stage.LOSS, Stage.UPDATES)
@@ -69,6 +71,10 @@ def _final(judgement: Judgement) -> Sequence[Ruling]:
     """Of each kind of result, the last step that has it. Quantised ones are taken decoded."""
     whole = (ruling for ruling in judgement.rulings if not part_name(ruling.pair))
     results = [r for r in whole if r.entry.stage in _RESULTS and r.pair.is_measurable]
+    # The weights after a long training have drifted, and would only raise a rival's threshold.
+    brief = brief_steps(judgement)
+    results = [r for r in results if r.entry.stage is Stage.LOSS or r.entry.step not in brief]
+    results = [ruling for ruling in results if ruling.entry.role is not Role.SETTING]
     last = {ruling.entry.stage: ruling.entry.step for ruling in results}
     return [ruling for ruling in results if ruling.entry.step == last[ruling.entry.stage]]
 
