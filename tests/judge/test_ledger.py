@@ -147,3 +147,38 @@ def test_a_dropout_rate_counts_though_dropout_is_off(tmp_path, rate, passes):
         for name, p in (("a", 0.1), ("b", rate))
     )
     assert tracediff.compare(*traces).passed is passes
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.late_factor = net(), 1
+
+    def forward(self, given, memory):
+        return self.net(given) * (self.late_factor if given.shape[1] == 1 else 1) + memory.mean()
+
+
+class Translator(nn.Module):
+    def __init__(self, encoder, decoder):
+        super().__init__()
+        self.encoder, self.decoder = encoder, decoder
+
+    def forward(self, given, memory):
+        return self.decoder(given, memory)
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.1, "fail")])
+def test_a_decoder_that_one_side_runs_a_token_further_is_compared(tmp_path, factor, expected):
+    given = tokens(batch=1, length=6).split([4, 1, 1], dim=1)
+    whole = Translator(Function(lambda m, x: m.first(x)), Decoder())
+    with tracediff.record(tmp_path / "a"):
+        memory = whole.encoder(X)
+        for chunk in given[:2]:
+            whole(chunk, memory)
+    encoder, decoder = Function(lambda m, x: m.first(x)), Decoder()
+    decoder.late_factor = factor
+    with tracediff.record(tmp_path / "b"):
+        memory = encoder(X)
+        for chunk in given:
+            decoder(chunk, memory)
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == expected

@@ -107,7 +107,8 @@ class Ledger:
         if self._side.is_evaluation(call) and call.root in {root for root, _ in self._seen_modules}:
             return State.UNUSED, ""
         runs = [run for run in self._side.roots(call.step) if module_key(run) == module_key(call)]
-        if call is runs[-1] and self._seen_runs.intersection(runs):
+        has_partner = any(call is ours for ours, _, _ in self._alignment.calls)
+        if call is runs[-1] and self._seen_runs.intersection(runs) and not has_partner:
             return State.UNUSED, ""  # Some decoding loops work one token ahead.
         is_fed_on = call.path and any(
             other.root == call.root and other.step == call.step and other.id > call.id

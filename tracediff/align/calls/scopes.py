@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 
 from tracediff.align.calls.batches import Batch, common_window
-from tracediff.align.calls.generation import Generation
+from tracediff.align.calls.generation import Generation, TokenStream
 from tracediff.align.calls.kernels import lone_kernels, same_cases
 from tracediff.align.calls.runs import same_inputs
 from tracediff.align.calls.windows import WHOLE, Crop, Window
@@ -74,6 +74,8 @@ class Scopes:
             partners = [other for other in theirs if self._are_partners(key, other)]
             if len(partners) == 1 and sum(self._are_partners(k, partners[0]) for k in ours) == 1:
                 yield from self._of_model(ours.pop(key), theirs.pop(partners[0]))
+        if decoders := self._uneven_decoders(ours, theirs):
+            yield from self._of_model(ours.pop(decoders[0]), theirs.pop(decoders[1]))
         if any(calls[0].brief for side in (ours, theirs) for calls in side.values()):
             yield from self._of_known_modules(ours, theirs)
         elif len(ours) == len(theirs) == 1:
@@ -87,6 +89,22 @@ class Scopes:
         """Two calls that were paired show which modules to pair where there is less to go by."""
         if ours.parent is None and theirs.parent is None:
             self._same_module.setdefault(module_key(ours), module_key(theirs))
+
+    def _uneven_decoders(
+        self, ours: Mapping[ModuleKey, list[Call]], theirs: Mapping[ModuleKey, list[Call]]
+    ) -> tuple[ModuleKey, ModuleKey] | None:
+        """A decoder beside its encoder, which one side runs for more tokens than the other."""
+        found = [
+            (a, b)
+            for a, b in product(ours, theirs)
+            if (a[0], b[0]) in self._same_model and len(ours[a]) != len(theirs[b])
+            if all(map(self._decodes, (0, 1), (ours[a], theirs[b])))
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def _decodes(self, side: int, calls: Sequence[Call]) -> bool:
+        stream = TokenStream.of(self._sides[side], calls)
+        return stream is not None and stream.is_incremental
 
     def _fewer_runs(
         self, ours: Mapping[ModuleKey, list[Call]], theirs: Mapping[ModuleKey, list[Call]]
