@@ -17,6 +17,7 @@ MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
 
 def gaps(
     alignment: Alignment,
+    reference: Side,
     pairs: Sequence[Pair],
     unpaired: Sequence[Unpaired],
     config: Config,
@@ -26,7 +27,7 @@ def gaps(
         return stopped  # That explains whatever is missing.
     lost = [u.entry for u in unpaired if u.side == "reference" and not u.entry.absent]
     found = [
-        *_missing_stages(alignment, pairs, lost),
+        *_missing_stages(alignment, reference, pairs, lost),
         *_shortfalls(alignment),
         *_extra_updates(alignment),
     ]
@@ -96,10 +97,8 @@ def _unrecorded(alignment: Alignment, selected: Collection[Stage]) -> Iterator[G
 
 
 def _missing_stages(
-    alignment: Alignment, pairs: Sequence[Pair], lost: Sequence[Entry]
+    alignment: Alignment, reference: Side, pairs: Sequence[Pair], lost: Sequence[Entry]
 ) -> Iterator[Gap]:
-    reference = Side(alignment.reference)
-
     def is_evaluation(entry: Entry) -> bool:
         """The ledger says whether such a run may be on one side only."""
         is_in_run = entry.call is not None and entry.role is not Role.NAMED

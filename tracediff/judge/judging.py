@@ -69,7 +69,7 @@ def judge(
         r.entry for r in history.rulings
     }
     ledger = Ledger(alignment, reference, history.rulings, unpaired, set_aside)
-    missing = gaps(alignment, pairs, unpaired, config, stages)
+    missing = gaps(alignment, reference, pairs, unpaired, config, stages)
     return Judgement(
         alignment=alignment,
         rulings=history.rulings,

@@ -1,4 +1,4 @@
-"""Tells a model's training runs from its evaluations, and pairs evaluations by their inputs."""
+"""Pairs evaluations by their inputs."""
 
 from collections.abc import Iterator, Sequence
 

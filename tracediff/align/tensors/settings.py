@@ -23,7 +23,7 @@ _SHARED = {
 }
 """What every framework means the same by. Of any other optimizer, only the rate is compared."""
 _ROUNDING = 1e-6
-_WARM_UP = 5e-3
+WARM_UP = 5e-3
 """Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal."""
 _LAST = 1 << 60
 """An id that puts a setting after the updates of its step, which show its effect."""
@@ -40,7 +40,7 @@ def differing_settings(reference: Trace, candidate: Trace) -> Iterator[Pair]:
             a, b = _values(runs, key), _values(theirs.get((step, kind), ()), key)
             if key == "weight_decay" and any(a) and any(b):  # A mask spares weights as a 0 does.
                 a, b = a - {0}, b - {0}
-            close = (_WARM_UP, _ROUNDING * abs(peak)) if key == "lr" else (_ROUNDING, 0.0)
+            close = (WARM_UP, _ROUNDING * abs(peak)) if key == "lr" else (_ROUNDING, 0.0)
             lone_a, lone_b = _without(a, b, *close), _without(b, a, *close)
             if a and b and (lone_a or lone_b):
                 views = [_view(key, step, min(x)) for x in (lone_a or a, lone_b or b)]

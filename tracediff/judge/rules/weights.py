@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from tracediff.align.model import Pair
+from tracediff.align.tensors.settings import WARM_UP
 from tracediff.judge.excuses import reparametrisation
 from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling
@@ -26,7 +27,6 @@ from tracediff.trace.stages import Stage
 UPDATE_ERROR = "the update's error"
 _BIAS_CORRECTION = 1e-4
 """1 - 0.999**step is known to about this in float32."""
-_WARM_UP = 5e-3
 _SIGN_FLIPS = 0.02
 _UNRECORDED_DRIFT, _BEHIND_RESULTS = 0.5, 3
 """Two trainings can reach like results with weights that are much further apart."""
@@ -142,7 +142,7 @@ def _schedule_rounding(rates: tuple[float, float] | None) -> float:
     if rates is None or not max(rates):
         return 0.0
     error = abs(rates[0] - rates[1]) / max(rates)
-    return 2 * error if error < _WARM_UP else 0.0
+    return 2 * error if error < WARM_UP else 0.0
 
 
 def _as_before(same: Ruling) -> Assessment:
