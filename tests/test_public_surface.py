@@ -14,7 +14,7 @@ import tracediff
 from tests.toys import net, run
 from tracediff.cli import main
 from tracediff.config.tolerances import Tolerance
-from tracediff.explain.suspect import Kind
+from tracediff.explain.context import Kind
 from tracediff.golden.fixture import Golden
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -4,11 +4,11 @@ from tracediff.capture.calls.describe import frames
 from tracediff.capture.calls.models import walk, weights_in
 from tracediff.capture.calls.place import Place
 from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck
-from tracediff.capture.feeder import Replacements
 from tracediff.capture.functional import FunctionalGradients
 from tracediff.capture.hooks.classes import hook_subclasses
 from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.hooks.patches import Patches
+from tracediff.capture.injector import Replacements
 from tracediff.capture.kernel import Kernel, kernel
 from tracediff.capture.launch import Launch, name_of
 from tracediff.capture.programs.launcher import check_script

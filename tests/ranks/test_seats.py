@@ -9,11 +9,11 @@ import pytest
 import tracediff
 from tests.trace.building import add, write_trace
 from tracediff.trace.destination import claim
-from tracediff.trace.seats import Seat
+from tracediff.trace.rank_info import RankInfo
 
 
 def begin(path, rank, run="a", *, ranks=2, force=False):
-    destination = claim(path, force=force, seat=Seat(rank, ranks, run))
+    destination = claim(path, force=force, rank_info=RankInfo(rank, ranks, run))
     add(destination.writer, run, np.full(2, rank))
     return destination
 
@@ -56,7 +56,7 @@ def test_parts_of_two_runs_copied_together_are_refused(tmp_path):
 
 def test_the_old_trace_is_kept_if_a_rank_fails_and_put_back_if_all_give_up(tmp_path):
     path = write_trace(tmp_path / "trace", {"old": np.ones(2)})
-    for destination in [claim(path, force=True, seat=Seat(rank, 2)) for rank in range(2)]:
+    for destination in [claim(path, force=True, rank_info=RankInfo(rank, 2)) for rank in range(2)]:
         destination.abandon()
     assert names(path) == ["old"]
     first, second = (begin(path, rank, force=True) for rank in range(2))

@@ -1,4 +1,4 @@
-"""Carries tensors from a running program, traced or not, to the tape."""
+"""Carries tensors from a running program, traced or not, to the trace."""
 
 import os
 import threading
@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tracediff.capture.feeder import Feeder, Replacements
 from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.hooks.patches import Patches
+from tracediff.capture.injector import Injector, Replacements
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import Tensors
-from tracediff.capture.tape import Tape
+from tracediff.capture.step_writer import StepWriter
 from tracediff.capture.tensors.host_tensors import NumpyTensors, one_value_an_element
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.capture.tensors.packer import pack
@@ -25,13 +25,13 @@ from tracediff.trace.writer import TraceWriter
 class Channel:
     def __init__(self, writer: TraceWriter, options: Options) -> None:
         self.options = options
-        self.is_replay = options.feeder is not None
+        self.is_replay = options.injector is not None
         self.ranks = writer.ranks
         self.guard = Guard(is_replay=self.is_replay)
         self.patches = Patches(self.guard)
         self.frameworks: list[Tensors] = []
-        self.tape = Tape(writer, options, self._to_host)
-        self.feeder: Feeder | None = None
+        self.steps = StepWriter(writer, options, self._to_host)
+        self.injector: Injector | None = None
         self._numpy = NumpyTensors()
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -51,10 +51,10 @@ class Channel:
 
     def note(self, text: str) -> None:
         """Tell the trace's reader what was not captured, or how recording changed the run."""
-        self._write(partial(self.tape.note, text))
+        self._write(partial(self.steps.note, text))
 
     def add_environment(self, facts: Mapping[str, Any]) -> None:
-        self._write(partial(self.tape.writer.add_environment, facts))
+        self._write(partial(self.steps.writer.add_environment, facts))
 
     def deliver(self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]) -> None:
         """Run `action(*groups)` once their values exist: now, or when traced code is run."""
@@ -78,17 +78,17 @@ class Channel:
         self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]
     ) -> Replacements:
         """Deliver tensors to be recorded, and return what a replay puts in their place."""
-        if self.feeder is None:
+        if self.injector is None:
             self.deliver(action, *groups)
             return {}
         self.deliver(lambda: None)  # What was still on its way must not be taken for these.
         entries: list[Entry] = []
-        self.tape.recent = entries
+        self.steps.recent = entries
         try:
             self.deliver(action, *groups)
         finally:
-            self.tape.recent = None
-        return self.feeder.replacements(entries, [item for group in groups for item in group])
+            self.steps.recent = None
+        return self.injector.replacements(entries, [item for group in groups for item in group])
 
     def replaced(self, tree: Any, replacements: Replacements) -> Any:
         """A container like `tree`, with the replacements made."""

@@ -105,7 +105,7 @@ class FunctionalGradients:
             return channel.guard.call(observe, function, *args, **kwargs)
 
         gradients: list[Weight] = []
-        channel.deliver(channel.tape.begin_step_if_updated)
+        channel.deliver(channel.steps.begin_step_if_updated)
         self.depth += 1
         try:
             result, leaves = transform(observed)

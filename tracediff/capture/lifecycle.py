@@ -13,7 +13,7 @@ from tracediff.capture.hooks.guard import reason_for
 from tracediff.capture.hooks.imports import ImportWatcher
 from tracediff.capture.options import Options
 from tracediff.capture.programs.environment import library_versions, machine_facts
-from tracediff.capture.programs.seating import own_seat
+from tracediff.capture.programs.own_rank import own_rank_info
 from tracediff.capture.recorder import Recorder, installed_recorders
 from tracediff.capture.session import Session
 from tracediff.errors import TracediffError
@@ -24,7 +24,7 @@ from tracediff.trace.destination import Destination, claim
 
 @contextmanager
 def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Session]:
-    destination = claim(path, force=force, seat=own_seat())
+    destination = claim(path, force=force, rank_info=own_rank_info())
     session = Session(destination.writer, options)
     failure = None
     try:
@@ -40,11 +40,11 @@ def open_session(path: Path, options: Options, *, force: bool) -> Iterator[Sessi
 
 
 def _start(session: Session) -> None:
-    session.deliver(partial(session.tape.writer.add_environment, machine_facts()))
-    session.add_environment({"briefs": session.tape.keeps_briefs})
+    session.deliver(partial(session.steps.writer.add_environment, machine_facts()))
+    session.add_environment({"briefs": session.steps.keeps_briefs})
     if session.options.no_dropout:
-        session.tape.writer.add_environment({"no_dropout": True})
-        session.tape.writer.add_note("dropout was turned off for this recording")
+        session.steps.writer.add_environment({"no_dropout": True})
+        session.steps.writer.add_note("dropout was turned off for this recording")
     watcher = ImportWatcher()
     session.patches.on_undo(watcher.stop)
     for recorder in installed_recorders().values():
@@ -143,12 +143,12 @@ def _close(session: Session, destination: Destination, failure: str | None) -> N
 
 
 def _add_final_facts(session: Session) -> None:
-    if session.feeder:
-        session.feeder.finish()
+    if session.injector:
+        session.injector.finish()
     facts = library_versions()
     for tensors in session.frameworks:
         facts |= tensors.environment()
-    session.tape.writer.add_environment(facts)
+    session.steps.writer.add_environment(facts)
 
 
 def _mention_previous(destination: Destination) -> None:
@@ -158,19 +158,19 @@ def _mention_previous(destination: Destination) -> None:
 
 def _why_nothing_was_recorded(session: Session) -> str | None:
     options, paths = session.options, [path for path in session.calls.log.paths_seen if path]
-    names = [*paths, *(name for _, name in session.tape.step.weights)]
+    names = [*paths, *(name for _, name in session.steps.step.weights)]
     if options.include and paths and not any(map(options.keeps_path, names)):
         return (
             f"no module's path matches --include {listed(options.include)}"
             f"{' outside --exclude' if options.exclude else ''}. The paths are {listed(paths)}."
         )
-    if session.tape.writer.entry_count:
+    if session.steps.writer.entry_count:
         return None
     is_narrowed = (
         replace(options, activation_grads=False, no_dropout=False, briefs=True) != Options()
     )
-    if session.tape.notes and not is_narrowed:
-        return f"{'; '.join(session.tape.notes)}."
+    if session.steps.notes and not is_narrowed:
+        return f"{'; '.join(session.steps.notes)}."
     if session.calls.log.paths_seen or is_narrowed:
         return (
             "no tensor was in the stages, steps and modules that were asked for. "

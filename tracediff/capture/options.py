@@ -11,7 +11,7 @@ from tracediff.text import selects, several
 from tracediff.trace.stages import Stage
 
 if TYPE_CHECKING:
-    from tracediff.capture.feeder import Feeder
+    from tracediff.capture.injector import Injector
 
 _FIRST_STEPS = (range(3),)
 
@@ -25,7 +25,7 @@ class Options:
     full_steps: tuple[range, ...] = _FIRST_STEPS
     activation_grads: bool = False
     no_dropout: bool = False
-    feeder: "Callable[..., Feeder] | None" = None
+    injector: "Callable[..., Injector] | None" = None
     """Given the session, makes this a replay. Compilers are then off, to have values at hand."""
     briefs: bool = True
     """Whether a step that is not kept in full still keeps its models' inputs and results."""

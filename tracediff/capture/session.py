@@ -29,7 +29,7 @@ class Session(Channel):
         self.kernels = KernelCalls(self.calls)
         self.training = Training(self, self.calls.log)
         self.functional = FunctionalGradients(self, self.calls, self.training)
-        self.feeder = options.feeder(self) if options.feeder else None
+        self.injector = options.injector(self) if options.injector else None
         self._ignores_logs = False
 
     def finish(self) -> None:
@@ -38,7 +38,7 @@ class Session(Channel):
 
     def begin_step(self) -> None:
         with self.guard:
-            self.deliver(self.tape.begin_step)
+            self.deliver(self.steps.begin_step)
 
     @contextmanager
     def ignoring_logs(self) -> Iterator[None]:
@@ -77,15 +77,15 @@ class Session(Channel):
     def _add_named(self, name: str, stage: Stage, thread: int, leaves: Sequence[Leaf]) -> None:
         if self._ignores_logs:
             return
-        if self.tape.backward_passes and self.calls.log.depth(thread):
+        if self.steps.backward_passes and self.calls.log.depth(thread):
             return  # A checkpointed module is being recomputed.
-        step = self.tape.step
+        step = self.steps.step
         if step.updated and not step.has_calls and name in step.logged:
-            self.tape.begin_step()  # With no modules, only the repetition shows a new step.
-        self.tape.step.logged.add(name)
+            self.steps.begin_step()  # With no modules, only the repetition shows a new step.
+        self.steps.step.logged.add(name)
         call = self.calls.log.innermost(thread)
         for leaf in leaves if stage in self.options.stages else ():
-            if snapshot := self.tape.snapshot(leaf.value):
+            if snapshot := self.steps.snapshot(leaf.value):
                 full_name = dotted(name, leaf.slot)
                 about = {"role": Role.NAMED, "path": full_name, "call": call and call.id}
-                self.tape.add(full_name, stage, snapshot, **about)
+                self.steps.add(full_name, stage, snapshot, **about)

@@ -11,7 +11,7 @@ import numpy as np
 from tracediff.capture.calls.call_log import CallLog
 from tracediff.capture.calls.describe import simple_settings
 from tracediff.capture.channel import Channel
-from tracediff.capture.feeder import Replacements
+from tracediff.capture.injector import Replacements
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.model import OptimizerRun, Role
 from tracediff.trace.stages import Stage
@@ -33,27 +33,27 @@ class Training:
     """Where a method returns replacements, the program must go on with those."""
 
     def __init__(self, channel: Channel, log: CallLog) -> None:
-        self._channel, self._log, self._tape = channel, log, channel.tape
+        self._channel, self._log, self._steps = channel, log, channel.steps
 
     @property
     def step(self) -> int:
-        return self._tape.step.number
+        return self._steps.step.number
 
     @property
     def is_in_full(self) -> bool:
         """Whether this step keeps its gradients, state and updates."""
-        return self._tape.step.in_full
+        return self._steps.step.in_full
 
     @property
     def is_in_backward(self) -> bool:
-        return bool(self._tape.backward_passes)
+        return bool(self._steps.backward_passes)
 
     def on_step(self, listener: Callable[[int], None]) -> None:
         """Have the number of each new step passed to `listener`."""
-        self._tape.step_listeners.append(listener)
+        self._steps.step_listeners.append(listener)
 
     def before_step_ends(self, listener: Callable[[], None]) -> None:
-        self._tape.before_step_ends.append(listener)
+        self._steps.before_step_ends.append(listener)
 
     def begin_backward(self, loss: Any) -> None:
         """Report the value that is about to be differentiated. `end_backward` must follow."""
@@ -80,7 +80,7 @@ class Training:
 
     def given(self, weights: Sequence[Weight]) -> Replacements:
         """Ask for the weights that an optimizer is to start from, if its model was given others."""
-        return self._channel.feeder.given(weights) if self._channel.feeder else {}
+        return self._channel.injector.given(weights) if self._channel.injector else {}
 
     def optimized(
         self,
@@ -108,7 +108,7 @@ class Training:
 
     def held(self) -> None:
         """Report that an optimizer only gathered gradients, so the step goes on."""
-        self._channel.deliver(lambda: setattr(self._tape.step, "held", True))
+        self._channel.deliver(lambda: setattr(self._steps.step, "held", True))
 
     def skipped(self) -> None:
         """Report that a gradient scaler has dropped this step's gradients, unless it updated."""
@@ -116,35 +116,35 @@ class Training:
 
     def unseen_gradient_function(self) -> None:
         """Report that a gradient function is running which was built before the hooks were."""
-        self._channel.deliver(self._tape.note_unseen_gradient_function)
+        self._channel.deliver(self._steps.note_unseen_gradient_function)
 
     def _begin_backward(self, loss: Sequence[Leaf]) -> None:
-        tape = self._tape
-        tape.backward_passes += 1
-        if tape.backward_passes == 1:
-            tape.begin_step_if_updated()
-            tape.step.losses += 1
-            if tape.wants(Stage.LOSS) and (snapshot := tape.snapshot(loss[0].value)):
-                occurrence = tape.step.losses - 1
-                tape.add("loss", Stage.LOSS, snapshot, role=Role.LOSS, occurrence=occurrence)
+        steps = self._steps
+        steps.backward_passes += 1
+        if steps.backward_passes == 1:
+            steps.begin_step_if_updated()
+            steps.step.losses += 1
+            if steps.wants(Stage.LOSS) and (snapshot := steps.snapshot(loss[0].value)):
+                occurrence = steps.step.losses - 1
+                steps.add("loss", Stage.LOSS, snapshot, role=Role.LOSS, occurrence=occurrence)
 
     def _end_backward(self, gradients: Sequence[Weight]) -> None:
-        self._tape.backward_passes = max(self._tape.backward_passes - 1, 0)
-        if not self._tape.backward_passes:
+        self._steps.backward_passes = max(self._steps.backward_passes - 1, 0)
+        if not self._steps.backward_passes:
             self._log.settle_gradients()
             self._add_gradients(gradients)
 
     def _skipped(self) -> None:
-        tape = self._tape
-        if tape.step.losses and not tape.step.updated:
-            tape.note(f"the gradient scaler skipped the update of step {tape.step.number}")
-            tape.withdraw(Stage.GRADIENTS)  # They overflowed, and nothing was made of them.
-            tape.step.updated = tape.has_optimizer = True
+        steps = self._steps
+        if steps.step.losses and not steps.step.updated:
+            steps.note(f"the gradient scaler skipped the update of step {steps.step.number}")
+            steps.withdraw(Stage.GRADIENTS)  # They overflowed, and nothing was made of them.
+            steps.step.updated = steps.has_optimizer = True
 
     def _accumulated(self, gradients: Sequence[Weight]) -> None:
-        step = self._tape.step
+        step = self._steps.step
         if not step.losses:
-            self._tape.note_unseen_gradient_function()
+            self._steps.note_unseen_gradient_function()
         # Only the first report of each counts: a later one may have been clipped.
         fresh = [g for g in gradients if not step.count("accumulated", g.root, g.name)]
         if step.losses != 1:
@@ -154,63 +154,63 @@ class Training:
         self._supersede(Stage.GRADIENTS, [replace(g, role=Role.GRADIENT) for g in gradients])
 
     def _optimized(self, optimizer: str, parameters: list[str], settings: Sequence[Leaf]) -> None:
-        tape = self._tape
-        tape.step.updated = tape.step.awaits_weights = True
-        tape.step.held, tape.has_optimizer = False, True
-        if tape.wants(Stage.OPTIMIZER, briefly=True):
-            parameters = parameters if tape.step.in_full else []
+        steps = self._steps
+        steps.step.updated = steps.step.awaits_weights = True
+        steps.step.held, steps.has_optimizer = False, True
+        if steps.wants(Stage.OPTIMIZER, briefly=True):
+            parameters = parameters if steps.step.in_full else []
             values = simple_settings({leaf.slot: self._plain(leaf.value) for leaf in settings})
             run = OptimizerRun(
-                step=tape.step.number, type=optimizer, settings=values, parameters=parameters
+                step=steps.step.number, type=optimizer, settings=values, parameters=parameters
             )
-            tape.writer.add_optimizer_run(run)
+            steps.writer.add_optimizer_run(run)
 
     def _state(self, state: Iterable[Weight]) -> None:
-        tape = self._tape
-        for item in state if tape.wants(Stage.OPTIMIZER) else ():
-            if item.name and not tape.options.keeps_path(item.name):
+        steps = self._steps
+        for item in state if steps.wants(Stage.OPTIMIZER) else ():
+            if item.name and not steps.options.keeps_path(item.name):
                 continue
             # Some frameworks count in floats, but a counter must compare exactly.
             count = self._plain(item.value) if item.slot == State.STEP else None
             value = item.value if count is None else np.int64(count)
-            if snapshot := tape.snapshot(value):
+            if snapshot := steps.snapshot(value):
                 name = f"{item.name}:{item.slot}".removeprefix(":")
                 about = {"root": item.root, "path": item.name, "slot": str(item.slot)}
-                tape.add(name, Stage.OPTIMIZER, snapshot, role=Role.STATE, **about)
+                steps.add(name, Stage.OPTIMIZER, snapshot, role=Role.STATE, **about)
 
     def _updated(self, weights: Sequence[Weight], untouched: Sequence[Weight]) -> None:
-        step = self._tape.step
+        step = self._steps.step
         if step.held:
             return
         step.updated, step.awaits_weights = True, False
-        self._tape.has_optimizer = True
+        self._steps.has_optimizer = True
         self._supersede(Stage.UPDATES, weights)
         rest = [w for w in untouched if (Stage.UPDATES, w.root, w.name) not in step.latest]
         self._supersede(Stage.UPDATES, rest)
         for (root, name), snapshot in step.buffers.items():
             about = {"root": root, "path": name, "role": Role.BUFFER}
-            self._tape.supersede(name, Stage.UPDATES, snapshot, **about)
+            self._steps.supersede(name, Stage.UPDATES, snapshot, **about)
 
     def _buffers(self, buffers: Sequence[Weight]) -> None:
         self._log.weights.notice_statistics(buffers)
-        tape = self._tape
-        for buffer in buffers if tape.wants(Stage.UPDATES) and not tape.backward_passes else ():
-            if tape.options.keeps_path(buffer.name) and (snapshot := tape.snapshot(buffer.value)):
-                tape.step.buffers[buffer.root, buffer.name] = snapshot.kept()
+        steps = self._steps
+        for buffer in buffers if steps.wants(Stage.UPDATES) and not steps.backward_passes else ():
+            if steps.options.keeps_path(buffer.name) and (snapshot := steps.snapshot(buffer.value)):
+                steps.step.buffers[buffer.root, buffer.name] = snapshot.kept()
 
     def _supersede(self, stage: Stage, weights: Iterable[Weight]) -> None:
-        tape = self._tape
-        for weight in weights if tape.wants(stage) else ():
-            if tape.options.keeps_path(weight.name):
-                snapshot = None if weight.value is None else tape.snapshot(weight.value)
+        steps = self._steps
+        for weight in weights if steps.wants(stage) else ():
+            if steps.options.keeps_path(weight.name):
+                snapshot = None if weight.value is None else steps.snapshot(weight.value)
                 if snapshot or weight.value is None:
                     about = {"root": weight.root, "path": weight.name, "role": weight.role}
-                    tape.supersede(weight.name, stage, snapshot, **about)
+                    steps.supersede(weight.name, stage, snapshot, **about)
 
     def _plain(self, value: Any) -> Any:
         """A one-element tensor as a Python number."""
         if not self._channel.is_tensor(value):
             return value
-        snapshot = self._tape.snapshot(value)
+        snapshot = self._steps.snapshot(value)
         values = snapshot.tensor.values() if snapshot else None
         return values.item() if values is not None and values.size == 1 else None

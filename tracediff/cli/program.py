@@ -72,9 +72,11 @@ class Program:
         if session.guard.failure is not None:
             return COULD_NOT_TELL
         if not quiet:
-            tape = session.tape
-            size = f"{counted(tape.entry_count, 'tensor')} ({byte_size(tape.writer.bytes_written)})"
-            who = f"rank {tape.writer.rank} " if tape.writer.ranks > 1 else ""
+            steps = session.steps
+            size = (
+                f"{counted(steps.entry_count, 'tensor')} ({byte_size(steps.writer.bytes_written)})"
+            )
+            who = f"rank {steps.writer.rank} " if steps.writer.ranks > 1 else ""
             click.echo(printable(f"tracediff: {who}recorded {size} in {output}"), err=True)
         return status
 

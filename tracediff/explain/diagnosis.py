@@ -7,6 +7,7 @@ from typing import cast
 
 import numpy as np
 
+from tracediff.explain.context import Cause, FaultContext, Kind
 from tracediff.explain.detectors import (
     activations,
     arithmetic,
@@ -25,15 +26,14 @@ from tracediff.explain.detectors import (
 )
 from tracediff.explain.detectors.quantizers import cause_in_quantizer
 from tracediff.explain.location import locate
-from tracediff.explain.quantized_suspect import Block, QuantizedSuspect
-from tracediff.explain.suspect import Cause, Kind, Suspect
+from tracediff.explain.quantized_context import Block, QuantizedContext
 from tracediff.judge.model import Fault, Judgement, Status
 from tracediff.judge.rules.module_settings import DROPOUT
 from tracediff.judge.rules.optimizer_settings import SETTING
 from tracediff.judge.rules.sanity import SANITY_RULES
 from tracediff.trace.sketch import SketchedError
 
-Detector = Callable[[Suspect], Cause | None]
+Detector = Callable[[FaultContext], Cause | None]
 
 
 class Needs(IntEnum):
@@ -105,45 +105,45 @@ class Diagnosis:
 
 
 def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
-    ruling, suspect = fault.ruling, Suspect(fault, judgement)
+    ruling, context = fault.ruling, FaultContext(fault, judgement)
     if ruling.status is Status.INCONCLUSIVE:
         return Diagnosis(None, Cause("random", "a random draw, such as dropout", ruling.reason))
     if ruling.check.quantity in SANITY_RULES:
         rule = cast(Kind, ruling.check.quantity)
         return Diagnosis(None, Cause(rule, "a sanity rule", str(ruling.check)))
-    if quantized := QuantizedSuspect.of(suspect):
+    if quantized := QuantizedContext.of(context):
         with np.errstate(all="ignore"):
             return Diagnosis(None, cause_in_quantizer(quantized), quantized.first_block())
     with np.errstate(all="ignore"):
-        at_hand = _at_hand(suspect)
+        at_hand = _at_hand(context)
         has_values = at_hand > Needs.NOTHING
         detectors = (detect for detect, needs in _DETECTORS if needs <= at_hand)
-        cause = next(filter(None, (_cause_by(detect, suspect) for detect in detectors)), None)
+        cause = next(filter(None, (_cause_by(detect, context) for detect in detectors)), None)
         if (
             cause
             and cause.kind not in ("setting", "eps")
-            and (odd := settings.odd_setting(suspect))
+            and (odd := settings.odd_setting(context))
         ):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
         is_in_values = has_values and ruling.check.quantity not in ("eps", DROPOUT, SETTING)
-        where = locate(suspect) if is_in_values else None
-        return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(suspect) if has_values else ())
+        where = locate(context) if is_in_values else None
+        return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(context) if has_values else ())
 
 
-def _at_hand(suspect: Suspect) -> Needs:
-    pair = suspect.ruling.pair
+def _at_hand(context: FaultContext) -> Needs:
+    pair = context.ruling.pair
     if not (pair.is_measurable and pair.reference.size):
         return Needs.NOTHING
     if not pair.is_sketched:
         return Needs.VALUES
     # A sample that misses the difference would be explained by anything.
-    is_shown = suspect.error > suspect.ruling.measurement.relative_error / 4
+    is_shown = context.error > context.ruling.measurement.relative_error / 4
     return Needs.A_SAMPLE if is_shown else Needs.SETTINGS
 
 
-def _cause_by(detect: Detector, suspect: Suspect) -> Cause | None:
+def _cause_by(detect: Detector, context: FaultContext) -> Cause | None:
     """A detector that would need the whole of a sketched tensor finds nothing."""
     try:
-        return detect(suspect)
+        return detect(context)
     except SketchedError:
         return None

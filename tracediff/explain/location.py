@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracediff.explain.axes import Axis
-from tracediff.explain.suspect import Suspect
+from tracediff.explain.context import FaultContext
 from tracediff.measure.sketches.estimates import Estimate
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import Array
@@ -15,41 +15,41 @@ _CONTRAST = 3
 _WIDEST_BORDER = 3
 
 
-def locate(suspect: Suspect) -> str | None:
-    measured = suspect.ruling.measurement
+def locate(context: FaultContext) -> str | None:
+    measured = context.ruling.measurement
     if isinstance(measured, Estimate):
-        return None if measured.unequal_non_finite else _rows_that_differ(measured, suspect.allowed)
+        return None if measured.unequal_non_finite else _rows_that_differ(measured, context.allowed)
     if measured.unequal_non_finite:
         return f"the first NaN or infinity is at {list(measured.worst_index or ())}"
-    if measured.elements < 2 or not suspect.error:
+    if measured.elements < 2 or not context.error:
         return None
-    ours, theirs = suspect.values
+    ours, theirs = context.values
     errors = np.abs(theirs - ours)
     large = int(np.count_nonzero(errors > errors.max() / 100))
     worst = f"the worst is at {list(measured.worst_index or ())}"
     if large <= _FEW_ELEMENTS and errors.size > 4 * large:
         return f"{counted(large, 'element')} of {measured.elements:,}; {worst}"
-    if width := border_width(suspect):
+    if width := border_width(context):
         return f"only the border of the image, {counted(width, 'cell')} wide"
-    return "; ".join(_along_axes(suspect)) or f"all over the tensor; {worst}"
+    return "; ".join(_along_axes(context)) or f"all over the tensor; {worst}"
 
 
-def differing(suspect: Suspect, axis: Axis) -> Array | None:
+def differing(context: FaultContext, axis: Axis) -> Array | None:
     """Which indices along an axis differ. None if the tensor has no such axis."""
-    return _differing(suspect, suspect.axes.index(axis)) if axis in suspect.axes else None
+    return _differing(context, context.axes.index(axis)) if axis in context.axes else None
 
 
-def border_width(suspect: Suspect) -> int | None:
+def border_width(context: FaultContext) -> int | None:
     """The width of the image's border, if everything inside it agrees."""
-    if Axis.HEIGHT not in suspect.axes:
+    if Axis.HEIGHT not in context.axes:
         return None
-    axes = suspect.axes.index(Axis.HEIGHT), suspect.axes.index(Axis.WIDTH)
-    ours, theirs = (np.moveaxis(side, axes, (0, 1)) for side in suspect.values)
+    axes = context.axes.index(Axis.HEIGHT), context.axes.index(Axis.WIDTH)
+    ours, theirs = (np.moveaxis(side, axes, (0, 1)) for side in context.values)
     errors = np.linalg.norm((theirs - ours).reshape(*ours.shape[:2], -1), axis=2)
     size = np.sqrt(np.mean(ours**2) * ours[0, 0].size)
     for width in range(1, _WIDEST_BORDER + 1):
         inner = errors[width:-width, width:-width]
-        if inner.size and inner.max() <= min(suspect.allowed * size, errors.max() / _CONTRAST):
+        if inner.size and inner.max() <= min(context.allowed * size, errors.max() / _CONTRAST):
             return width
     return None
 
@@ -65,26 +65,26 @@ def _rows_that_differ(measured: Estimate, allowed: float) -> str | None:
     return f"only within rows {listed(_runs(bad, starts))} (of {form.rows:,})"
 
 
-def _differing(suspect: Suspect, axis: int) -> Array:
+def _differing(context: FaultContext, axis: int) -> Array:
     ours, theirs = (
-        np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in suspect.values
+        np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in context.values
     )
     sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
     errors = np.linalg.norm(theirs - ours, axis=1) / np.maximum(
         sizes, np.median(sizes) / 4 + 1e-300
     )
-    limit = min(suspect.allowed / 2, errors.max() / _CONTRAST)
+    limit = min(context.allowed / 2, errors.max() / _CONTRAST)
     bad: Array = errors > limit
     # With no clear step between the two groups, the error is everywhere and only varies.
     is_clear = bad.all() or np.median(errors[bad]) >= _CONTRAST * errors[~bad].max()
     return bad if is_clear else np.ones_like(bad)
 
 
-def _along_axes(suspect: Suspect) -> Iterator[str]:
-    for number, axis in enumerate(suspect.axes):
-        bad = _differing(suspect, number)
+def _along_axes(context: FaultContext) -> Iterator[str]:
+    for number, axis in enumerate(context.axes):
+        bad = _differing(context, number)
         real = (
-            np.moveaxis(suspect.values[0] != suspect.values[1], number, 0)
+            np.moveaxis(context.values[0] != context.values[1], number, 0)
             .reshape(bad.size, -1)
             .any(1)
         )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracediff.align.side import belongs_to_weight
-from tracediff.judge.flow import Flow
-from tracediff.judge.history import History
 from tracediff.judge.model import Fault, Ruling
+from tracediff.judge.propagation import ErrorPropagation
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.engine import measure
 from tracediff.measure.sketches.frames import obstacle
 from tracediff.measure.sketches.samples import known_values
@@ -19,10 +19,10 @@ _OF_CALLS = (Role.INPUT, Role.OUTPUT, Role.OUTPUT_GRADIENT, Role.STRESS)
 
 
 class Blame:
-    def __init__(self, history: History, flow: Flow) -> None:
-        self._history = history
-        self._flow = flow
-        self._traces = history.alignment.reference, history.alignment.candidate
+    def __init__(self, index: RulingIndex, propagation: ErrorPropagation) -> None:
+        self._index = index
+        self._propagation = propagation
+        self._traces = index.alignment.reference, index.alignment.candidate
 
     def fault(self, ruling: Ruling) -> Fault:
         ours, theirs = ruling.pair.entries
@@ -31,7 +31,7 @@ class Blame:
         if ours.role not in _OF_CALLS or theirs.role not in _OF_CALLS:
             return Fault(ruling, ours.name, theirs.name)
         origin = self._origin_of_nan(ruling)
-        scope = self._flow.scope_of(origin.pair)
+        scope = self._propagation.scope_of(origin.pair)
         agreeing = [r for r in scope.rulings if r.status.agrees and r.entry.id < origin.entry.id]
         if ours.role is Role.STRESS:
             agreeing = []  # They were given other values.
@@ -55,7 +55,7 @@ class Blame:
         )
 
     def _causes(self, ruling: Ruling) -> list[Ruling]:
-        earlier = self._history.of_weight(ruling.pair, *Stage)
+        earlier = self._index.of_weight(ruling.pair, *Stage)
         step = ruling.entry.step - (ruling.entry.stage is Stage.PARAMETERS)
         values = [r for r in earlier if r.entry.stage is Stage.PARAMETERS and r.entry.step < step]
         return [
@@ -66,7 +66,7 @@ class Blame:
         """A NaN at a padded position is harmless until it leaks. Then its maker is to blame."""
         if ruling.pair.keep is None or not ruling.measurement.candidate_nans:
             return ruling
-        earlier = self._history.of_stage(ruling.entry.step, Stage.ACTIVATIONS)
+        earlier = self._index.of_stage(ruling.entry.step, Stage.ACTIVATIONS)
         masked = (r for r in earlier if r.measurement.masked and r.entry.role in _OF_CALLS)
         return next(filter(_has_nan_in_candidate_only, masked), ruling)
 

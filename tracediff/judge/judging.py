@@ -6,20 +6,20 @@ from tracediff.align.model import Alignment
 from tracediff.align.side import Side
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import tolerance_for
-from tracediff.judge.bench import Bench
 from tracediff.judge.blame import Blame
 from tracediff.judge.coverage import gaps
-from tracediff.judge.flow import Flow
-from tracediff.judge.history import History
 from tracediff.judge.ledger import Ledger
 from tracediff.judge.model import Fault, Judgement, Status
+from tracediff.judge.pair_judge import PairJudge
 from tracediff.judge.pairs.effective_updates import with_effective_updates
 from tracediff.judge.pairs.measuring import measure_in_order
 from tracediff.judge.pairs.order import in_order_of_cause
+from tracediff.judge.propagation import ErrorPropagation
 from tracediff.judge.quantized.rule import with_parts
 from tracediff.judge.rounding.baseline import Baseline
 from tracediff.judge.rules.replicas import with_worst_replicas
-from tracediff.judge.rules.sanity import SANITY_RULES, insane
+from tracediff.judge.rules.sanity import SANITY_RULES, sanity_gaps
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.judge.sketched import beyond_sketches, open_questions
 from tracediff.text import selects
 from tracediff.trace.model import Entry
@@ -50,29 +50,29 @@ def judge(
     evidence = measure_in_order(
         with_parts({pair: tolerances[pair] for pair in pairs if pair not in unmeasured})
     )
-    history = History(
+    index = RulingIndex(
         alignment, reference, {pair: m for pair, (m, _) in evidence.items()}, baseline
     )
-    flow = Flow(history, unmeasured)
-    bench, blame = Bench(history, flow), Blame(history, flow)
+    propagation = ErrorPropagation(index, unmeasured)
+    pair_judge, blame = PairJudge(index, propagation), Blame(index, propagation)
     faults: dict[tuple[Stage, str], Fault] = {}
     for pair, (_, tolerance) in evidence.items():
-        ruling = bench.rule_on(pair, tolerance)
+        ruling = pair_judge.rule_on(pair, tolerance)
         if ruling.status is Status.FAIL or (ruling.status is Status.INCONCLUSIVE and ruling.reason):
             fault = blame.fault(ruling)
             faults.setdefault((ruling.entry.stage, fault.reference), fault)
 
     lone = [item.entry for item in unpaired if item.side == "candidate"]
-    unsound = insane(lone, alignment.candidate.entries, config)
-    undecided = open_questions(history.rulings, unmeasured, config)
+    unsound = sanity_gaps(lone, alignment.candidate.entries, config)
+    undecided = open_questions(index.rulings, unmeasured, config)
     set_aside = {pair.reference.entry for pair in alignment.pairs} - {
-        r.entry for r in history.rulings
+        r.entry for r in index.rulings
     }
-    ledger = Ledger(alignment, reference, history.rulings, unpaired, set_aside)
+    ledger = Ledger(alignment, reference, index.rulings, unpaired, set_aside)
     missing = gaps(alignment, reference, pairs, unpaired, config, stages)
     return Judgement(
         alignment=alignment,
-        rulings=history.rulings,
+        rulings=index.rulings,
         unpaired=unpaired,
         faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
         gaps=[
@@ -81,7 +81,7 @@ def judge(
             *undecided,
         ],
         warnings=[*alignment.warnings, *_config_warnings(alignment, config)],
-        precision_drops=list(history.precisions.drops(pairs)),
+        precision_drops=list(index.precisions.drops(pairs)),
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
         ledger=ledger.states(),
         unmeasured=unmeasured,

@@ -7,11 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tracediff.capture.options import Options
-from tracediff.capture.programs.seating import own_seat
+from tracediff.capture.programs.own_rank import own_rank_info
 from tracediff.config.settings import load_config
 from tracediff.errors import TracediffError
 from tracediff.pipeline import aligned
-from tracediff.replay.feeder import PlannedFeeder
+from tracediff.replay.injector import PlannedInjector
 from tracediff.replay.mode import Mode
 from tracediff.replay.plan import Plan
 from tracediff.trace.model import Role
@@ -49,7 +49,7 @@ class Pass:
             briefs=False,
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
             no_dropout=bool(trace.environment.get("no_dropout")),
-            feeder=partial(PlannedFeeder, self.plan(), self.other_inputs)
+            injector=partial(PlannedInjector, self.plan(), self.other_inputs)
             if self.rehearsal
             else None,
         )
@@ -81,7 +81,7 @@ def check(final: Pass) -> None:
     for entry in reference:
         if (sketch := sketch_of(entry)) and (feeds_more or entry.stage is Stage.INPUTS):
             raise sketch.refusal()
-    if reference.ranks > 1 or own_seat().ranks > 1:
+    if reference.ranks > 1 or own_rank_info().ranks > 1:
         what = reference.path if reference.ranks > 1 else "this run"
         raise TracediffError(f"{what} has several ranks, {ONE_PROCESS_ONLY}")
     ours, theirs = Path(final.reference).resolve(), final.output.resolve()

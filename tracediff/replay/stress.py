@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.capture.feeder import Invocation
+from tracediff.capture.injector import Invocation
 from tracediff.capture.recorder import Tensors
 from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Leaf, find_leaves

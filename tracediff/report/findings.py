@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tracediff.explain.diagnosis import Diagnosis, diagnose
-from tracediff.explain.quantized_suspect import Block
+from tracediff.explain.quantized_context import Block
 from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
 from tracediff.report.content.advice import next_command
 from tracediff.report.content.notes import notes_on

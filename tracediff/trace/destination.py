@@ -12,7 +12,7 @@ from tracediff.trace.arrays import ARRAY_FOLDER, group_files
 from tracediff.trace.journal import INDEX_FOLDER, journal_path, journals
 from tracediff.trace.locks import alone_in, is_locked
 from tracediff.trace.own_files import move_trace, own_files, remove_if_empty, remove_trace
-from tracediff.trace.seats import ALONE, Seat, all_have_finished, is_awaited, replaced_by
+from tracediff.trace.rank_info import ALONE, RankInfo, all_have_finished, is_awaited, replaced_by
 from tracediff.trace.writer import TraceWriter
 
 _URL_AS_PATH = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # A Path keeps one of the two slashes.
@@ -23,14 +23,16 @@ class Destination:
     writer: TraceWriter
     previous: Path | None
     """Where the trace that is being replaced waits until the new one is complete."""
-    seat: Seat = ALONE
+    rank_info: RankInfo = ALONE
     found_folder: bool = False
     """Whether the folder was there before, and so stays even if it ends up empty."""
 
     def complete(self) -> None:
         with alone_in(self.writer.folder.parent):
             self.writer.close()
-            is_last = self.seat.ranks == 1 or all_have_finished(self.seat, self.writer.folder)
+            is_last = self.rank_info.ranks == 1 or all_have_finished(
+                self.rank_info, self.writer.folder
+            )
         if self.previous and is_last:
             with suppress(OSError):  # The recording has succeeded, even if this does not.
                 remove_trace(self.previous)
@@ -42,7 +44,7 @@ class Destination:
         with alone_in(folder.parent):
             self.writer.close()
             has_arrays = any(ARRAY_FOLDER.fullmatch(path.name) for path in folder.iterdir())
-            if not has_arrays and all_have_finished(self.seat, folder):
+            if not has_arrays and all_have_finished(self.rank_info, folder):
                 self._remove()
                 return False
         self.complete()
@@ -53,7 +55,7 @@ class Destination:
         with suppress(OSError):  # A full disk must not keep the old trace from its place.
             self.writer.close("abandoned")
         with alone_in(self.writer.folder.parent):
-            own = journal_path(self.writer.folder, self.seat.rank)
+            own = journal_path(self.writer.folder, self.rank_info.rank)
             if set(journals(self.writer.folder)) <= {own}:
                 self._remove()
             else:
@@ -65,7 +67,7 @@ class Destination:
             remove_if_empty(self.writer.folder)
 
 
-def claim(path: Path, *, force: bool, seat: Seat = ALONE) -> Destination:
+def claim(path: Path, *, force: bool, rank_info: RankInfo = ALONE) -> Destination:
     if _URL_AS_PATH.match(str(path)) and not Path(path.parts[0]).exists():
         raise TracediffError(
             "a trace is written to a folder, not to a URL. "
@@ -80,11 +82,11 @@ def claim(path: Path, *, force: bool, seat: Seat = ALONE) -> Destination:
             folder.parent.mkdir(parents=True)
         # Or else, of two that replace one trace, the second could set the first's folder aside.
         with alone_in(folder.parent):
-            if seat.ranks > 1 and is_awaited(seat, folder):
-                return _seated(folder, replaced_by(folder), seat)
+            if rank_info.ranks > 1 and is_awaited(rank_info, folder):
+                return _seated(folder, replaced_by(folder), rank_info)
             found_folder = folder.exists()
             previous = _set_aside(path, force) if _is_occupied(folder) else None
-            return replace(_begin(folder, previous, seat), found_folder=found_folder)
+            return replace(_begin(folder, previous, rank_info), found_folder=found_folder)
     except FileExistsError:
         raise _busy(path) from None
     except OSError as error:
@@ -93,15 +95,17 @@ def claim(path: Path, *, force: bool, seat: Seat = ALONE) -> Destination:
         ) from None
 
 
-def _seated(folder: Path, previous: Path | None, seat: Seat) -> Destination:
-    replaces = previous.name if previous and seat.ranks > 1 else ""
-    writer = TraceWriter(folder, rank=seat.rank, ranks=seat.ranks, run=seat.run, replaces=replaces)
-    return Destination(writer, previous, seat)
+def _seated(folder: Path, previous: Path | None, rank_info: RankInfo) -> Destination:
+    replaces = previous.name if previous and rank_info.ranks > 1 else ""
+    writer = TraceWriter(
+        folder, rank=rank_info.rank, ranks=rank_info.ranks, run=rank_info.run, replaces=replaces
+    )
+    return Destination(writer, previous, rank_info)
 
 
-def _begin(folder: Path, previous: Path | None, seat: Seat) -> Destination:
+def _begin(folder: Path, previous: Path | None, rank_info: RankInfo) -> Destination:
     try:
-        return _seated(folder, previous, seat)
+        return _seated(folder, previous, rank_info)
     except FileExistsError:
         raise  # What is there now belongs to another recording.
     except OSError:

@@ -1,4 +1,4 @@
-"""Writes module calls to the tape, as their values come to exist."""
+"""Writes module calls to the trace, as their values come to exist."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from tracediff.capture.calls.kept import KeptResults
 from tracediff.capture.calls.weight_log import WeightLog
-from tracediff.capture.tape import Snapshot, Tape
+from tracediff.capture.step_writer import Snapshot, StepWriter
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.text import dotted, listed
 from tracediff.trace.model import CHANGED, Call, Entry, Role, Settings
@@ -41,10 +41,10 @@ class _OpenCall:
 
 
 class CallLog:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, steps: StepWriter) -> None:
         self.paths_seen: dict[str, None] = {}
-        self.weights = WeightLog(tape)
-        self._tape = tape
+        self.weights = WeightLog(steps)
+        self._steps = steps
         self._kept = KeptResults()
         self._stacks: dict[int, list[_OpenCall]] = defaultdict(list)
         self._drew = False
@@ -62,18 +62,18 @@ class CallLog:
     def begin(
         self, site: Site, drew: bool, weights: Sequence[Weight], inputs: Sequence[Leaf]
     ) -> None:
-        tape, stack = self._tape, self._stacks[site.thread]
-        if not (stack or tape.backward_passes):
+        steps, stack = self._steps, self._stacks[site.thread]
+        if not (stack or steps.backward_passes):
             self.weights.notice_update(weights)
-            tape.begin_step_if_updated()
-            tape.step.has_calls = True
+            steps.begin_step_if_updated()
+            steps.step.has_calls = True
             self._drew = drew = False
             self._has_modules |= site.kind != "kernel"
             # Later steps are cut short because a model is large. A kernel's cases all count.
-            tape.step.in_full |= not (self._has_modules or tape.options.chooses_steps)
-        is_brief = not stack and (not tape.step.in_full or self.weights.has_run_enough(site.root))
+            steps.step.in_full |= not (self._has_modules or steps.options.chooses_steps)
+        is_brief = not stack and (not steps.step.in_full or self.weights.has_run_enough(site.root))
         is_within_unkept = stack and (stack[-1].call is None or stack[-1].call.brief)
-        if tape.backward_passes or is_within_unkept or (is_brief and not tape.keeps_briefs):
+        if steps.backward_passes or is_within_unkept or (is_brief and not steps.keeps_briefs):
             stack.append(_OpenCall(site, None))
             self._drew |= drew
             return
@@ -83,22 +83,22 @@ class CallLog:
         self.paths_seen[path] = None
         if not is_brief:
             # Copying a large model to the host once a step is enough.
-            known = {} if site.is_immutable else tape.step.weights
+            known = {} if site.is_immutable else steps.step.weights
             self.weights.add([w for w in weights if (w.root, w.name) not in known])
-        call = tape.writer.add_call(
+        call = steps.writer.add_call(
             parent=parent and parent.id,
-            step=tape.step.number,
+            step=steps.step.number,
             root=site.root,
             path=path,
             type=site.type,
             kind=site.kind,
-            occurrence=tape.step.count(site.root, path),
+            occurrence=steps.step.count(site.root, path),
             settings=site.settings,
             source=site.source,
             precision=site.precision,
             brief=is_brief,
         )
-        selected = tape.options.keeps_depth(len(stack)) and tape.options.keeps_path(path)
+        selected = steps.options.keeps_depth(len(stack)) and steps.options.keeps_path(path)
         opened = _OpenCall(site, call, keeps_tensors=selected or not stack)
         stack.append(opened)
         if opened.keeps_tensors:
@@ -115,7 +115,7 @@ class CallLog:
         """`arguments` are as the call left them. `watched` are slots that await gradients."""
         if (opened := self._close(site)) is None:
             return
-        self._drew |= drew and not self._tape.backward_passes
+        self._drew |= drew and not self._steps.backward_passes
         if opened.call is None:
             self._redirect_gradients(site, [leaf for leaf in outputs if leaf.slot in watched])
             return
@@ -130,7 +130,7 @@ class CallLog:
             if leaf.slot in watched:
                 self._awaiting_gradient.setdefault((site, leaf.slot), []).append(entry)
             # Under reentrant checkpointing, only the recomputed copy can be watched.
-            if self._tape.options.activation_grads:
+            if self._steps.options.activation_grads:
                 self._watched[site.type, leaf.slot, entry.checksum] = entry
         self._add_changed_arguments(opened, opened.call, outputs, arguments)
 
@@ -144,25 +144,27 @@ class CallLog:
     def add_settings(self, thread: int, settings: Settings) -> None:
         """To the innermost call, which has only now shown them."""
         if call := self.innermost(thread):
-            self._tape.writer.add_settings(call, settings)
+            self._steps.writer.add_settings(call, settings)
 
     def finish(self, weights: Sequence[Weight]) -> None:
         self.weights.add_last(weights)
         for entry in self._kept.in_variables():
-            self._tape.writer.mark_kept(entry)
-        self._tape.end_step()
+            self._steps.writer.mark_kept(entry)
+        self._steps.end_step()
 
     def output_gradient(self, site: Site, gradient: Leaf) -> None:
         waiting = self._awaiting_gradient.get((site, gradient.slot))
         # A loop's body runs backwards through its iterations.
         output = waiting.pop() if waiting else None
-        if output is None or output.step != self._tape.step.number:
+        if output is None or output.step != self._steps.step.number:
             return
         self._received.add(output.id)
-        if self._tape.wants(Stage.GRADIENTS) and (snapshot := self._tape.snapshot(gradient.value)):
+        if self._steps.wants(Stage.GRADIENTS) and (
+            snapshot := self._steps.snapshot(gradient.value)
+        ):
             about = {key: getattr(output, key) for key in ("root", "path", "slot", "occurrence")}
             about |= {"role": Role.OUTPUT_GRADIENT, "call": output.call, "origin": output.id}
-            self._tape.add(output.name, Stage.GRADIENTS, snapshot, **about)
+            self._steps.add(output.name, Stage.GRADIENTS, snapshot, **about)
 
     def settle_gradients(self) -> None:
         """After a backward pass, note the outputs whose gradients never came."""
@@ -170,10 +172,10 @@ class CallLog:
         missing = {
             entry.name: None
             for entry in waiting
-            if entry.id not in self._received and entry.step == self._tape.step.number
+            if entry.id not in self._received and entry.step == self._steps.step.number
         }
         if missing:
-            self._tape.note(
+            self._steps.note(
                 f"no gradient was captured for {listed(missing)}: the loss does not depend on "
                 "them, or they are views that were then changed in place"
             )
@@ -188,40 +190,40 @@ class CallLog:
             if (opened := stack[depth]).site is site:
                 del stack[depth:]
                 return opened
-        self._tape.note(f"some calls of {site.path or site.type} in a loop were not captured")
+        self._steps.note(f"some calls of {site.path or site.type} in a loop were not captured")
         return None
 
     def _redirect_gradients(self, site: Site, recomputed: Iterable[Leaf]) -> None:
         """Under checkpointing a gradient may arrive at the recomputed copy of an output."""
         for leaf in recomputed if self._watched else ():
-            snapshot = self._tape.snapshot(leaf.value)
+            snapshot = self._steps.snapshot(leaf.value)
             original = snapshot and self._watched.get((site.type, leaf.slot, snapshot.checksum))
             if original:
                 self._awaiting_gradient.setdefault((site, leaf.slot), [original])
 
     def _add_inputs(self, opened: _OpenCall, call: Call, inputs: Sequence[Leaf]) -> None:
-        tape = self._tape
-        if call.parent is not None and not tape.wants(Stage.ACTIVATIONS):
+        steps = self._steps
+        if call.parent is not None and not steps.wants(Stage.ACTIVATIONS):
             return
         for position, leaf in enumerate(inputs):
-            if (call.brief and leaf.cached) or (snapshot := tape.snapshot(leaf.value)) is None:
+            if (call.brief and leaf.cached) or (snapshot := steps.snapshot(leaf.value)) is None:
                 continue
             opened.input_checksums[leaf.slot] = snapshot.checksum
             stage = Stage.ACTIVATIONS
             if call.parent is None and not (
-                leaf.cached or snapshot.checksum in tape.step.producers
+                leaf.cached or snapshot.checksum in steps.step.producers
             ):
                 stage = Stage.INPUTS
-                tape.step.given.add(snapshot.checksum)
+                steps.step.given.add(snapshot.checksum)
             name = f"{call.path}:{dotted('input', leaf.slot if position else '')}"
             self._add(name if call.path else leaf.slot, stage, snapshot, call, Role.INPUT, leaf)
 
     def _add_output(self, opened: _OpenCall, call: Call, leaf: Leaf) -> Entry | None:
         stage = _output_stage(opened.site, call, leaf)
         # A root's results are hashed even when unwanted, to tell later roots' inputs from them.
-        if not (self._tape.wants(stage) or call.parent is None) or (call.brief and leaf.cached):
+        if not (self._steps.wants(stage) or call.parent is None) or (call.brief and leaf.cached):
             return None
-        if (snapshot := self._tape.snapshot(leaf.value)) is None:
+        if (snapshot := self._steps.snapshot(leaf.value)) is None:
             return None
         name = dotted("output", leaf.slot)
         if call.path:
@@ -229,8 +231,8 @@ class CallLog:
         elif leaf.slot[:1].isalpha():
             name = leaf.slot
         entry = self._add(name, stage, snapshot, call, Role.OUTPUT, leaf)
-        if snapshot.checksum not in self._tape.step.given:
-            self._tape.step.producers[snapshot.checksum] = entry.id if entry else None
+        if snapshot.checksum not in self._steps.step.given:
+            self._steps.step.producers[snapshot.checksum] = entry.id if entry else None
         return entry
 
     def _add_changed_arguments(
@@ -240,23 +242,23 @@ class CallLog:
         returned = set() if call.is_kernel else {id(leaf.value) for leaf in outputs}
         for leaf in arguments if call.parent is None or opened.input_checksums else ():
             is_left_out = id(leaf.value) in returned or (call.brief and leaf.cached)
-            snapshot = None if is_left_out else self._tape.snapshot(leaf.value)
+            snapshot = None if is_left_out else self._steps.snapshot(leaf.value)
             if snapshot and snapshot.checksum != opened.input_checksums.get(leaf.slot):
                 self._add_output(opened, call, Leaf(CHANGED + leaf.slot, leaf.value, leaf.cached))
 
     def _add(
         self, name: str, stage: Stage, snapshot: Snapshot, call: Call, role: Role, leaf: Leaf
     ) -> Entry | None:
-        if not self._tape.wants(stage, briefly=True):
+        if not self._steps.wants(stage, briefly=True):
             return None
         about: dict[str, Any] = {"root": call.root, "path": call.path, "call": call.id}
         about |= {"role": role, "slot": leaf.slot, "occurrence": call.occurrence}
         about |= {"cached": leaf.cached, "optional": leaf.is_plain}
-        origin = self._tape.step.producers.get(snapshot.checksum)
+        origin = self._steps.step.producers.get(snapshot.checksum)
         if call.brief and (fingerprint := snapshot.brief()):
             about["fingerprint_of"], snapshot = snapshot.tensor.bits.shape, fingerprint
         drew, self._drew = self._drew, False
-        return self._tape.add(name, stage, snapshot, origin=origin, after_draw=drew, **about)
+        return self._steps.add(name, stage, snapshot, origin=origin, after_draw=drew, **about)
 
 
 def _path_under(parent: Call | None, site: Site) -> str:

@@ -14,7 +14,7 @@ from tracediff.capture.calls.describe import calling_line, labels, simple_settin
 from tracediff.capture.calls.models import Models, ModuleTree, weights_in
 from tracediff.capture.calls.place import Place
 from tracediff.capture.channel import Channel
-from tracediff.capture.feeder import Invocation, Replacements
+from tracediff.capture.injector import Invocation, Replacements
 from tracediff.capture.recorder import Modules
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves, replace_leaves
 from tracediff.capture.tensors.plain import as_array, is_plain
@@ -45,7 +45,7 @@ class _Thread(threading.local):
 class Calls:
     def __init__(self, channel: Channel) -> None:
         self.models = Models()
-        self.log = CallLog(channel.tape)
+        self.log = CallLog(channel.steps)
         self.weight_listeners: list[Callable[[Sequence[Weight]], None]] = []
         self._channel = channel
         self._thread = _Thread()
@@ -94,7 +94,7 @@ class Calls:
         A library that names its modules itself passes the `place`.
         """
         channel = self._channel
-        if not channel.is_open or (channel.feeder and channel.feeder.is_running_a_copy):
+        if not channel.is_open or (channel.injector and channel.injector.is_running_a_copy):
             return forward(*args, **kwargs)
         return channel.guard.call(partial(self._run, kind, module, place), forward, *args, **kwargs)
 
@@ -155,7 +155,7 @@ class Calls:
         end = partial(self.log.end, frame.site, self.drew() or drew, slots)
         # A gradient must pass through the watched tensors, so a replay replaces those.
         twins = [replace(leaf, value=watched.get(id(leaf.value), leaf.value)) for leaf in outputs]
-        fed = self._channel.exchange(end, twins if self._channel.feeder else outputs, arguments)
+        fed = self._channel.exchange(end, twins if self._channel.injector else outputs, arguments)
         if not self._thread.frames:
             self._report_statistics(frame)
         return self._channel.replaced(replace_leaves(result, watched) if watched else result, fed)
@@ -192,8 +192,8 @@ class Calls:
             place = self._place_of_outermost(kind, module)
         place = place or self._next_place(kind, module)
         call = Invocation(kind, module, forward, args, kwargs, place)
-        if self._channel.feeder:
-            return self._channel.feeder.run(call)
+        if self._channel.injector:
+            return self._channel.injector.run(call)
         self.enter(kind, module, call.arguments, call.place)
         try:
             result = forward(*args, **kwargs)

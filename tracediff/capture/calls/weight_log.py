@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.capture.tape import Snapshot, Tape
+from tracediff.capture.step_writer import Snapshot, StepWriter
 from tracediff.capture.tensors.leaves import Weight
 from tracediff.trace.dtypes import Array, as_values
 from tracediff.trace.model import Role
@@ -36,8 +36,8 @@ class _Version:
 
 
 class WeightLog:
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, steps: StepWriter) -> None:
+        self._steps = steps
         self._seen: dict[_Key, _Version] = {}
         """Each weight as it was when it was last looked at."""
         self._trained: set[_Key] = set()
@@ -45,70 +45,70 @@ class WeightLog:
 
     def add(self, weights: Iterable[Weight]) -> None:
         """Store each weight unless this step already holds it with the same bits."""
-        tape = self._tape
-        for weight, snapshot in self._snapshots(weights if tape.wants(Stage.PARAMETERS) else ()):
-            known = tape.step.weights.setdefault(_key(weight), set())
+        steps = self._steps
+        for weight, snapshot in self._snapshots(weights if steps.wants(Stage.PARAMETERS) else ()):
+            known = steps.step.weights.setdefault(_key(weight), set())
             self._seen[_key(weight)] = _Version.of(snapshot)
             if snapshot.checksum not in known:
                 known.add(snapshot.checksum)
-                tape.add(weight.name, Stage.PARAMETERS, snapshot, **_about(weight))
+                steps.add(weight.name, Stage.PARAMETERS, snapshot, **_about(weight))
 
     def notice_update(self, weights: Sequence[Weight]) -> None:
         """With no optimizer, parameters that have changed since a backward pass end the step."""
-        tape = self._tape
-        if tape.has_optimizer or tape.step.updated or tape.writer.ranks > 1:
+        steps = self._steps
+        if steps.has_optimizer or steps.step.updated or steps.writer.ranks > 1:
             return
         parameters = sorted((w for w in weights if w.role is Role.PARAMETER), key=_size)
         trained = [weight for weight in parameters if _key(weight) in self._trained]
-        if not tape.wants(Stage.PARAMETERS):  # A few small ones tell as much as all of them.
+        if not steps.wants(Stage.PARAMETERS):  # A few small ones tell as much as all of them.
             parameters = (trained or parameters)[:_PROBES]
             for weight in (w for w in parameters if _key(w) not in self._seen):
                 self._change_in(weight)
-        watched = (w for w in parameters if tape.step.losses and _key(w) in self._seen)
+        watched = (w for w in parameters if steps.step.losses and _key(w) in self._seen)
         changes = {_key(w): change for w in watched if (change := self._change_in(w))}
         if _is_update(changes.values()) and not any(
-            new.checksum in tape.step.weights.get(key, ()) for key, (_, new) in changes.items()
+            new.checksum in steps.step.weights.get(key, ()) for key, (_, new) in changes.items()
         ):
-            tape.step.updated = True
+            steps.step.updated = True
             self._trained.update(changes)
-            for weight, snapshot in self._snapshots(weights if tape.wants(Stage.UPDATES) else ()):
-                tape.supersede(
+            for weight, snapshot in self._snapshots(weights if steps.wants(Stage.UPDATES) else ()):
+                steps.supersede(
                     weight.name, Stage.UPDATES, snapshot, optional=True, **_about(weight)
                 )
 
     def notice_statistics(self, weights: Sequence[Weight]) -> None:
         """After a run, keep the small buffers that it changed, as calibration does."""
-        tape = self._tape
+        steps = self._steps
         buffers = (w for w in weights if w.role is Role.BUFFER and _size(w) <= _LARGEST_STATISTIC)
-        is_wanted = tape.wants(Stage.UPDATES) and not tape.backward_passes
+        is_wanted = steps.wants(Stage.UPDATES) and not steps.backward_passes
         for weight, snapshot in self._snapshots(buffers if is_wanted else ()):
             seen = self._seen.get(key := _key(weight))
             fits = seen and seen.shape == snapshot.tensor.bits.shape
             if (
                 seen
                 and fits
-                and (seen.checksum != snapshot.checksum or key in tape.step.statistics)
+                and (seen.checksum != snapshot.checksum or key in steps.step.statistics)
             ):
-                tape.step.statistics[key] = snapshot.kept()
+                steps.step.statistics[key] = snapshot.kept()
 
     def has_run_enough(self, root: str) -> bool:
         """Whether a loop that only gathers statistics has been kept in full for long enough."""
-        step = self._tape.step
+        step = self._steps.step
         is_calibrating = not step.losses and any(root == own for own, _ in step.statistics)
         return is_calibrating and step.count("calibration", root) >= _FULL_CALIBRATION_RUNS
 
     def add_last(self, weights: Sequence[Weight]) -> None:
         """When the program ends: its last update by hand, or what training left of the weights."""
-        tape = self._tape
+        steps = self._steps
         self.notice_update(weights)
-        is_late = tape.last_update is not None and not tape.options.keeps_step(tape.last_update)
-        if is_late and tape.keeps_briefs and Stage.UPDATES in tape.options.stages:
+        is_late = steps.last_update is not None and not steps.options.keeps_step(steps.last_update)
+        if is_late and steps.keeps_briefs and Stage.UPDATES in steps.options.stages:
             for weight, snapshot in self._snapshots(weights):
-                about = _about(weight) | {"step": tape.last_update, "optional": True}
-                tape.add(weight.name, Stage.UPDATES, snapshot, **about)
+                about = _about(weight) | {"step": steps.last_update, "optional": True}
+                steps.add(weight.name, Stage.UPDATES, snapshot, **about)
 
     def _change_in(self, weight: Weight) -> tuple[_Version, _Version] | None:
-        if (snapshot := self._tape.snapshot(weight.value)) is None:
+        if (snapshot := self._steps.snapshot(weight.value)) is None:
             return None
         new = _Version.of(snapshot)
         old, self._seen[_key(weight)] = self._seen.get(_key(weight), new), new
@@ -116,8 +116,8 @@ class WeightLog:
 
     def _snapshots(self, weights: Iterable[Weight]) -> Iterator[tuple[Weight, Snapshot]]:
         for weight in weights:
-            if self._tape.options.keeps_path(weight.name) and (
-                snapshot := self._tape.snapshot(weight.value)
+            if self._steps.options.keeps_path(weight.name) and (
+                snapshot := self._steps.snapshot(weight.value)
             ):
                 yield weight, snapshot
 

@@ -7,7 +7,7 @@ from itertools import islice, permutations
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.explain.suspect import Cause, Suspect, elements_of
+from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
 
@@ -43,17 +43,17 @@ _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
 }
 
 
-def variant(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage not in (Stage.ACTIVATIONS, Stage.LOGITS) or suspect.entry.size < 16:
+def variant(context: FaultContext) -> Cause | None:
+    if context.entry.stage not in (Stage.ACTIVATIONS, Stage.LOGITS) or context.entry.size < 16:
         return None
-    pair, results = suspect.ruling.pair, _sampled(suspect.values)
-    shape = pair.reference.shape if pair.is_sketched else suspect.values[0].shape
-    options = list(_operands(suspect, shape))
+    pair, results = context.ruling.pair, _sampled(context.values)
+    shape = pair.reference.shape if pair.is_sketched else context.values[0].shape
+    options = list(_operands(context, shape))
     fits = [list(map(_best_fit, inputs, gates, results)) for inputs, gates in options]
     if fits:
         chosen = np.argmin([[error for _, error in fit] for fit in fits], axis=0)
         ours, theirs = fits[chosen[0]][0], fits[chosen[1]][1]
-        if max(ours[1], theirs[1]) <= min(suspect.allowed, 0.02):
+        if max(ours[1], theirs[1]) <= min(context.allowed, 0.02):
             if ours[0] != theirs[0]:
                 evidence = f"the reference applies {ours[0]}, and the candidate {theirs[0]}"
                 return Cause("activation", "a different activation function", evidence)
@@ -62,18 +62,18 @@ def variant(suspect: Suspect) -> Cause | None:
                 return Cause("activation", "the gate and its operand are swapped", evidence)
     for side, (given, result) in (("reference", results[::-1]), ("candidate", results)):
         name, error = _best_fit(given, np.ones(1), result)
-        if name != _NONE and error <= min(suspect.allowed, 0.02) and suspect.error > 0.1:
+        if name != _NONE and error <= min(context.allowed, 0.02) and context.error > 0.1:
             evidence = f"the {side} is {name} of the other"
             return Cause("activation", "an activation function on one side only", evidence)
     return None
 
 
 def _operands(
-    suspect: Suspect, shape: tuple[int, ...]
+    context: FaultContext, shape: tuple[int, ...]
 ) -> Iterator[tuple[list[Array], list[Array]]]:
     """Each side's input to the activation, and what its result is then multiplied by."""
-    pairs = (ruling.pair for ruling in islice(suspect.operands(), 2 * _NEAREST_OPERANDS))
-    pairs = (pair for pair in pairs if pair.is_sketched == suspect.ruling.pair.is_sketched)
+    pairs = (ruling.pair for ruling in islice(context.operands(), 2 * _NEAREST_OPERANDS))
+    pairs = (pair for pair in pairs if pair.is_sketched == context.ruling.pair.is_sketched)
     operands = [part for pair in pairs for part in _parts(pair, shape)][:_NEAREST_OPERANDS]
     for operand in operands:
         yield operand, [np.ones(1), np.ones(1)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracediff.explain.axes import Axis
-from tracediff.explain.suspect import Cause, Suspect, elements_of
+from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.judge.model import Ruling
 from tracediff.trace.dtypes import Array
 
@@ -14,27 +14,27 @@ _FEWEST_TO_FIT = 4
 _NOTHING = 0.01
 
 
-def factor_or_offset(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
+def factor_or_offset(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
     if ours.size < _FEWEST_TO_FIT or not theirs.any():
         return None
-    real = (ours != 0) | (theirs != 0) if suspect.ruling.pair.keep is not None else np.True_
+    real = (ours != 0) | (theirs != 0) if context.ruling.pair.keep is not None else np.True_
     factor = float(fitted_factor(ours, theirs))
-    if suspect.is_explained_by(factor * ours):
+    if context.is_explained_by(factor * ours):
         evidence = f"candidate = {figure(factor)} x reference; {_ROUNDING}"
         return Cause("factor", "a constant factor (a scale)", evidence)
     offset = float(np.mean(theirs - ours, where=real))
-    if suspect.is_explained_by(ours + offset * real):
+    if context.is_explained_by(ours + offset * real):
         evidence = f"candidate = reference {'+-'[offset < 0]} {abs(offset):.4g}; {_ROUNDING}"
         return Cause("offset", "a constant offset", evidence)
     return None
 
 
-def factor_or_offset_along_axis(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
+def factor_or_offset_along_axis(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
     if ours.ndim < 2:
         return None
-    channel = suspect.axes.index(Axis.CHANNEL) if Axis.CHANNEL in suspect.axes else ours.ndim - 1
+    channel = context.axes.index(Axis.CHANNEL) if Axis.CHANNEL in context.axes else ours.ndim - 1
     others = tuple(axis for axis in range(ours.ndim) if axis != channel)
     real = (ours != 0) | (theirs != 0)
     for name, over in (("row", (channel,)), ("channel", others)):
@@ -43,25 +43,25 @@ def factor_or_offset_along_axis(suspect: Suspect) -> Cause | None:
         offsets = (theirs - ours).sum(over, keepdims=True) / np.maximum(
             real.sum(over, keepdims=True), 1
         )
-        if suspect.is_explained_by(ours + offsets * real):
+        if context.is_explained_by(ours + offsets * real):
             text = "an offset for each channel (a bias missing, or added twice)"
             evidence = f"offsets of {_span(offsets)}; {_ROUNDING}"
             return Cause(
                 "offset", text if name == "channel" else "an offset for each row", evidence
             )
         factors = fitted_factor(ours, theirs, over)
-        if suspect.is_explained_by(ours * factors):
+        if context.is_explained_by(ours * factors):
             hint = "a gain" if name == "channel" else "a normalisation"
             evidence = f"factors of {_span(factors[ours.any(over, keepdims=True)])}; {_ROUNDING}"
             return Cause("factor", f"a factor for each {name} ({hint})", evidence)
     return None
 
 
-def missing_term(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
-    for operand, term in _terms(suspect):
+def missing_term(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
+    for operand, term in _terms(context):
         sign = np.sign(np.sum(term * (theirs - ours)))
-        if suspect.is_explained_by(ours + sign * term):
+        if context.is_explained_by(ours + sign * term):
             text = "a term of a sum, such as a residual connection, on one side only"
             evidence = (
                 f"candidate = reference {'+-'[int(sign < 0)]} {operand.entry.name}; {_ROUNDING}"
@@ -70,32 +70,32 @@ def missing_term(suspect: Suspect) -> Cause | None:
     return None
 
 
-def scaled_branch(suspect: Suspect) -> Cause | None:
+def scaled_branch(context: FaultContext) -> Cause | None:
     """What is added to an operand, such as an adapter's or a residual branch, has another scale."""
-    ours, theirs = suspect.values
-    for operand, trunk in _terms(suspect):
+    ours, theirs = context.values
+    for operand, trunk in _terms(context):
         factor = float(fitted_factor(ours - trunk, theirs - trunk))
-        if abs(factor) > _NOTHING and suspect.is_explained_by(trunk + factor * (ours - trunk)):
+        if abs(factor) > _NOTHING and context.is_explained_by(trunk + factor * (ours - trunk)):
             added = f"what is added to {operand.entry.name}"
             evidence = f"{added} is {figure(factor)} x the reference's; {_ROUNDING}"
             return Cause("factor", "the scale of a branch, such as an adapter's", evidence)
     return None
 
 
-def clamp(suspect: Suspect) -> Cause | None:
+def clamp(context: FaultContext) -> Cause | None:
     """One side is the other, cut off at a limit or squashed towards it by tanh."""
-    ours, theirs = suspect.values
+    ours, theirs = context.values
     for side, free, held in (("candidate", ours, theirs), ("reference", theirs, ours)):
         if free.size < 16 or np.ptp(held) >= np.ptp(free) or not np.ptp(held):
             continue
-        if _fits(suspect, np.clip(free, held.min(), held.max()), held):
+        if _fits(context, np.clip(free, held.min(), held.max()), held):
             evidence = f"the {side} is the other, clipped to {_span(held)}"
             return Cause("clamp", "a clamp on one side only", evidence)
         largest = np.abs(free).argmax()
         x, y = abs(free.flat[largest]), abs(held.flat[largest])
         caps = y * (1 + np.geomspace(1e-6, 1e3, 4000))
         cap = float(caps[np.abs(caps * np.tanh(x / caps) - y).argmin()])
-        if _fits(suspect, cap * np.tanh(free / cap), held):
+        if _fits(context, cap * np.tanh(free / cap), held):
             evidence = f"the {side} is {cap:.3g} x tanh(the other / {cap:.3g})"
             return Cause("clamp", "a soft cap on one side only", evidence)
     return None
@@ -113,19 +113,19 @@ def figure(factor: float) -> str:
     return f"{factor:.4g}" if abs(factor - 1) > 0.01 else f"{factor:.7g}"
 
 
-def _terms(suspect: Suspect) -> Iterator[tuple[Ruling, Array]]:
+def _terms(context: FaultContext) -> Iterator[tuple[Ruling, Array]]:
     """The operands that could be added to the result, with the reference's values."""
-    shape, ours = suspect.ruling.pair.reference.shape, suspect.values[0]
-    alike = (ruling for ruling in suspect.operands() if ruling.pair.reference.shape == shape)
+    shape, ours = context.ruling.pair.reference.shape, context.values[0]
+    alike = (ruling for ruling in context.operands() if ruling.pair.reference.shape == shape)
     for operand in alike if ours.size >= _FEWEST_TO_FIT else ():
         if (term := elements_of(operand.pair)[0]).shape == ours.shape:
             yield operand, term
 
 
-def _fits(suspect: Suspect, prediction: Array, held: Array) -> bool:
-    gap = np.linalg.norm(suspect.values[1] - suspect.values[0])
+def _fits(context: FaultContext, prediction: Array, held: Array) -> bool:
+    gap = np.linalg.norm(context.values[1] - context.values[0])
     remaining = np.linalg.norm(prediction - held)
-    return bool(remaining <= min(0.2 * gap, max(suspect.allowed, 1e-3) * np.linalg.norm(held)))
+    return bool(remaining <= min(0.2 * gap, max(context.allowed, 1e-3) * np.linalg.norm(held)))
 
 
 def _span(values: Array) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.explain.axes import Axis
+from tracediff.explain.context import Cause, FaultContext, Kind, relative_error
 from tracediff.explain.detectors.textbook_attention import Attention, Operands
-from tracediff.explain.suspect import Cause, Kind, Suspect, relative_error
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Role
 from tracediff.trace.sketch import sketch_of
@@ -25,18 +25,18 @@ _ROPE_BASES = (1e4, 1e5, 5e5, 1e6)
 _POSITION = "position handling"
 
 
-def refitted(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
-    if suspect.axes[:2] != [Axis.BATCH, Axis.POSITION] or ours.ndim < 3 or ours.shape[1] < 3:
+def refitted(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
+    if context.axes[:2] != [Axis.BATCH, Axis.POSITION] or ours.ndim < 3 or ours.shape[1] < 3:
         return None
-    if ours.shape != suspect.ruling.pair.reference.shape:
+    if ours.shape != context.ruling.pair.reference.shape:
         return None
     row = int(np.abs(theirs - ours).reshape(len(ours), -1).sum(1).argmax())
     ours, theirs = (side[row].reshape(side.shape[1], -1)[:_LONGEST] for side in (ours, theirs))
     real, error = ours.any(axis=1), relative_error(ours, theirs)
-    close = min(max(suspect.allowed, 1e-4), 0.3 * error)
-    biases = list(_biases(suspect, row))
-    for operands in _operands(suspect, row, real, ours.shape[1]):
+    close = min(max(context.allowed, 1e-4), 0.3 * error)
+    biases = list(_biases(context, row))
+    for operands in _operands(context, row, real, ours.shape[1]):
         for fit in _textbook_forms(operands, biases):
             if relative_error(fit(operands), ours) <= close:
                 changes = [*_changes(fit, len(real)), _rescaled(fit, operands, theirs)]
@@ -46,9 +46,9 @@ def refitted(suspect: Suspect) -> Cause | None:
     return None
 
 
-def _operands(suspect: Suspect, row: int, real: Array, width: int) -> Iterator[Operands]:
-    outputs = (r.pair for r in suspect.operands() if r.entry.role is Role.OUTPUT)
-    sequences = (p for p in outputs if _is_sequence(p.reference.shape, suspect.values[0].shape))
+def _operands(context: FaultContext, row: int, real: Array, width: int) -> Iterator[Operands]:
+    outputs = (r.pair for r in context.operands() if r.entry.role is Role.OUTPUT)
+    sequences = (p for p in outputs if _is_sequence(p.reference.shape, context.values[0].shape))
     projections = [_row_of(pair, row) for pair in islice(sequences, _MOST_PROJECTIONS)][::-1]
     options = [(q, k, v, seen) for (q, _), (k, seen), (v, _) in permutations(projections, 3)]
     for fused, seen in projections[-1:]:
@@ -73,11 +73,11 @@ def _row_of(pair: Pair, row: int) -> tuple[Array, Array]:
     return values.reshape(length, -1), keep[row, :length].reshape(length, -1)[:, 0]
 
 
-def _biases(suspect: Suspect, row: int) -> Iterator[Array]:
+def _biases(context: FaultContext, row: int) -> Iterator[Array]:
     """What the reference had in hand that has a value for each head, query and key."""
-    trace, (batch, length) = suspect.judgement.alignment.reference, suspect.values[0].shape[:2]
-    given = trace.tensors_of(suspect.fault.calls[0], Role.INPUT) if suspect.fault.calls else ()
-    for entry in dict.fromkeys([*given, *(ruling.entry for ruling in suspect.operands())]):
+    trace, (batch, length) = context.judgement.alignment.reference, context.values[0].shape[:2]
+    given = trace.tensors_of(context.fault.calls[0], Role.INPUT) if context.fault.calls else ()
+    for entry in dict.fromkeys([*given, *(ruling.entry for ruling in context.operands())]):
         if entry.absent or dtype_named(entry.dtype).is_exact or sketch_of(entry):
             continue
         if len(entry.shape) == 3 and entry.shape[:2] == (length, length):

@@ -4,41 +4,41 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tracediff.explain.context import Cause, FaultContext, relative_error
 from tracediff.explain.detectors.quantizers import NIBBLE_ORDER, SWIZZLE, misread_scales
-from tracediff.explain.quantized_suspect import swapped_neighbours
-from tracediff.explain.suspect import Cause, Suspect, relative_error
+from tracediff.explain.quantized_context import swapped_neighbours
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.quantized.decoding import Packed
 
 
-def misread_bytes(suspect: Suspect) -> Cause | None:
+def misread_bytes(context: FaultContext) -> Cause | None:
     """The result is a quantised operand, or its product with another, decoded wrongly."""
-    ours = suspect.values[0]
-    for view in _quantized_views(suspect):
+    ours = context.values[0]
+    for view in _quantized_views(context):
         packed = view.entry.data
         assert isinstance(packed, Packed)
         right = packed.bits()
         for cause, wrong in _misreadings(packed):
-            if view is suspect.ruling.pair.candidate:  # Here the bytes themselves are out of order.
-                if wrong.shape == ours.shape and relative_error(ours, wrong) <= suspect.allowed:
+            if view is context.ruling.pair.candidate:  # Here the bytes themselves are out of order.
+                if wrong.shape == ours.shape and relative_error(ours, wrong) <= context.allowed:
                     return cause
             elif any(
-                suspect.is_explained_by(ours + gap) for gap in _effects(suspect, wrong - right)
+                context.is_explained_by(ours + gap) for gap in _effects(context, wrong - right)
             ):
                 return cause
     return None
 
 
-def _quantized_views(suspect: Suspect) -> Iterator[View]:
-    module = suspect.entry.root, suspect.entry.path
+def _quantized_views(context: FaultContext) -> Iterator[View]:
+    module = context.entry.root, context.entry.path
     weights = (
         pair.reference
-        for pair in suspect.judgement.alignment.weights
+        for pair in context.judgement.alignment.weights
         if (pair.reference.entry.root, pair.reference.entry.path.rpartition(".")[0]) == module
     )
-    operands = (ruling.pair.reference for ruling in suspect.operands())
-    views = (suspect.ruling.pair.candidate, *operands, *weights)
+    operands = (ruling.pair.reference for ruling in context.operands())
+    views = (context.ruling.pair.candidate, *operands, *weights)
     return (view for view in views if isinstance(view.entry.data, Packed) and view.size <= 1 << 22)
 
 
@@ -58,12 +58,12 @@ def _misreadings(packed: Packed) -> Iterator[tuple[Cause, Array]]:
         yield Cause("swizzle", SWIZZLE, evidence), values * factors
 
 
-def _effects(suspect: Suspect, change: Array) -> Iterator[Array]:
+def _effects(context: FaultContext, change: Array) -> Iterator[Array]:
     """What a change in an operand does to a result that is that operand, or a product with it."""
-    shape = suspect.values[0].shape
+    shape = context.values[0].shape
     if change.shape == shape:
         yield change
-    for operand in suspect.operands() if change.ndim == 2 else ():
+    for operand in context.operands() if change.ndim == 2 else ():
         given = operand.pair.reference
         for matrix in (change.T, change):
             if (

@@ -4,8 +4,8 @@ import numpy as np
 
 from tracediff.align.model import weight_key
 from tracediff.align.side import belongs_to_weight, owner_key
+from tracediff.explain.context import Cause, FaultContext, relative_error
 from tracediff.explain.detectors import arithmetic, rearrangements
-from tracediff.explain.suspect import Cause, Suspect, relative_error
 from tracediff.judge.rounding.noise import scale_error
 from tracediff.measure.sketches.samples import known_values
 from tracediff.measure.view import View
@@ -16,53 +16,53 @@ from tracediff.trace.stages import Stage
 _UNRELATED = 0.2
 
 
-def wrong_shape(suspect: Suspect) -> Cause | None:
-    if suspect.ruling.check.quantity != "shape":
+def wrong_shape(context: FaultContext) -> Cause | None:
+    if context.ruling.check.quantity != "shape":
         return None
-    if suspect.entry.stage is Stage.INPUTS:
+    if context.entry.stage is Stage.INPUTS:
         return Cause(
-            "inputs", "the two sides were given different inputs", str(suspect.ruling.check)
+            "inputs", "the two sides were given different inputs", str(context.ruling.check)
         )
-    return Cause("shape", "the shapes differ", str(suspect.ruling.check))
+    return Cause("shape", "the shapes differ", str(context.ruling.check))
 
 
-def different_inputs(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage is not Stage.INPUTS:
+def different_inputs(context: FaultContext) -> Cause | None:
+    if context.entry.stage is not Stage.INPUTS:
         return None
-    if suspect.ruling.pair.is_sketched:
+    if context.ruling.pair.is_sketched:
         return Cause(
-            "inputs", "the two sides were given different inputs", str(suspect.ruling.check)
+            "inputs", "the two sides were given different inputs", str(context.ruling.check)
         )
-    how = rearrangements.shifted(suspect) or arithmetic.factor_or_offset(suspect)
+    how = rearrangements.shifted(context) or arithmetic.factor_or_offset(context)
     unequal = (
-        f"{suspect.ruling.measurement.outside:,} of {suspect.entry.size:,} elements are unequal"
+        f"{context.ruling.measurement.outside:,} of {context.entry.size:,} elements are unequal"
     )
     return Cause(
         "inputs", "the two sides were given different inputs", how.evidence if how else unequal
     )
 
 
-def swapped_weight(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.ruling.pair.entries
-    if ours.stage is not Stage.PARAMETERS or np.ptp(suspect.values[1]) == 0:
+def swapped_weight(context: FaultContext) -> Cause | None:
+    ours, theirs = context.ruling.pair.entries
+    if ours.stage is not Stage.PARAMETERS or np.ptp(context.values[1]) == 0:
         return None
-    for other in suspect.judgement.alignment.reference:
+    for other in context.judgement.alignment.reference:
         is_rival = other.stage is Stage.PARAMETERS and other.path != ours.path
-        if is_rival and other.shape == ours.shape == suspect.values[1].shape and not other.absent:
+        if is_rival and other.shape == ours.shape == context.values[1].shape and not other.absent:
             start = View(other).elements().reshape(-1)[:256].real.astype(np.float64)
-            if relative_error(start, suspect.values[1].reshape(-1)[:256]) <= suspect.allowed:
+            if relative_error(start, context.values[1].reshape(-1)[:256]) <= context.allowed:
                 evidence = f"the candidate's {theirs.name} is the reference's {other.name}"
                 return Cause("weights", "a weight loaded into the wrong place", evidence)
     return None
 
 
-def unrelated_weight(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage is not Stage.PARAMETERS or suspect.entry.step or suspect.entry.size < 16:
+def unrelated_weight(context: FaultContext) -> Cause | None:
+    if context.entry.stage is not Stage.PARAMETERS or context.entry.step or context.entry.size < 16:
         return None
-    measured = suspect.ruling.measurement
-    if suspect.ruling.pair.is_sketched and scale_error(measured) < 0.1 / np.sqrt(measured.elements):
+    measured = context.ruling.measurement
+    if context.ruling.pair.is_sketched and scale_error(measured) < 0.1 / np.sqrt(measured.elements):
         return None  # Too near in size for chance, so these may be the same values rearranged.
-    ours, theirs = (side.reshape(-1) - side.mean() for side in suspect.values)
+    ours, theirs = (side.reshape(-1) - side.mean() for side in context.values)
     correlation = float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-300))
     if abs(correlation) > max(_UNRELATED, 3 / np.sqrt(ours.size)):
         return None
@@ -70,18 +70,18 @@ def unrelated_weight(suspect: Suspect) -> Cause | None:
     return Cause("weights", text, f"the two are unrelated (correlation {correlation:.2f})")
 
 
-def missing_weight(suspect: Suspect) -> Cause | None:
+def missing_weight(context: FaultContext) -> Cause | None:
     """A parameter that the blamed code uses on one side only, such as a bias or an untied head."""
-    if suspect.fault.calls is None:
+    if context.fault.calls is None:
         return None
-    alignment = suspect.judgement.alignment
+    alignment = context.judgement.alignment
     compared = {call for ours, theirs, _ in alignment.calls for call in (ours, theirs)}
-    for side, call in zip(("reference", "candidate"), suspect.fault.calls, strict=True):
+    for side, call in zip(("reference", "candidate"), context.fault.calls, strict=True):
         children = (c for c in getattr(alignment, side).calls.values() if c.parent == call.id)
         modules = {(c.root, c.path) for c in (call, *(c for c in children if c not in compared))}
         names = [
             item.entry.name
-            for item in suspect.judgement.unpaired
+            for item in context.judgement.unpaired
             if item.side == side
             and item.entry.role is Role.PARAMETER
             and belongs_to_weight(item.entry)

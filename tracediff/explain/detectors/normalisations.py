@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from tracediff.explain.context import Cause, FaultContext, relative_error, values_of
 from tracediff.explain.detectors.arithmetic import fitted_factor
-from tracediff.explain.suspect import Cause, Suspect, relative_error, values_of
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
 
@@ -25,27 +25,27 @@ _KINDS: Mapping[str, Callable[[Array], Array]] = {
 }
 
 
-def variant(suspect: Suspect) -> Cause | None:
-    if (rows := _rows(suspect)) is None:
+def variant(context: FaultContext) -> Cause | None:
+    if (rows := _rows(context)) is None:
         return None
     given, *results = rows
     fits = [{kind: _misfit(f(given), y) for kind, f in _KINDS.items()} for y in results]
     ours, theirs = (min(fit, key=fit.__getitem__) for fit in fits)
     left = max(fits[0][ours], fits[1][theirs])
-    if ours == theirs or left > min(max(suspect.allowed, 1e-3), 0.3 * suspect.error):
+    if ours == theirs or left > min(max(context.allowed, 1e-3), 0.3 * context.error):
         return None
     evidence = f"the reference applies {ours}, and the candidate {theirs}"
     return Cause("normalization", "a different kind of normalisation", evidence)
 
 
-def eps(suspect: Suspect) -> Cause | None:
+def eps(context: FaultContext) -> Cause | None:
     """Each row is rescaled by as much as a different eps would, given that row's variance."""
-    if (rows := _rows(suspect)) is None:
+    if (rows := _rows(context)) is None:
         return None
     given, ours, theirs = rows
-    bias = _bias(suspect, ours.shape[-1])
+    bias = _bias(context, ours.shape[-1])
     ours, theirs = ours - bias, theirs - bias
-    limit = min(suspect.allowed, 0.3 * relative_error(ours, theirs))
+    limit = min(context.allowed, 0.3 * relative_error(ours, theirs))
     if relative_error(ours * fitted_factor(ours, theirs), theirs) <= limit:
         return None
     stretch = fitted_factor(ours, theirs, (-1,)) ** -2.0 - 1
@@ -59,16 +59,16 @@ def eps(suspect: Suspect) -> Cause | None:
     return None
 
 
-def _rows(suspect: Suspect) -> list[Array] | None:
+def _rows(context: FaultContext) -> list[Array] | None:
     """The rows of a module's only input and of its two results, less those that are padding."""
-    inputs = [ruling for ruling in suspect.operands() if ruling.entry.role is Role.INPUT]
-    if suspect.entry.role is not Role.OUTPUT or suspect.values[0].ndim < 2 or len(inputs) != 1:
+    inputs = [ruling for ruling in context.operands() if ruling.entry.role is Role.INPUT]
+    if context.entry.role is not Role.OUTPUT or context.values[0].ndim < 2 or len(inputs) != 1:
         return None
     given = values_of(inputs[0].pair)[0]
-    if given.shape != suspect.values[0].shape:
+    if given.shape != context.values[0].shape:
         return None
     real = np.ptp(given, axis=-1) > 0
-    return [x[real] for x in (given, *suspect.values)] if real.sum() >= _FEWEST_ROWS else None
+    return [x[real] for x in (given, *context.values)] if real.sum() >= _FEWEST_ROWS else None
 
 
 def _misfit(normalised: Array, result: Array) -> float:
@@ -77,8 +77,8 @@ def _misfit(normalised: Array, result: Array) -> float:
     return relative_error(x * fitted_factor(x, y, (0,)) + result.mean(0), result)
 
 
-def _bias(suspect: Suspect, length: int) -> Array:
-    for ruling in suspect.judgement.rulings:
-        if ruling.entry.name == f"{suspect.entry.path}.bias" and ruling.entry.shape == (length,):
+def _bias(context: FaultContext, length: int) -> Array:
+    for ruling in context.judgement.rulings:
+        if ruling.entry.name == f"{context.entry.path}.bias" and ruling.entry.shape == (length,):
             return values_of(ruling.pair)[0]
     return np.zeros(length)

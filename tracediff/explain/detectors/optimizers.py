@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from tracediff.explain.context import Cause, FaultContext, elements_of, relative_error
 from tracediff.explain.detectors.arithmetic import figure, fitted_factor
 from tracediff.explain.detectors.settings import is_same_setting
-from tracediff.explain.suspect import Cause, Suspect, elements_of, relative_error
 from tracediff.judge.rounding.precision import stored_eps
 from tracediff.judge.rules.plain import is_counter
 from tracediff.trace.dtypes import Array
@@ -18,23 +18,23 @@ _UPDATE_SETTINGS = ("lr", "eps", "weight_decay", "bias_correction", "nesterov", 
 """Frameworks give other settings the same names with other meanings."""
 
 
-def lost_update(suspect: Suspect) -> Cause | None:
-    if (moves := _moves(suspect)) is None or moves[1].any() == moves[2].any():
+def lost_update(context: FaultContext) -> Cause | None:
+    if (moves := _moves(context)) is None or moves[1].any() == moves[2].any():
         return None
     side = "candidate" if moves[1].any() else "reference"
     return Cause("lost_update", "an update that is lost", f"the {side}'s tensor did not change")
 
 
-def optimizer_settings(suspect: Suspect) -> Cause | None:
-    is_state = suspect.entry.stage is Stage.OPTIMIZER
-    if not is_state and (_moves(suspect) is None or _is_statistic(suspect)):
+def optimizer_settings(context: FaultContext) -> Cause | None:
+    is_state = context.entry.stage is Stage.OPTIMIZER
+    if not is_state and (_moves(context) is None or _is_statistic(context)):
         return None
-    alignment = suspect.judgement.alignment
-    step = suspect.entry.step - (suspect.entry.stage is Stage.PARAMETERS)
+    alignment = context.judgement.alignment
+    step = context.entry.step - (context.entry.stage is Stage.PARAMETERS)
     traces = alignment.reference, alignment.candidate
     ours, theirs = (
         t.optimizer_run(e.path, step)
-        for t, e in zip(traces, suspect.ruling.pair.entries, strict=True)
+        for t, e in zip(traces, context.ruling.pair.entries, strict=True)
     )
     if ours is None or theirs is None:
         return None
@@ -47,18 +47,18 @@ def optimizer_settings(suspect: Suspect) -> Cause | None:
     ]
     if not differences:
         return None
-    fitted = fitted_update(suspect)
+    fitted = fitted_update(context)
     names = ", ".join(text.partition(" ")[0].replace("_", " ") for text in differences)
     evidence = "; ".join([*differences, *([fitted.evidence] if fitted else [])])
     return Cause("optimizer", f"the optimizer's settings: {names}", evidence)
 
 
-def fitted_update(suspect: Suspect) -> Cause | None:
+def fitted_update(context: FaultContext) -> Cause | None:
     """Fits the candidate's update as a multiple of the reference's, plus one of the weight."""
-    if (moves := _moves(suspect)) is None or _is_statistic(suspect):
+    if (moves := _moves(context)) is None or _is_statistic(context):
         return None
     before, ours, theirs = (values.reshape(-1) for values in moves)
-    rounding = 2 * stored_eps(suspect.ruling.pair) * np.linalg.norm(before)
+    rounding = 2 * stored_eps(context.ruling.pair) * np.linalg.norm(before)
 
     def explains(prediction: Array) -> bool:
         return bool(
@@ -76,18 +76,18 @@ def fitted_update(suspect: Suspect) -> Cause | None:
         is_correction = math.isclose(max(factor, 1 / (factor or 1)), math.sqrt(10), rel_tol=0.02)
         text = (
             "Adam's bias correction"
-            if is_correction and not suspect.entry.step
+            if is_correction and not context.entry.step
             else "its rate, or clipping"
         )
         return Cause("optimizer", f"the size of the optimizer's step: {text}", evidence)
     return None
 
 
-def another_step(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage is not Stage.OPTIMIZER:
+def another_step(context: FaultContext) -> Cause | None:
+    if context.entry.stage is not Stage.OPTIMIZER:
         return None
-    for ruling in suspect.judgement.rulings:
-        is_now = ruling.entry.step == suspect.entry.step and ruling.pair.reference.size == 1
+    for ruling in context.judgement.rulings:
+        is_now = ruling.entry.step == context.entry.step and ruling.pair.reference.size == 1
         if is_now and is_counter(ruling.pair) and not ruling.status.agrees:
             ours, theirs = (int(count.item()) for count in elements_of(ruling.pair))
             text = "the optimizer's state is reset, or it runs another number of times"
@@ -95,23 +95,23 @@ def another_step(suspect: Suspect) -> Cause | None:
     return None
 
 
-def decay_in_state(suspect: Suspect) -> Cause | None:
+def decay_in_state(context: FaultContext) -> Cause | None:
     """Adam adds weight decay to the gradient, and so to its state. AdamW does not."""
-    if suspect.entry.stage is not Stage.OPTIMIZER:
+    if context.entry.stage is not Stage.OPTIMIZER:
         return None
-    ours, theirs = suspect.values
-    weights = (r for r in suspect.operands() if r.entry.stage is Stage.PARAMETERS)
+    ours, theirs = context.values
+    weights = (r for r in context.operands() if r.entry.stage is Stage.PARAMETERS)
     for weight in (elements_of(ruling.pair)[0] for ruling in weights):
         if weight.shape == ours.shape and weight.size > 1:
             factor = float(fitted_factor(weight, theirs - ours))
-            if suspect.is_explained_by(ours + factor * weight):
+            if context.is_explained_by(ours + factor * weight):
                 text = "weight decay enters the gradient on one side only (Adam against AdamW)"
                 return Cause("optimizer", text, f"the states differ by {factor:.3g} x the weight")
     return None
 
 
-def running_statistic(suspect: Suspect) -> Cause | None:
-    if (moves := _moves(suspect)) is None or not _is_statistic(suspect):
+def running_statistic(context: FaultContext) -> Cause | None:
+    if (moves := _moves(context)) is None or not _is_statistic(context):
         return None
     _, ours, theirs = moves
     factor = float(fitted_factor(ours, theirs))
@@ -119,29 +119,29 @@ def running_statistic(suspect: Suspect) -> Cause | None:
         evidence = f"it moves {figure(factor)} x as far as the reference's"
         return Cause("statistic", "the momentum of a running statistic", evidence)
     if (
-        "var" in suspect.entry.name
+        "var" in context.entry.name
         and len(set(np.sign(theirs - ours).flat)) == 1
-        and suspect.error < 0.05
+        and context.error < 0.05
     ):
         evidence = f"every channel is {'lower' if (theirs < ours).all() else 'higher'}, by a little"
         return Cause("statistic", "a biased against an unbiased running variance", evidence)
     return None
 
 
-def _moves(suspect: Suspect) -> tuple[Array, Array, Array] | None:
+def _moves(context: FaultContext) -> tuple[Array, Array, Array] | None:
     """The weight before its update, and how each side's moved."""
-    if suspect.entry.stage not in (Stage.UPDATES, Stage.PARAMETERS):
+    if context.entry.stage not in (Stage.UPDATES, Stage.PARAMETERS):
         return None
-    for ruling in reversed(suspect.fault.agreeing):
+    for ruling in reversed(context.fault.agreeing):
         if ruling.entry.stage is Stage.PARAMETERS and ruling.pair.is_measurable:
             before = elements_of(ruling.pair)
-            if before[0].shape == suspect.values[0].shape:
-                return before[0], suspect.values[0] - before[0], suspect.values[1] - before[1]
+            if before[0].shape == context.values[0].shape:
+                return before[0], context.values[0] - before[0], context.values[1] - before[1]
     return None
 
 
-def _is_statistic(suspect: Suspect) -> bool:
-    return any(entry.role is Role.BUFFER for entry in suspect.ruling.pair.entries)
+def _is_statistic(context: FaultContext) -> bool:
+    return any(entry.role is Role.BUFFER for entry in context.ruling.pair.entries)
 
 
 def _short(value: object) -> str:

@@ -3,70 +3,70 @@
 import numpy as np
 
 from tracediff.explain.axes import Axis
+from tracediff.explain.context import Cause, FaultContext
 from tracediff.explain.location import border_width, differing
-from tracediff.explain.suspect import Cause, Suspect
 from tracediff.trace.model import Role, Trace
 from tracediff.trace.stages import COMPUTED
 
 
-def unwritten_rows(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
+def unwritten_rows(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
     if not ours.any() or theirs.all():
         return None
     if not theirs.any():
         return Cause("unwritten", "the candidate's result is never written", "it is all zeros")
     zeroed = (theirs == 0) & (ours != 0)
-    for number, axis in enumerate(suspect.axes):
+    for number, axis in enumerate(context.axes):
         whole = ~np.moveaxis(theirs, number, 0).reshape(theirs.shape[number], -1).any(axis=1)
         blank = np.expand_dims(whole, [n for n in range(theirs.ndim) if n != number])
-        if (zeroed & blank).any() and suspect.is_explained_by(ours * ~blank):
+        if (zeroed & blank).any() and context.is_explained_by(ours * ~blank):
             evidence = f"{whole.sum()} of {whole.size} along the {axis}s are zeros; the rest agree"
             return Cause("unwritten", "part of the result is never written", evidence)
     return None
 
 
-def borders(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage not in COMPUTED or not border_width(suspect):
+def borders(context: FaultContext) -> Cause | None:
+    if context.entry.stage not in COMPUTED or not border_width(context):
         return None
     return Cause("padding", "padding: how the image's border is handled", "the interior agrees")
 
 
-def cached_decoding(suspect: Suspect) -> Cause | None:
-    theirs, candidate = suspect.ruling.pair.candidate.entry, suspect.judgement.alignment.candidate
+def cached_decoding(context: FaultContext) -> Cause | None:
+    theirs, candidate = context.ruling.pair.candidate.entry, context.judgement.alignment.candidate
     calls = list(candidate.lineage(theirs.call))
     if not calls or not any(e.cached for e in candidate.tensors_of(calls[-1], Role.INPUT)):
         return None
-    earlier = (r for r in suspect.judgement.rulings if r.pair.candidate.entry.name == theirs.name)
+    earlier = (r for r in context.judgement.rulings if r.pair.candidate.entry.name == theirs.name)
     if not any(r.status.agrees and r.pair.candidate.entry.id < theirs.id for r in earlier):
         return None
     text = "cached decoding: the position offset, the mask, or what the cache keeps"
     return Cause("cache", text, "this tensor agreed until the model was given a filled cache")
 
 
-def mask_or_position(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage not in COMPUTED:
+def mask_or_position(context: FaultContext) -> Cause | None:
+    if context.entry.stage not in COMPUTED:
         return None
-    keep, rows = suspect.ruling.pair.keep, differing(suspect, Axis.BATCH)
-    if keep is not None and rows is not None and suspect.axes[0] is Axis.BATCH:
-        padded = ~np.broadcast_to(keep, suspect.ruling.pair.reference.shape).reshape(
+    keep, rows = context.ruling.pair.keep, differing(context, Axis.BATCH)
+    if keep is not None and rows is not None and context.axes[0] is Axis.BATCH:
+        padded = ~np.broadcast_to(keep, context.ruling.pair.reference.shape).reshape(
             len(rows), -1
         ).all(1)
         if not rows.all() and not (rows & ~padded).any():
             evidence = "only the batch rows that have padding differ"
             return Cause("mask", "the padding mask: padding reaches real positions", evidence)
-    bad = differing(suspect, Axis.POSITION)
+    bad = differing(context, Axis.POSITION)
     if bad is None or bad.all() or bad.size < 3:
         return None
     first = int(bad.argmax())
     if not bad[-1] and bad[:-1].mean() > 0.7:
         evidence = "only the last position, which may see every other, agrees"
         return Cause("mask", "the causal mask: positions see the wrong neighbours", evidence)
-    if first and _is_rotary(suspect):
+    if first and _is_rotary(context):
         evidence = f"the rotation's inputs agree, and its results differ from position {first} on"
         return Cause("position", "position handling (RoPE pairing, base or precision)", evidence)
     if first == 0 or bad[first:].mean() < 0.7:
         return None
-    if first == 1 or _grows_gradually(suspect, first):
+    if first == 1 or _grows_gradually(context, first):
         evidence = "position 0, which is not rotated and sees only itself, agrees"
         text = "position handling (RoPE or a bias), or else the mask or scale of attention"
         return Cause("position", text, evidence)
@@ -76,20 +76,20 @@ def mask_or_position(suspect: Suspect) -> Cause | None:
     )
 
 
-def _is_rotary(suspect: Suspect) -> bool:
-    alignment, entries = suspect.judgement.alignment, suspect.ruling.pair.entries
+def _is_rotary(context: FaultContext) -> bool:
+    alignment, entries = context.judgement.alignment, context.ruling.pair.entries
     lineages = map(
         Trace.lineage, (alignment.reference, alignment.candidate), (e.call for e in entries)
     )
     types = [call.type.lower() for calls in lineages for call in list(calls)[:1]]
-    return suspect.entry.role is Role.OUTPUT and any("rope" in t or "rotary" in t for t in types)
+    return context.entry.role is Role.OUTPUT and any("rope" in t or "rotary" in t for t in types)
 
 
-def _grows_gradually(suspect: Suspect, first: int) -> bool:
+def _grows_gradually(context: FaultContext, first: int) -> bool:
     """A wrong angle is there from position 1, and may only later rise above the allowance."""
-    axis = suspect.axes.index(Axis.POSITION)
+    axis = context.axes.index(Axis.POSITION)
     ours, theirs = (
-        np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in suspect.values
+        np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in context.values
     )
     errors = np.linalg.norm(theirs - ours, axis=1) / (np.linalg.norm(ours, axis=1) + 1e-300)
     return bool(errors[first] < 3 * errors[1:first].max())

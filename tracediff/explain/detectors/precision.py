@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracediff.explain.suspect import Cause, Suspect, elements_of, relative_error
+from tracediff.explain.context import Cause, FaultContext, elements_of, relative_error
 from tracediff.judge.rounding.precision import is_low, stored_eps
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
@@ -12,51 +12,51 @@ _FLOAT16_MAX = 65504
 _MANTISSA_BITS = {"8-bit floats": 3, "bfloat16": 7, "float16 or TF32": 10}
 
 
-def non_finite(suspect: Suspect) -> Cause | None:
-    measured, pair = suspect.ruling.measurement, suspect.ruling.pair
-    if not (measured.unequal_non_finite or suspect.ruling.check.quantity == "NaN"):
+def non_finite(context: FaultContext) -> Cause | None:
+    measured, pair = context.ruling.measurement, context.ruling.pair
+    if not (measured.unequal_non_finite or context.ruling.check.quantity == "NaN"):
         return None
-    if origin := suspect.fault.origin:
+    if origin := context.fault.origin:
         evidence = f"it begins at the padded positions of {origin.entry.name}"
         return Cause("nan", "a NaN that leaks from padding, as from a fully masked row", evidence)
     if measured.candidate_infinities != measured.reference_infinities and pair.is_measurable:
         side = "candidate" if measured.candidate_infinities else "reference"
-        largest = max(float(np.abs(values).max()) for values in suspect.values)
+        largest = max(float(np.abs(values).max()) for values in context.values)
         evidence = f"the {side} has infinities in {getattr(pair, side).entry.dtype}"
         return Cause("overflow", "overflow", f"{evidence}, and the values reach {largest:.3g}")
     if "float16" in (entry.dtype for entry in pair.entries):
-        for operand in suspect.operands():
+        for operand in context.operands():
             if (largest := float(np.abs(elements_of(operand.pair)[0]).max())) ** 2 > _FLOAT16_MAX:
                 evidence = f"{operand.entry.name} reaches {largest:.3g}, too much to square"
                 return Cause("overflow", "overflow in float16, which leads to NaN", evidence)
     return Cause("nan", "a NaN begins here", "everything that it is computed from is finite")
 
 
-def rounded_values(suspect: Suspect) -> Cause | None:
+def rounded_values(context: FaultContext) -> Cause | None:
     """One side's values all fit a narrower format, and the other's do not."""
-    ours, theirs = suspect.values
+    ours, theirs = context.values
     for name, bits in _MANTISSA_BITS.items():
         fits = [np.array_equal(_rounded(side, bits), side) for side in (ours, theirs)]
-        is_coarser = 2.0**-bits > stored_eps(suspect.ruling.pair)
+        is_coarser = 2.0**-bits > stored_eps(context.ruling.pair)
         is_varied = ours.size >= 8 and np.ptp(ours) and np.ptp(theirs)
         if (
             fits[0] != fits[1]
             and is_coarser
             and is_varied
-            and suspect.error < min(4 * 2.0**-bits, 0.1)
+            and context.error < min(4 * 2.0**-bits, 0.1)
         ):
             side = "reference" if fits[0] else "candidate"
             return Cause("precision", _LOWER, f"every value of the {side} fits {name}")
     return None
 
 
-def rounded_operands(suspect: Suspect) -> Cause | None:
+def rounded_operands(context: FaultContext) -> Cause | None:
     """The error looks just like rounding, but is that of a coarser format."""
-    ours, theirs = suspect.values
-    is_forward = suspect.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
-    if not is_forward or is_low(stored_eps(suspect.ruling.pair)) or ours.size < 256:
+    ours, theirs = context.values
+    is_forward = context.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
+    if not is_forward or is_low(stored_eps(context.ruling.pair)) or ours.size < 256:
         return None
-    errors, measured = (theirs - ours).reshape(-1), suspect.ruling.measurement
+    errors, measured = (theirs - ours).reshape(-1), context.ruling.measurement
     is_unbiased = abs(float(errors @ ours.reshape(-1))) < 0.3 * _norm(errors) * _norm(ours)
     is_even = measured.worst_row < 3 * measured.typical_row
     if not (is_unbiased and is_even) or _is_systematic(ours, theirs):

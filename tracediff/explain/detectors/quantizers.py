@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracediff.explain.quantized_suspect import QuantizedSuspect, swapped_neighbours
-from tracediff.explain.suspect import Cause
+from tracediff.explain.context import Cause
+from tracediff.explain.quantized_context import QuantizedContext, swapped_neighbours
 from tracediff.judge.quantized.ties import NEARLY_ALL, Ties, direction
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
@@ -17,13 +17,13 @@ NIBBLE_ORDER = "the order of the two codes in a byte"
 SWIZZLE = "swizzled scales taken for linear ones, or the reverse"
 
 
-def cause_in_quantizer(suspect: QuantizedSuspect) -> Cause | None:
+def cause_in_quantizer(context: QuantizedContext) -> Cause | None:
     detectors = {
         PartName.GLOBAL_SCALE: (_global_scale,),
         PartName.SCALES: (_swizzled_scales, _scale_rounding, _scale_factor),
         PartName.CODES: (_nibble_order, _ties, _truncation),
-    }.get(suspect.part, ())
-    found = (detect(suspect) for detect in detectors if suspect.differing.any())
+    }.get(context.part, ())
+    found = (detect(context) for detect in detectors if context.differing.any())
     return next(filter(None, found), None)
 
 
@@ -47,8 +47,8 @@ def misread_scales(scales: Array) -> Iterator[Array]:
             )
 
 
-def _global_scale(suspect: QuantizedSuspect) -> Cause:
-    ours, theirs = suspect.twins.global_scales
+def _global_scale(context: QuantizedContext) -> Cause:
+    ours, theirs = context.quantized.global_scales
     evidence = f"it is {theirs:.6g}, not {ours:.6g}"
     if math.isclose(ours * theirs, 1, rel_tol=1e-3):
         return Cause("quantizer_scale", "the reciprocal of the global scale", evidence)
@@ -56,37 +56,37 @@ def _global_scale(suspect: QuantizedSuspect) -> Cause:
     return Cause("quantizer_scale", "another rule for the global scale", evidence + ratio)
 
 
-def _swizzled_scales(suspect: QuantizedSuspect) -> Cause | None:
-    ours, theirs = suspect.twins.scales
+def _swizzled_scales(context: QuantizedContext) -> Cause | None:
+    ours, theirs = context.quantized.scales
     for misread in misread_scales(ours):
-        real = suspect.differing & (misread != 0)  # The padding may hold anything.
+        real = context.differing & (misread != 0)  # The padding may hold anything.
         if real.sum() > 2 and np.mean(misread[real] == theirs[real]) > NEARLY_ALL:
             return Cause("swizzle", SWIZZLE, "the same scales, in the order of 128 by 4 tiles")
     return None
 
 
-def _scale_rounding(suspect: QuantizedSuspect) -> Cause | None:
-    if (scale_type := suspect.twins.packing.format.scale) is None:
+def _scale_rounding(context: QuantizedContext) -> Cause | None:
+    if (scale_type := context.quantized.packing.format.scale) is None:
         return None
-    ours, theirs = (side[suspect.differing] for side in suspect.twins.scales)
+    ours, theirs = (side[context.differing] for side in context.quantized.scales)
     ratios = np.maximum(ours, theirs) / np.minimum(ours, theirs)
     if np.mean(ratios <= 1 + dtype_named(scale_type).eps) < NEARLY_ALL:
         return None
     way = "lower" if (theirs < ours).all() else "higher" if (theirs > ours).all() else "away"
-    evidence = f"{ours.size:,} of {counted(suspect.differing.size, 'scale')} are one step {way}"
-    is_everywhere = suspect.differing.mean() > NEARLY_ALL and way != "away"
+    evidence = f"{ours.size:,} of {counted(context.differing.size, 'scale')} are one step {way}"
+    is_everywhere = context.differing.mean() > NEARLY_ALL and way != "away"
     text = (
         "an offset in the scales' exponent" if is_everywhere else "the rounding of the block scales"
     )
     return Cause("scale_rounding", text, evidence)
 
 
-def _scale_factor(suspect: QuantizedSuspect) -> Cause | None:
-    ours, theirs = (side[suspect.differing] for side in suspect.twins.scales)
-    ratios, rounding = theirs / ours, dtype_named(suspect.twins.packing.scales).eps
+def _scale_factor(context: QuantizedContext) -> Cause | None:
+    ours, theirs = (side[context.differing] for side in context.quantized.scales)
+    ratios, rounding = theirs / ours, dtype_named(context.quantized.packing.scales).eps
     usual = float(np.median(ratios))
     is_even = np.mean(np.abs(ratios / usual - 1) <= 2 * rounding) > NEARLY_ALL
-    if not (is_even and suspect.differing.mean() > 0.5):
+    if not (is_even and context.differing.mean() > 0.5):
         return None
     return Cause(
         "quantizer_scale",
@@ -95,24 +95,24 @@ def _scale_factor(suspect: QuantizedSuspect) -> Cause | None:
     )
 
 
-def _nibble_order(suspect: QuantizedSuspect) -> Cause | None:
-    ours, theirs = suspect.twins.codes
-    for swapped in swapped_neighbours(ours) if suspect.twins.packing.format.bits == 4 else ():
-        if np.mean((swapped == theirs)[suspect.differing]) > NEARLY_ALL:
+def _nibble_order(context: QuantizedContext) -> Cause | None:
+    ours, theirs = context.quantized.codes
+    for swapped in swapped_neighbours(ours) if context.quantized.packing.format.bits == 4 else ():
+        if np.mean((swapped == theirs)[context.differing]) > NEARLY_ALL:
             return Cause("nibble_order", NIBBLE_ORDER, "the codes agree with each pair swapped")
     return None
 
 
-def _ties(suspect: QuantizedSuspect) -> Cause | None:
-    text, count = "the rounding of ties", int(suspect.differing.sum())
-    if suspect.source is None:
+def _ties(context: QuantizedContext) -> Cause | None:
+    text, count = "the rounding of ties", int(context.differing.sum())
+    if context.source is None:
         # To nearest even is the usual rule, so another one moves only codes that were even.
-        where = np.nonzero(suspect.differing)
-        are_even = [(side[where] % 2 == 0).all() for side in suspect.twins.codes]
-        if count > 8 and any(are_even) and (way := direction(suspect.twins, where)):
+        where = np.nonzero(context.differing)
+        are_even = [(side[where] % 2 == 0).all() for side in context.quantized.codes]
+        if count > 8 and any(are_even) and (way := direction(context.quantized, where)):
             return Cause("ties", text, f"{count:,} codes, all even on one side, lie one step {way}")
         return None
-    ties = Ties.of(suspect.twins, suspect.source.pair)
+    ties = Ties.of(context.quantized, context.source.pair)
     if ties is None or (moved := ties.chosen[0] != ties.chosen[1]).sum() < NEARLY_ALL * count:
         return None
     given, ours, theirs = (values[moved][0] for values in (ties.given, *ties.chosen))
@@ -123,12 +123,12 @@ def _ties(suspect: QuantizedSuspect) -> Cause | None:
     return Cause("ties", text, evidence)
 
 
-def _truncation(suspect: QuantizedSuspect) -> Cause | None:
-    if suspect.differing.mean() < 0.1 or not (
-        way := direction(suspect.twins, np.nonzero(suspect.differing))
+def _truncation(context: QuantizedContext) -> Cause | None:
+    if context.differing.mean() < 0.1 or not (
+        way := direction(context.quantized, np.nonzero(context.differing))
     ):
         return None
-    evidence = f"{suspect.differing.mean():.0%} of the codes lie one step {way}"
+    evidence = f"{context.differing.mean():.0%} of the codes lie one step {way}"
     return Cause(
         "quantizer_rounding", "a quantiser that does not round to the nearest code", evidence
     )

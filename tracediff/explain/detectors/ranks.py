@@ -9,8 +9,8 @@ from tracediff.align.model import Pair
 from tracediff.align.ranks.devices import blocks_of
 from tracediff.align.ranks.values import region_of, whole_of, with_values_of
 from tracediff.align.ranks.whole import Block, Whole
+from tracediff.explain.context import Cause, FaultContext, elements_of, relative_error, values_of
 from tracediff.explain.detectors.arithmetic import figure, fitted_factor
-from tracediff.explain.suspect import Cause, Suspect, elements_of, relative_error, values_of
 from tracediff.judge.rules.replicas import REPLICAS
 from tracediff.measure.engine import measure
 from tracediff.measure.gathering import reshaped
@@ -26,10 +26,10 @@ _FAR_WORSE = 100
 _ROUNDING = "what remains is rounding"
 
 
-def ranks_at_fault(suspect: Suspect) -> tuple[int, ...]:
+def ranks_at_fault(context: FaultContext) -> tuple[int, ...]:
     """Empty unless other ranks are in the clear. The candidate's, if its tensor has ranks."""
-    pair = suspect.ruling.pair
-    is_reference = blocks_of(pair.candidate.entry) is None or _blames_reference(suspect)
+    pair = context.ruling.pair
+    is_reference = blocks_of(pair.candidate.entry) is None or _blames_reference(context)
     pair = Pair(pair.candidate, pair.reference, "", pair.keep) if is_reference else pair
     if (whole := blocks_of(pair.candidate.entry)) is None or not pair.is_measurable:
         return ()
@@ -37,13 +37,13 @@ def ranks_at_fault(suspect: Suspect) -> tuple[int, ...]:
         return tuple(sorted(_minority(whole)))
     errors = dict(_errors_by_term(pair, whole)) or dict(_errors_by_rank(pair, whole))
     least = min(errors.values(), default=0.0)
-    margin = _CLEARLY_WORSE if least <= suspect.allowed else _FAR_WORSE
+    margin = _CLEARLY_WORSE if least <= context.allowed else _FAR_WORSE
     worse = [rank for rank, error in errors.items() if error > margin * least]
-    return tuple(sorted(worse or _minority(whole) or _scaled_term(suspect, pair, whole)))
+    return tuple(sorted(worse or _minority(whole) or _scaled_term(context, pair, whole)))
 
 
-def missing_reduction(suspect: Suspect) -> Cause | None:
-    pair = suspect.ruling.pair
+def missing_reduction(context: FaultContext) -> Cause | None:
+    pair = context.ruling.pair
     for side, view in (("candidate", pair.candidate), ("reference", pair.reference)):
         if (whole := whole_of(view.entry)) is None or not whole.is_disputed:
             continue
@@ -53,7 +53,7 @@ def missing_reduction(suspect: Suspect) -> Cause | None:
         right, total = values if side == "candidate" else values[::-1]
         count = len(terms) // len(whole.blocks)
         for word, divisor in (("sum", 1), ("mean", count)):
-            if relative_error(right, total / divisor) <= min(suspect.allowed, 0.3 * suspect.error):
+            if relative_error(right, total / divisor) <= min(context.allowed, 0.3 * context.error):
                 evidence = (
                     f"the {word} of the {side}'s {count} replicas is right, and none alone is"
                 )
@@ -61,44 +61,44 @@ def missing_reduction(suspect: Suspect) -> Cause | None:
     return None
 
 
-def summed_for_averaged(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
-    if suspect.entry.stage is not Stage.GRADIENTS or not (ours.any() and theirs.any()):
+def summed_for_averaged(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
+    if context.entry.stage is not Stage.GRADIENTS or not (ours.any() and theirs.any()):
         return None
     factor = float(fitted_factor(ours, theirs))
-    for count in _group_sizes(suspect):
+    for count in _group_sizes(context):
         for exact, text in (
             (count, f"gradients are summed over {count} ranks, where they should be averaged"),
             (1 / count, f"gradients are divided by the {count} ranks once too often"),
         ):
-            if _is_on_all_ranks(suspect) and suspect.is_explained_by(exact * ours):
+            if _is_on_all_ranks(context) and context.is_explained_by(exact * ours):
                 evidence = f"candidate = {figure(factor)} x reference; {_ROUNDING}"
                 return Cause("reduction", text, evidence)
     return None
 
 
-def bias_on_every_rank(suspect: Suspect) -> Cause | None:
-    ours = suspect.values[0]
-    for name, bias in _biases(suspect) if ours.ndim else ():
-        for count in _group_sizes(suspect) if bias.shape == ours.shape[-1:] else ():
-            if suspect.is_explained_by(ours + (count - 1) * bias * (ours != 0)):
+def bias_on_every_rank(context: FaultContext) -> Cause | None:
+    ours = context.values[0]
+    for name, bias in _biases(context) if ours.ndim else ():
+        for count in _group_sizes(context) if bias.shape == ours.shape[-1:] else ():
+            if context.is_explained_by(ours + (count - 1) * bias * (ours != 0)):
                 text = f"a bias is added on each of {count} ranks, before their results are summed"
                 evidence = f"candidate = reference + {count - 1} x {name}; {_ROUNDING}"
                 return Cause("offset", text, evidence)
     return None
 
 
-def disagreeing_replicas(suspect: Suspect) -> Cause | None:
-    for check in (check for check in suspect.ruling.checks if check.quantity == REPLICAS):
+def disagreeing_replicas(context: FaultContext) -> Cause | None:
+    for check in (check for check in context.ruling.checks if check.quantity == REPLICAS):
         text = "ranks that should hold the same values do not"
-        if suspect.entry.stage is Stage.PARAMETERS:
+        if context.entry.stage is Stage.PARAMETERS:
             text += " (another seed, or no broadcast)"
         return Cause("replicas", text, str(check))
     return None
 
 
-def _blames_reference(suspect: Suspect) -> bool:
-    ours, theirs = (whole_of(entry) for entry in suspect.ruling.pair.entries)
+def _blames_reference(context: FaultContext) -> bool:
+    ours, theirs = (whole_of(entry) for entry in context.ruling.pair.entries)
     return bool(ours and ours.is_disputed and not (theirs and theirs.is_disputed))
 
 
@@ -139,7 +139,7 @@ def _minority(whole: Whole) -> list[int]:
     return odd
 
 
-def _scaled_term(suspect: Suspect, pair: Pair, whole: Whole) -> list[int]:
+def _scaled_term(context: FaultContext, pair: Pair, whole: Whole) -> list[int]:
     """A sum hides whose error it has, unless the error is a multiple of one rank's term."""
     if not whole.is_sum or whole.size < len(whole.blocks) * 4:
         return []
@@ -148,7 +148,7 @@ def _scaled_term(suspect: Suspect, pair: Pair, whole: Whole) -> list[int]:
         alone = _as_whole(pair.candidate, replace(whole, blocks=(block, block)))
         term = values_of(replace(pair, candidate=alone))[1]
         rest = theirs - fitted_factor(term, theirs - ours) * term
-        if relative_error(ours, rest) <= min(suspect.allowed, 0.1 * suspect.error):
+        if relative_error(ours, rest) <= min(context.allowed, 0.1 * context.error):
             return [entry.rank for entry in block.replicas]
     return []
 
@@ -157,21 +157,21 @@ def _as_whole(view: View, whole: Whole) -> View:
     return View(with_values_of(view.entry, whole), view.layout)
 
 
-def _is_on_all_ranks(suspect: Suspect) -> bool:
-    return all(check.quantity != REPLICAS for check in suspect.ruling.checks)
+def _is_on_all_ranks(context: FaultContext) -> bool:
+    return all(check.quantity != REPLICAS for check in context.ruling.checks)
 
 
-def _group_sizes(suspect: Suspect) -> list[int]:
-    ranks = suspect.judgement.alignment.candidate.ranks
+def _group_sizes(context: FaultContext) -> list[int]:
+    ranks = context.judgement.alignment.candidate.ranks
     return [count for count in range(2, min(ranks, 1 << 16) + 1) if not ranks % count]
 
 
-def _biases(suspect: Suspect) -> Iterator[tuple[str, Array]]:
+def _biases(context: FaultContext) -> Iterator[tuple[str, Array]]:
     """Those inside the blamed module."""
-    module = suspect.fault.calls[0].path if suspect.fault.calls else None
-    for ruling in suspect.judgement.rulings if module is not None and _group_sizes(suspect) else ():
+    module = context.fault.calls[0].path if context.fault.calls else None
+    for ruling in context.judgement.rulings if module is not None and _group_sizes(context) else ():
         entry = ruling.entry
         is_bias = entry.stage is Stage.PARAMETERS and entry.name.endswith("bias")
         is_inside = not module or entry.name.startswith(f"{module}.")
-        if is_bias and is_inside and entry.step == suspect.entry.step and ruling.pair.is_measurable:
+        if is_bias and is_inside and entry.step == context.entry.step and ruling.pair.is_measurable:
             yield entry.name, values_of(ruling.pair)[0]

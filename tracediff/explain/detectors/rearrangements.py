@@ -8,7 +8,7 @@ from tracediff.align.model import Pair, weight_key
 from tracediff.align.names import without_numbers
 from tracediff.align.side import owner_key
 from tracediff.explain.axes import Axis
-from tracediff.explain.suspect import Cause, Suspect, relative_error, values_of
+from tracediff.explain.context import Cause, FaultContext, relative_error, values_of
 from tracediff.measure.layouts import Permute
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
@@ -19,32 +19,32 @@ _GROSS = 0.1
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 64
 
 
-def transposed(suspect: Suspect) -> Cause | None:
-    ours = suspect.values[0]
+def transposed(context: FaultContext) -> Cause | None:
+    ours = context.values[0]
     for a, b in combinations(range(ours.ndim), 2):
-        if ours.shape[a] == ours.shape[b] > 1 and suspect.is_explained_by(ours.swapaxes(a, b)):
+        if ours.shape[a] == ours.shape[b] > 1 and context.is_explained_by(ours.swapaxes(a, b)):
             return Cause("transpose", "a transpose", f"the two agree with axes {a} and {b} swapped")
     return None
 
 
-def transposed_weight(suspect: Suspect) -> Cause | None:
+def transposed_weight(context: FaultContext) -> Cause | None:
     """The difference between the two outputs is x (W - W^T), whatever the bias."""
-    ours = suspect.values[0]
-    if suspect.entry.role is not Role.OUTPUT or not ours.ndim:
+    ours = context.values[0]
+    if context.entry.role is not Role.OUTPUT or not ours.ndim:
         return None
-    square, module = (ours.shape[-1],) * 2, (suspect.entry.root, suspect.entry.path)
+    square, module = (ours.shape[-1],) * 2, (context.entry.root, context.entry.path)
     weights = [
         ruling
-        for ruling in suspect.judgement.rulings
-        if (ruling.entry.stage, ruling.entry.step) == (Stage.PARAMETERS, suspect.entry.step)
+        for ruling in context.judgement.rulings
+        if (ruling.entry.stage, ruling.entry.step) == (Stage.PARAMETERS, context.entry.step)
         and owner_key(weight_key(ruling.entry)) == module
         and ruling.pair.reference.shape == square
     ]
-    for weight, operand in product(weights, suspect.operands()):
+    for weight, operand in product(weights, context.operands()):
         matrix, given = values_of(weight.pair)[0], values_of(operand.pair)[0]
         if given.shape == ours.shape and matrix.shape == square:
             gap = given @ (matrix - matrix.T)
-            if suspect.is_explained_by(ours + gap) or suspect.is_explained_by(ours - gap):
+            if context.is_explained_by(ours + gap) or context.is_explained_by(ours - gap):
                 evidence = (
                     f"the candidate's output is its input times {weight.entry.name} transposed"
                 )
@@ -52,11 +52,11 @@ def transposed_weight(suspect: Suspect) -> Cause | None:
     return None
 
 
-def odd_layout(suspect: Suspect) -> Cause | None:
+def odd_layout(context: FaultContext) -> Cause | None:
     """The module's weight is laid out unlike all the port's other weights of its kind."""
-    module = suspect.entry.root, suspect.entry.path
-    weights = [pair for pair in suspect.judgement.alignment.weights if pair.is_measurable]
-    for weight in weights if suspect.entry.role is Role.OUTPUT else ():
+    module = context.entry.root, context.entry.path
+    weights = [pair for pair in context.judgement.alignment.weights if pair.is_measurable]
+    for weight in weights if context.entry.role is Role.OUTPUT else ():
         shape = weight.reference.shape
         if owner_key(weight_key(weight.reference.entry)) == module and len(shape) > 1:
             kind = without_numbers(weight.candidate.entry.name)
@@ -70,13 +70,13 @@ def odd_layout(suspect: Suspect) -> Cause | None:
     return None
 
 
-def shifted(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
+def shifted(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
     moves = [{axis: shift} for axis, shift in product(range(ours.ndim), _SHIFTS)]
-    if Axis.HEIGHT in suspect.axes:
-        axes = suspect.axes.index(Axis.HEIGHT), suspect.axes.index(Axis.WIDTH)
+    if Axis.HEIGHT in context.axes:
+        axes = context.axes.index(Axis.HEIGHT), context.axes.index(Axis.WIDTH)
         moves += [dict.fromkeys(axes, shift) for shift in _SHIFTS]
-    for move in moves if suspect.error > _GROSS else ():
+    for move in moves if context.error > _GROSS else ():
         if any(ours.shape[axis] < 2 * abs(shift) + 2 for axis, shift in move.items()):
             continue
         # What is shifted in at an edge is anything at all, and may reach one cell further.
@@ -87,10 +87,10 @@ def shifted(suspect: Suspect) -> Cause | None:
         rolled = np.roll(ours, list(move.values()), list(move))
         is_needed = relative_error(ours[inner], theirs[inner]) > _GROSS
         if is_needed and relative_error(rolled[inner], theirs[inner]) <= min(
-            suspect.allowed, _GROSS
+            context.allowed, _GROSS
         ):
             how = " and ".join(
-                f"{shift:+} along {_name(suspect, axis)}" for axis, shift in move.items()
+                f"{shift:+} along {_name(context, axis)}" for axis, shift in move.items()
             )
             return Cause(
                 "shift",
@@ -100,22 +100,22 @@ def shifted(suspect: Suspect) -> Cause | None:
     return None
 
 
-def permuted(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
-    if ours.size < 8 or suspect.error < _GROSS:
+def permuted(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
+    if ours.size < 8 or context.error < _GROSS:
         return None
     # Two samples of one distribution also look alike once sorted, but far less so than this.
     limit = (
-        min(suspect.allowed / 2, 0.3 / np.sqrt(ours.size))
+        min(context.allowed / 2, 0.3 / np.sqrt(ours.size))
         if ours.size > 4096
-        else suspect.allowed / 2
+        else context.allowed / 2
     )
     for axis in reversed(range(ours.ndim)):
         a, b = (
             np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]) for side in (ours, theirs)
         )
-        if a.shape[1] > 1 and len(a) > 1 and _have_same_columns(a, b, suspect.allowed):
-            evidence = f"the same values, in another order along {_name(suspect, axis)}"
+        if a.shape[1] > 1 and len(a) > 1 and _have_same_columns(a, b, context.allowed):
+            evidence = f"the same values, in another order along {_name(context, axis)}"
             return Cause("permutation", "a permutation (a layout, or an order of parts)", evidence)
     if relative_error(np.sort(ours, None), np.sort(theirs, None)) <= min(limit, 0.01):
         evidence = "the same values, in another order"
@@ -139,5 +139,5 @@ def _have_same_columns(a: Array, b: Array, allowed: float) -> bool:
     return len(a) >= 4 and bool(remaining <= min(rounding, 0.1 * np.linalg.norm(gaps[moved])))
 
 
-def _name(suspect: Suspect, axis: int) -> str:
-    return f"axis {axis}" if suspect.axes[axis] is Axis.OTHER else f"the {suspect.axes[axis]}s"
+def _name(context: FaultContext, axis: int) -> str:
+    return f"axis {axis}" if context.axes[axis] is Axis.OTHER else f"the {context.axes[axis]}s"

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from tracediff.align.names import without_numbers
-from tracediff.explain.suspect import Cause, Suspect
+from tracediff.explain.context import Cause, FaultContext
 from tracediff.judge.rules.module_settings import DROPOUT
 from tracediff.judge.rules.optimizer_settings import SETTING
 from tracediff.trace.model import LAUNCH, Call, Setting, Trace
@@ -13,33 +13,33 @@ from tracediff.trace.model import LAUNCH, Call, Setting, Trace
 _FEWEST_PEERS = 2
 
 
-def wrong_setting(suspect: Suspect) -> Cause | None:
-    for check in suspect.ruling.checks:
+def wrong_setting(context: FaultContext) -> Cause | None:
+    for check in context.ruling.checks:
         if check.quantity == "eps":
             return Cause("eps", "a different eps in a normalisation", str(check))
         if check.quantity == DROPOUT:
             return Cause("setting", "another dropout rate or mode", str(check))
         if check.quantity == SETTING:
-            name = suspect.entry.name.replace("_", " ")
+            name = context.entry.name.replace("_", " ")
             return Cause("optimizer", f"the optimizer's settings: {name}", str(check))
     return None
 
 
-def differing_setting(suspect: Suspect) -> Cause | None:
-    if suspect.fault.calls is None:
+def differing_setting(context: FaultContext) -> Cause | None:
+    if context.fault.calls is None:
         return None
-    ours, theirs = suspect.fault.calls
+    ours, theirs = context.fault.calls
     # A difference that earlier, agreeing calls also had is only a matter of spelling.
     harmless = {
         difference
-        for a, b, _ in suspect.judgement.alignment.calls
+        for a, b, _ in context.judgement.alignment.calls
         if a.id < ours.id and (a.type, b.type) == (ours.type, theirs.type)
         for difference in _differences(a.settings, b.settings)
     }
     found = [d for d in _differences(ours.settings, theirs.settings) if d not in harmless]
-    if any(call.parent == ours.id for call in suspect.judgement.alignment.reference.calls.values()):
+    if any(call.parent == ours.id for call in context.judgement.alignment.reference.calls.values()):
         found = [text for text in found if not text.startswith("training ")]  # Only leaves use it.
-    evidence = "; ".join(found) or odd_setting(suspect)
+    evidence = "; ".join(found) or odd_setting(context)
     return (
         Cause("setting", "a setting that differs between the two modules", evidence)
         if evidence
@@ -47,13 +47,13 @@ def differing_setting(suspect: Suspect) -> Cause | None:
     )
 
 
-def uneven_padding(suspect: Suspect) -> Cause | None:
+def uneven_padding(context: FaultContext) -> Cause | None:
     """With a stride, "SAME" pads the far edge more than the near one."""
-    if suspect.fault.calls is None:
+    if context.fault.calls is None:
         return None
-    paddings = [call.settings.get("padding") for call in suspect.fault.calls]
+    paddings = [call.settings.get("padding") for call in context.fault.calls]
     strides = [
-        c.settings.get(key) or 1 for c in suspect.fault.calls for key in ("stride", "strides")
+        c.settings.get(key) or 1 for c in context.fault.calls for key in ("stride", "strides")
     ]
     is_same = [str(padding).lower() == "same" for padding in paddings]
     if None in paddings or is_same[0] == is_same[1] or all(is_same_setting(s, 1) for s in strides):
@@ -62,12 +62,12 @@ def uneven_padding(suspect: Suspect) -> Cause | None:
     return Cause("padding", "SAME padding, which is uneven with a stride", evidence)
 
 
-def odd_setting(suspect: Suspect) -> str | None:
+def odd_setting(context: FaultContext) -> str | None:
     """A setting in which the candidate's module, and only it, departs from the other layers."""
-    if suspect.fault.calls is None:
+    if context.fault.calls is None:
         return None
-    alignment = suspect.judgement.alignment
-    ours, theirs = suspect.fault.calls
+    alignment = context.judgement.alignment
+    ours, theirs = context.fault.calls
     intended = {str(value) for _, value, _ in _oddities(alignment.reference, ours)}
     for name, value, usual in _oddities(alignment.candidate, theirs):
         if str(value) not in intended:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tracediff.align.tensors.masks import real_positions
 from tracediff.config.settings import MaskRule
-from tracediff.explain.suspect import Cause, Suspect
+from tracediff.explain.context import Cause, FaultContext
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Entry, Role
@@ -18,17 +18,17 @@ _LEFT_OVER = 0.02
 """The share of the difference that may remain. One number is easily matched by chance."""
 
 
-def counted_tokens(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage is not Stage.LOSS or suspect.entry.size != 1:
+def counted_tokens(context: FaultContext) -> Cause | None:
+    if context.entry.stage is not Stage.LOSS or context.entry.size != 1:
         return None
     results = [
         ruling.pair.entries
-        for ruling in suspect.judgement.rulings
-        if (ruling.entry.stage, ruling.entry.step) == (Stage.LOGITS, suspect.entry.step)
+        for ruling in context.judgement.rulings
+        if (ruling.entry.stage, ruling.entry.step) == (Stage.LOGITS, context.entry.step)
     ]
-    if len(results) != 1 or any(map(sketch_of, results[0])) or not all(map(np.any, suspect.values)):
+    if len(results) != 1 or any(map(sketch_of, results[0])) or not all(map(np.any, context.values)):
         return None
-    traces = suspect.judgement.alignment.reference, suspect.judgement.alignment.candidate
+    traces = context.judgement.alignment.reference, context.judgement.alignment.candidate
     given = [
         trace.tensors_of(trace.calls[logits.call], Role.INPUT) if logits.call is not None else ()
         for trace, logits in zip(traces, results[0], strict=True)
@@ -41,13 +41,13 @@ def counted_tokens(suspect: Suspect) -> Cause | None:
         one_more = selected | np.pad(selected, [(0, 0), (1, 0)])[:, :-1]
         selections[f"{name} and one more after each row's end"] = one_more
     ways = []
-    for logits, inputs, loss in zip(results[0], given, suspect.values, strict=True):
+    for logits, inputs, loss in zip(results[0], given, context.values, strict=True):
         own = inputs[0].read()
         tokens = np.concatenate([own, longest[:, own.shape[1] :]], axis=1)
         errors = {
             way: abs(value / loss.item() - 1) for way, value in _losses(logits, tokens, selections)
         }
-        close = min(suspect.allowed, _LEFT_OVER * suspect.error)
+        close = min(context.allowed, _LEFT_OVER * context.error)
         ways.append(next((way for way, error in errors.items() if error <= close), None))
     if None in ways or ways[0] == ways[1]:
         return None

@@ -1,44 +1,44 @@
 """Causes in the loss and the backward pass."""
 
+from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.explain.detectors.arithmetic import figure
-from tracediff.explain.suspect import Cause, Suspect, elements_of
-from tracediff.judge.history import weight_identity
 from tracediff.judge.rules.gradients import ABSENT
+from tracediff.judge.ruling_index import weight_identity
 from tracediff.trace.stages import Stage
 
 
-def missing_gradient(suspect: Suspect) -> Cause | None:
-    if suspect.ruling.check.quantity != ABSENT:
+def missing_gradient(context: FaultContext) -> Cause | None:
+    if context.ruling.check.quantity != ABSENT:
         return None
     text = "a stopped gradient, or a frozen parameter"
-    return Cause("stopped_gradient", text, suspect.ruling.check.wording)
+    return Cause("stopped_gradient", text, context.ruling.check.wording)
 
 
-def accumulated_gradient(suspect: Suspect) -> Cause | None:
-    if suspect.entry.stage is not Stage.GRADIENTS:
+def accumulated_gradient(context: FaultContext) -> Cause | None:
+    if context.entry.stage is not Stage.GRADIENTS:
         return None
     before = (
         ruling.pair
-        for ruling in suspect.judgement.rulings
-        if (ruling.entry.stage, ruling.entry.step) == (Stage.GRADIENTS, suspect.entry.step - 1)
-        and weight_identity(ruling.pair) == weight_identity(suspect.ruling.pair)
+        for ruling in context.judgement.rulings
+        if (ruling.entry.stage, ruling.entry.step) == (Stage.GRADIENTS, context.entry.step - 1)
+        and weight_identity(ruling.pair) == weight_identity(context.ruling.pair)
         and ruling.pair.is_measurable
-        and ruling.pair.reference.shape == suspect.ruling.pair.reference.shape
+        and ruling.pair.reference.shape == context.ruling.pair.reference.shape
     )
-    if any(suspect.is_explained_by(suspect.values[0] + elements_of(pair)[1]) for pair in before):
+    if any(context.is_explained_by(context.values[0] + elements_of(pair)[1]) for pair in before):
         evidence = "candidate = reference + the gradient of the step before"
         return Cause("accumulation", "gradients are not zeroed between steps", evidence)
     return None
 
 
-def loss_reduction(suspect: Suspect) -> Cause | None:
-    ours, theirs = suspect.values
-    if suspect.entry.stage is not Stage.LOSS or ours.size != 1 or not (ours.any() and theirs.any()):
+def loss_reduction(context: FaultContext) -> Cause | None:
+    ours, theirs = context.values
+    if context.entry.stage is not Stage.LOSS or ours.size != 1 or not (ours.any() and theirs.any()):
         return None
     factor = theirs.item() / ours.item()
     count = max(factor, 1 / factor) if factor > 0 else 0.0
     evidence = f"candidate = {figure(factor)} x reference"
-    if count > 1.5 and abs(count / round(count) - 1) <= min(suspect.allowed, 0.02):
+    if count > 1.5 and abs(count / round(count) - 1) <= min(context.allowed, 0.02):
         text = (
             f"the loss's reduction: a sum on one side and a mean on the other, over {round(count)}"
         )

@@ -2,17 +2,17 @@
 
 from tracediff.align.model import Pair
 from tracediff.grouping import grouped
-from tracediff.judge.flow import Scope
-from tracediff.judge.history import History
+from tracediff.judge.propagation import Scope
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.trace.model import Entry, Trace
 
 ONE_SIDED = "was it left in training mode?"
 
 
 class Draws:
-    def __init__(self, history: History) -> None:
-        self._traces = history.alignment.reference, history.alignment.candidate
-        compared = {entry for pair in history.measured for entry in pair.entries}
+    def __init__(self, index: RulingIndex) -> None:
+        self._traces = index.alignment.reference, index.alignment.candidate
+        compared = {entry for pair in index.measured for entry in pair.entries}
         self._unseen = [
             grouped((e for e in trace if e.after_draw and e not in compared), lambda e: e.step)
             for trace in self._traces

@@ -7,9 +7,9 @@ import numpy as np
 
 from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import owner_key
-from tracediff.judge.history import History
 from tracediff.judge.rounding.noise import after_many_calls
 from tracediff.judge.rounding.precision import stored_eps
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.gathering import elements_at
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import known_values
@@ -21,21 +21,21 @@ _GROSS = 0.3
 _SAMPLE = 4096
 
 
-def excuse(pair: Pair, measured: Measurement, history: History) -> str:
+def excuse(pair: Pair, measured: Measurement, index: RulingIndex) -> str:
     if not pair.is_measurable or measured.typical_row < _LEAST or measured.unequal_non_finite:
         return ""
     if pair.candidate.entry.fed:
         return ""  # What agrees was computed from the reference's weight.
-    results = list(_first_results(pair, history))
+    results = list(_first_results(pair, index))
     agree = (
         result.is_measurable
-        and history.measured[result].worst_row
-        <= min(after_many_calls(history.precisions.of(result)).typical, measured.typical_row / 8)
+        and index.measured[result].worst_row
+        <= min(after_many_calls(index.precisions.of(result)).typical, measured.typical_row / 8)
         for result in results
     )
     if not (results and all(agree)):
         return ""
-    is_folded = _has_lone_neighbours(pair, history.alignment)
+    is_folded = _has_lone_neighbours(pair, index.alignment)
     is_function = measured.typical_row >= _GROSS and _is_monotonic(pair)
     return STORED_DIFFERENTLY if is_folded or is_function else ""
 
@@ -75,9 +75,9 @@ def _is_monotonic(pair: Pair) -> bool:
     return bool((steps >= -slack).all() or (steps <= slack).all())
 
 
-def _first_results(weight: Pair, history: History) -> Iterator[Pair]:
+def _first_results(weight: Pair, index: RulingIndex) -> Iterator[Pair]:
     """The outputs of the innermost compared call around each use of a weight."""
-    side, entry, outputs = history.reference, weight.reference.entry, history.outputs_by_call
+    side, entry, outputs = index.reference, weight.reference.entry, index.outputs_by_call
     user = side.user_of(weight_key(entry))
     uses = [call for call in side.calls_of[user] if call.step == entry.step] if user else []
     nearest = {next((c.id for c in side.trace.lineage(u.id) if c.id in outputs), -1) for u in uses}

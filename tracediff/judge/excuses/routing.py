@@ -23,8 +23,8 @@ from tracediff.judge.excuses.pair_values import (
     rows_agree,
     values_of,
 )
-from tracediff.judge.history import History
 from tracediff.judge.rounding.noise import Noise
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.estimates import Estimate
@@ -84,16 +84,16 @@ class _Routing:
 
 
 class Routings:
-    def __init__(self, history: History) -> None:
-        self._history = history
-        inputs = (pair for pair in history.measured if pair.reference.entry.role is Role.INPUT)
+    def __init__(self, index: RulingIndex) -> None:
+        self._index = index
+        inputs = (pair for pair in index.measured if pair.reference.entry.role is Role.INPUT)
         self._inputs = grouped(inputs, lambda pair: pair.reference.entry.call)
-        self._candidate = cache(lambda: Side(history.alignment.candidate))
+        self._candidate = cache(lambda: Side(index.alignment.candidate))
         self._routing_of = cache(self._find)
 
     def excuse(self, pair: Pair, measured: Measurement, allowed: Noise) -> str:
         routing, is_inner = self._around(pair)
-        if routing is None or not routing.is_by_rounding(self._history.precisions.of(pair)):
+        if routing is None or not routing.is_by_rounding(self._index.precisions.of(pair)):
             return ""
         return _excuse(routing, pair, measured, allowed, is_inner)
 
@@ -105,14 +105,14 @@ class Routings:
     def _around(self, pair: Pair) -> tuple[_Routing | None, bool]:
         """The routing that a tensor follows, and whether the experts are yet to be joined."""
         entry = pair.reference.entry
-        lineage = islice(self._history.reference.trace.lineage(entry.call), _DEEPEST)
+        lineage = islice(self._index.reference.trace.lineage(entry.call), _DEEPEST)
         for depth, block in enumerate(lineage):
             if (depth or entry.role is Role.OUTPUT) and (routing := self._routing_of(block.id)):
                 return routing, depth > 0
         return None, False
 
     def _find(self, call: int) -> _Routing | None:
-        reference = self._history.reference
+        reference = self._index.reference
         given = (pair for pair in self._inputs.get(call, ()) if pair.is_measurable)
         tokens = next((pair for pair in given if not pair.reference.dtype.is_exact), None)
         if tokens is None or len(tokens.reference.shape) < 2 or not tokens.reference.size:
@@ -138,7 +138,7 @@ class Routings:
     def _token_errors(self, tokens: Pair, rows: int) -> Array:
         if is_readable(tokens) and not tokens.is_sketched:
             return row_errors(*values_of(tokens), rows)
-        return np.full(rows, self._history.measured[tokens].typical_row)
+        return np.full(rows, self._index.measured[tokens].typical_row)
 
 
 def _excuse(

@@ -10,14 +10,14 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.config.tolerances import Tolerance
-from tracediff.judge.flow import Flow
-from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.propagation import ErrorPropagation
+from tracediff.judge.quantized.pair import QuantizedPair, is_quantized, part_name
 from tracediff.judge.quantized.thresholds import Thresholds
-from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
 from tracediff.judge.rounding.noise import ERROR, Noise, checks_within
 from tracediff.judge.rounding.precision import FLOAT32_EPS
 from tracediff.judge.rules.plain import share_of
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.quantization_error import ImpliedError, implied_error
@@ -48,8 +48,8 @@ def with_parts(pairs: Mapping[Pair, Tolerance]) -> dict[Pair, Tolerance]:
     """Each pair of one quantised format is preceded by the pairs of its parts."""
     expanded: dict[Pair, Tolerance] = {}
     for pair, given in pairs.items():
-        twins = Twins.of(pair)
-        expanded |= dict.fromkeys([*(twins.parts() if twins else ()), pair], given)
+        quantized = QuantizedPair.of(pair)
+        expanded |= dict.fromkeys([*(quantized.parts() if quantized else ()), pair], given)
     return expanded
 
 
@@ -88,12 +88,12 @@ def _implied_errors(pair: Pair) -> list[ImpliedError]:
 
 
 class QuantizedRule:
-    def __init__(self, history: History, flow: Flow) -> None:
-        self._history = history
-        self._flow = flow
+    def __init__(self, index: RulingIndex, propagation: ErrorPropagation) -> None:
+        self._index = index
+        self._propagation = propagation
         # Pairs come in the order of `with_parts`, so a part's whole is the next pair that is none.
         self._wholes: dict[Pair, Pair] = {}
-        for pair in reversed(list(history.measured)):
+        for pair in reversed(list(index.measured)):
             if not part_name(pair):
                 whole = pair
             else:
@@ -110,7 +110,7 @@ class QuantizedRule:
         if tolerance.exact:
             return Assessment([Check(quantity, count, 0)], follows)
         thresholds = self._thresholds(whole)
-        if not (differing := int(np.count_nonzero(thresholds.twins.differing(name)))):
+        if not (differing := int(np.count_nonzero(thresholds.quantized.differing(name)))):
             return Assessment([Check(quantity, count, 0)], excuse=HARMLESS)
         share = tolerance.mismatch_fraction
         checks = [Check(quantity, differing, share_of(measured.elements, share or 0.0))]
@@ -135,7 +135,7 @@ class QuantizedRule:
         checks = [replace(c, allowed=c.allowed + as_floats.get(c.quantity, 0.0)) for c in by_format]
         if pair.is_sketched and not tolerance.is_explicit:
             checks += self._tipping_checks(pair, measured)
-        is_allowed = tolerance.mismatch_fraction is not None and Twins.of(pair)
+        is_allowed = tolerance.mismatch_fraction is not None and QuantizedPair.of(pair)
         return replace(expected, checks=checks, excuse=BY_CODES if is_allowed else "")
 
     def _tipping_checks(self, pair: Pair, measured: Measurement) -> list[Check]:
@@ -146,7 +146,7 @@ class QuantizedRule:
         small, large = sorted(error.typical for error in _implied_errors(pair))
         if large > _LIKE_BLOCKS * small:
             return []
-        given = self._flow.sources_of(pair).noise.typical
+        given = self._propagation.sources_of(pair).noise.typical
         allowed = _FEW_TIPPED * large + _TIPPING * math.sqrt(large * given)
         return [Check(ERROR, measured.typical_row, allowed)]
 
@@ -154,22 +154,22 @@ class QuantizedRule:
         if failed := self._failed_part(whole):
             return failed
         if whole.reference.entry.stage in (Stage.PARAMETERS, Stage.UPDATES):
-            earlier = self._history.of_weight(whole, Stage.PARAMETERS, Stage.UPDATES)
+            earlier = self._index.of_weight(whole, Stage.PARAMETERS, Stage.UPDATES)
             return next((ruling for ruling in earlier if not ruling.status.agrees), None)
         is_named = whole.reference.entry.role is Role.NAMED
-        return None if is_named else self._flow.sources_of(whole).difference
+        return None if is_named else self._propagation.sources_of(whole).difference
 
     def _failed_part(self, whole: Pair) -> Ruling | None:
         latest = takewhile(
-            lambda r: self._wholes.get(r.pair) is whole, reversed(self._history.rulings)
+            lambda r: self._wholes.get(r.pair) is whole, reversed(self._index.rulings)
         )
         return next((ruling for ruling in latest if not ruling.status.agrees), None)
 
     def _find_thresholds(self, whole: Pair) -> Thresholds:
-        twins, sources = Twins.of(whole), self._flow.sources_of(whole)
-        assert twins is not None
+        quantized, sources = QuantizedPair.of(whole), self._propagation.sources_of(whole)
+        assert quantized is not None
         source = source_of(whole, reversed(sources.scope.rulings))
         noise = (
             source.measurement.typical_row if source else max(sources.noise.typical, _UNSEEN_NOISE)
         )
-        return Thresholds(twins, source, noise)
+        return Thresholds(quantized, source, noise)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.judge.quantized.twins import Index, Twins
+from tracediff.judge.quantized.pair import Index, QuantizedPair
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.trace.dtypes import Array
 from tracediff.trace.quantized.decoding import code_values
@@ -24,20 +24,22 @@ class Ties:
     """Whether the scale is a power of two, so that any arithmetic meets the tie exactly."""
 
     @classmethod
-    def of(cls, twins: Twins, source: Pair) -> "Ties | None":
+    def of(cls, quantized: QuantizedPair, source: Pair) -> "Ties | None":
         if source.reference.size > LARGEST_READ:
             return None
         index = tuple(np.indices(source.reference.shape, sparse=True))
         ours, theirs = (
             view.read().astype(np.float64) for view in (source.reference, source.candidate)
         )
-        given = twins.unscaled(ours, index)
-        ladder = levels_of(twins)
+        given = quantized.unscaled(ours, index)
+        ladder = levels_of(quantized)
         is_tie = np.isin(given, (ladder[1:] + ladder[:-1]) / 2)
-        where = np.nonzero(is_tie & (given == twins.unscaled(theirs, index, side=1)))
-        scales = twins.scales[0][twins.blocks_at(where)] * twins.global_scales[0]
-        is_forced = (np.abs(np.frexp(scales)[0]) == 0.5) & (twins.packing.format.offset != "biases")
-        return cls(given[where], twins.levels_at(where), is_forced)
+        where = np.nonzero(is_tie & (given == quantized.unscaled(theirs, index, side=1)))
+        scales = quantized.scales[0][quantized.blocks_at(where)] * quantized.global_scales[0]
+        is_forced = (np.abs(np.frexp(scales)[0]) == 0.5) & (
+            quantized.packing.format.offset != "biases"
+        )
+        return cls(given[where], quantized.levels_at(where), is_forced)
 
     @property
     def are_broken_differently(self) -> bool:
@@ -59,21 +61,23 @@ class Ties:
         return next((name for name, holds in directions.items() if holds.all()), None)
 
 
-def levels_of(twins: Twins) -> Array:
+def levels_of(quantized: QuantizedPair) -> Array:
     """Every value that a code can stand for, in order."""
-    table = code_values(twins.packing.format.element).astype(np.float64)
+    table = code_values(quantized.packing.format.element).astype(np.float64)
     return np.unique(table[np.isfinite(table)])
 
 
-def steps_between(twins: Twins, where: Index) -> Array:
+def steps_between(quantized: QuantizedPair, where: Index) -> Array:
     """How many levels above the reference's codes the candidate's lie."""
-    ours, theirs = (np.searchsorted(levels_of(twins), side) for side in twins.levels_at(where))
+    ours, theirs = (
+        np.searchsorted(levels_of(quantized), side) for side in quantized.levels_at(where)
+    )
     return np.asarray(theirs - ours)
 
 
-def direction(twins: Twins, where: Index) -> str | None:
+def direction(quantized: QuantizedPair, where: Index) -> str | None:
     """Which way the candidate's codes lie, if nearly all are one step off in the same one."""
-    (ours, theirs), steps = twins.levels_at(where), steps_between(twins, where)
+    (ours, theirs), steps = quantized.levels_at(where), steps_between(quantized, where)
     outward = np.abs(theirs) > np.abs(ours)
     ways = {
         "further from zero": outward,

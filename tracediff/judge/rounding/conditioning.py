@@ -12,8 +12,8 @@ from itertools import combinations
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.judge.flow import Sources
 from tracediff.judge.model import Ruling
+from tracediff.judge.propagation import Sources
 from tracediff.judge.rounding.precision import FLOAT32_EPS
 from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.layouts import Shape

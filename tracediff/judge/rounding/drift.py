@@ -9,7 +9,7 @@ from itertools import pairwise
 from tracediff.align.model import weight_key
 from tracediff.align.side import owner_key
 from tracediff.grouping import grouped
-from tracediff.judge.history import History, pooled_error
+from tracediff.judge.ruling_index import RulingIndex, pooled_error
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
@@ -26,15 +26,15 @@ _IN_EVALUATION = 10
 
 
 class Drift:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, index: RulingIndex) -> None:
+        self._index = index
         self._losses: dict[int, float] = {}
         self._recent: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
         self._in_loss = _Lagged(self._loss_errors)
         self._in_results = _Lagged(self._result_errors)
         self._in_weights = cache(self._weight_error)
-        runs = history.alignment.reference.optimizer_runs
-        losses = (e for e in history.alignment.reference if e.role is Role.LOSS)
+        runs = index.alignment.reference.optimizer_runs
+        losses = (e for e in index.alignment.reference if e.role is Role.LOSS)
         self._first_update = min(
             [*(r.step for r in runs), *(e.step for e in losses)], default=math.inf
         )
@@ -66,20 +66,18 @@ class Drift:
 
     def _loss_errors(self, step: int) -> Iterable[float]:
         yield self._losses.get(step, 0.0)
-        for ruling in self._history.agreeing_floats(step, Stage.LOGITS):
-            if not self._history.is_brief(ruling.pair):
+        for ruling in self._index.agreeing_floats(step, Stage.LOGITS):
+            if not self._index.is_brief(ruling.pair):
                 yield ruling.measurement.relative_error
 
     def _result_errors(self, step: int) -> Iterable[float]:
-        return (
-            r.measurement.typical_row for r in self._history.agreeing_floats(step, Stage.LOGITS)
-        )
+        return (r.measurement.typical_row for r in self._index.agreeing_floats(step, Stage.LOGITS))
 
     def _weight_error(self) -> float:
         """The largest in any module, after the updates that were kept in full."""
         updates = (
             ruling
-            for ruling in self._history.rulings
+            for ruling in self._index.rulings
             if ruling.entry.stage is Stage.UPDATES and ruling.entry.role is Role.PARAMETER
             if ruling.status.agrees
         )

@@ -1,1 +1,1 @@
-"""What is expected of each kind of tensor. `bench.py` chooses the rule."""
+"""What is expected of each kind of tensor. `pair_judge.py` chooses the rule."""

@@ -3,10 +3,9 @@
 from tracediff.align.model import Pair
 from tracediff.judge.excuses import near_ties
 from tracediff.judge.excuses.draws import Draws
-from tracediff.judge.flow import Flow, Sources
-from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Status
-from tracediff.judge.quantized.twins import is_quantized
+from tracediff.judge.propagation import ErrorPropagation, Sources
+from tracediff.judge.quantized.pair import is_quantized
 from tracediff.judge.rounding import conditioning
 from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
@@ -21,6 +20,7 @@ from tracediff.judge.rounding.noise import (
 from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low, stored_eps
 from tracediff.judge.rules.module_settings import ModuleSettings
 from tracediff.judge.rules.plain import is_discrete
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -41,28 +41,28 @@ _HAS_GROWN = (
 
 
 class ForwardRule:
-    def __init__(self, history: History, flow: Flow, drift: Drift) -> None:
-        self._history = history
-        self._flow = flow
+    def __init__(self, index: RulingIndex, propagation: ErrorPropagation, drift: Drift) -> None:
+        self._index = index
+        self._propagation = propagation
         self._drift = drift
-        self._draws = Draws(history)
-        self._settings = ModuleSettings(history.alignment)
-        self._is_quantized = any(map(is_quantized, history.measured))
+        self._draws = Draws(index)
+        self._settings = ModuleSettings(index.alignment)
+        self._is_quantized = any(map(is_quantized, index.measured))
         self._budget = Noise()
         """The error that rounding and its other known sources account for. No call may widen it."""
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
-        sources = self._flow.sources_of(pair)
-        is_late = self._history.is_brief(pair) and self._drift.has_begun(pair.reference.entry.step)
+        sources = self._propagation.sources_of(pair)
+        is_late = self._index.is_brief(pair) and self._drift.has_begun(pair.reference.entry.step)
         allowed = (self._after_training if is_late else self._allowance)(pair, measured, sources)
         checks = checks_within(allowed, pair, measured) + self._setting_checks(pair)
         differs = measured.outside if is_discrete(pair) else not all(c.holds for c in checks)
-        follows = sources.difference or (self._history.first_difference if is_late else None)
+        follows = sources.difference or (self._index.first_difference if is_late else None)
         excuse = ""
         if differs and not (follows or any(check.wording for check in checks)):
-            nearby = self._flow.nearby(sources.scope)
-            excuse = self._flow.routings.excuse(pair, measured, allowed) or near_ties.excuse(
-                pair, measured, allowed, nearby, self._history.reference
+            nearby = self._propagation.nearby(sources.scope)
+            excuse = self._propagation.routings.excuse(pair, measured, allowed) or near_ties.excuse(
+                pair, measured, allowed, nearby, self._index.reference
             )
         if excuse:
             self._budget |= Noise.seen_in(measured)
@@ -74,26 +74,26 @@ class ForwardRule:
 
     def _after_training(self, pair: Pair, measured: Measurement, sources: Sources) -> Noise:
         """The weights were not kept, so only the runs' own drift says how far apart they are."""
-        entry, side = pair.reference.entry, self._history.reference
+        entry, side = pair.reference.entry, self._index.reference
         run = side.trace.root_of(entry.call)
         is_data = entry.stage is Stage.INPUTS and run is side.roots(entry.step)[0]
         if is_data and not self._takes_results(pair):
             return _as_given(pair)
         drift = self._drift.of_results(entry.step, is_evaluation=side.is_evaluation(run))
-        return Noise(1, 4, 1) * drift | after_many_calls(self._history.precisions.of(pair))
+        return Noise(1, 4, 1) * drift | after_many_calls(self._index.precisions.of(pair))
 
     def _takes_results(self, pair: Pair) -> bool:
         """Whether an input differed in the last step too, as a simulator's state does."""
         entry = pair.reference.entry
         earlier = (
             r
-            for r in self._history.of_stage(entry.step - 1, Stage.INPUTS)
+            for r in self._index.of_stage(entry.step - 1, Stage.INPUTS)
             if r.entry.name == entry.name
         )
         return any(r.measurement.typical_row and not is_low(stored_eps(r.pair)) for r in earlier)
 
     def _allowance(self, pair: Pair, measured: Measurement, sources: Sources) -> Noise:
-        entry, eps = pair.reference.entry, self._history.precisions.of(pair)
+        entry, eps = pair.reference.entry, self._index.precisions.of(pair)
         own = sources.of_weights | Noise.even(_bias_error(sources, measured))
         self._budget |= budget_for(eps) | own
         if entry.stage is Stage.INPUTS and not sources.noise.typical:
@@ -107,9 +107,9 @@ class ForwardRule:
         widened = self._widened(allowed, pair, measured, sources)
         if not all(check.holds for check in checks_within(allowed, pair, measured)):
             self._budget |= Noise.seen_in(measured) & widened
-        baseline = self._history.baseline
+        baseline = self._index.baseline
         # After an update or a tipped choice, the baseline has gone its own way.
-        if not (entry.step or self._history.has_excuses) and (most := baseline.at_most(pair, eps)):
+        if not (entry.step or self._index.has_excuses) and (most := baseline.at_most(pair, eps)):
             widened &= most
         return widened | baseline.at_least(pair, eps)
 
@@ -117,7 +117,7 @@ class ForwardRule:
         self, allowed: Noise, pair: Pair, measured: Measurement, sources: Sources
     ) -> Noise:
         """For code that is badly conditioned, or that was not seen."""
-        eps = self._history.precisions.of(pair)
+        eps = self._index.precisions.of(pair)
         # Estimating the gain reads tensors again, so it is left until it can matter.
         strain = max(check.strain for check in checks_within(allowed, pair, measured))
         if strain > _NEAR_THE_LIMIT and not sources.difference:
@@ -143,9 +143,9 @@ class ForwardRule:
         ours, theirs = pair.entries
         if ours.role is not Role.OUTPUT or ours.call is None or theirs.call is None:
             return []
-        alignment = self._history.alignment
+        alignment = self._index.alignment
         calls = alignment.reference.calls[ours.call], alignment.candidate.calls[theirs.call]
-        return [] if self._history.is_brief(pair) else list(self._settings.checks(*calls))
+        return [] if self._index.is_brief(pair) else list(self._settings.checks(*calls))
 
 
 def _as_given(pair: Pair) -> Noise:

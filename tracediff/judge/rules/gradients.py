@@ -9,11 +9,11 @@ import numpy as np
 
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import module_key
-from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.rounding.noise import ERROR, FEWEST_FOR_SCALE, after_many_calls, scale_check
 from tracediff.judge.rounding.precision import FLOAT32_EPS, stored_eps, underflow
 from tracediff.judge.rules.losses import longest_row
+from tracediff.judge.ruling_index import NUMERICALLY_ZERO, RulingIndex
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import known_values
@@ -36,11 +36,11 @@ class _StepNoise:
 
 
 class GradientRule:
-    def __init__(self, history: History) -> None:
-        self._history = history
-        fed = (entry for entry in history.alignment.candidate if entry.fed)
+    def __init__(self, index: RulingIndex) -> None:
+        self._index = index
+        fed = (entry for entry in index.alignment.candidate if entry.fed)
         self._is_backward_isolated = any(entry.role is Role.OUTPUT_GRADIENT for entry in fed)
-        self._compared = {ours for ours, _, _ in history.alignment.calls}
+        self._compared = {ours for ours, _, _ in index.alignment.calls}
         self._step_noise = cache(self._find_step_noise)
         self._moved_models = cache(self._find_moved_models)
         self._crossed_kinks = cache(self._find_crossed_kinks)
@@ -48,7 +48,7 @@ class GradientRule:
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         step = pair.reference.entry.step
         noise, allowed = self.noise(pair), self.allowance(pair)
-        follows = self._history.first_difference or self._fault_on_the_way_back(pair)
+        follows = self._index.first_difference or self._fault_on_the_way_back(pair)
         if measured.relative_error > allowed / 2:
             allowed += 4 * math.sqrt(self._crossed_kinks(step))
         checks = [Check(ERROR, measured.relative_error, allowed)]
@@ -63,26 +63,26 @@ class GradientRule:
         return Assessment(checks, follows, excuse)
 
     def noise(self, pair: Pair) -> float:
-        eps = self._history.precisions.of(pair)
+        eps = self._index.precisions.of(pair)
         return max(self._step_noise(pair.reference.entry.step).forward, eps / 2)
 
     def allowance(self, pair: Pair) -> float:
         """The square root is for kinks: an error e takes a share e of a ReLU's inputs across 0."""
         noise = self.noise(pair)
         summation = self._step_noise(pair.reference.entry.step).summation
-        shown = self._history.baseline.at_least(pair, self._history.precisions.of(pair)).typical
+        shown = self._index.baseline.at_least(pair, self._index.precisions.of(pair)).typical
         return max(2 * math.sqrt(noise), 12 * noise, summation, shown)
 
     def _fault_on_the_way_back(self, pair: Pair) -> Ruling | None:
         """In a replay, a faulty module's backward pass reaches as far as the next fed gradient."""
-        entry, history = pair.reference.entry, self._history
-        faults = [ruling for ruling in history.faulty if ruling.entry.step == entry.step]
+        entry, index = pair.reference.entry, self._index
+        faults = [ruling for ruling in index.faulty if ruling.entry.step == entry.step]
         if not self._is_backward_isolated:
             return next(iter(faults), None)
         # The code that computed this gradient is that of a weight's user, or an output's caller.
-        trace = history.alignment.reference
+        trace = index.alignment.reference
         callers = (c for c in list(trace.lineage(entry.call))[1:] if c in self._compared)
-        maker = next(map(module_key, callers), None) or history.reference.user_of(weight_key(entry))
+        maker = next(map(module_key, callers), None) or index.reference.user_of(weight_key(entry))
         forward = (ruling for ruling in faults if ruling.entry.stage in FORWARD)
         return next(
             (r for r in forward if maker in {*map(module_key, trace.lineage(r.entry.call))}), None
@@ -90,7 +90,7 @@ class GradientRule:
 
     def _is_left_alone(self, pair: Pair) -> bool:
         """PyTorch leaves gradients on all that a loss passes through, as on a GAN's other half."""
-        step, alignment = pair.reference.entry.step, self._history.alignment
+        step, alignment = pair.reference.entry.step, self._index.alignment
         runs = (*alignment.reference.optimizer_runs, *alignment.candidate.optimizer_runs)
         if any(run.step == step and run.settings.get("lr") == 0 for run in runs):
             return False  # It may well be that optimizer's, and go into its state.
@@ -100,7 +100,7 @@ class GradientRule:
     def _find_moved_models(self, step: int) -> set[tuple[int, str]]:
         """Each side's models whose parameters this step changes."""
         moved = set()
-        alignment = self._history.alignment
+        alignment = self._index.alignment
         for side, trace in enumerate((alignment.reference, alignment.candidate)):
             weights = [e for e in trace if e.step == step and e.role is Role.PARAMETER]
             before = {entry.checksum for entry in weights if entry.stage is Stage.PARAMETERS}
@@ -113,23 +113,23 @@ class GradientRule:
             return underflow(pair)
         usual = self._step_noise(pair.reference.entry.step).usual_size
         # Where rounding is coarse, a wider allowance would cover real gradients.
-        nearby = max(self._history.module_size(pair), usual / 30 if noise > _COARSE else 4 * usual)
+        nearby = max(self._index.module_size(pair), usual / 30 if noise > _COARSE else 4 * usual)
         return min(16 * max(noise, 4 * FLOAT32_EPS), 0.1) * nearby + underflow(pair)
 
     def _find_step_noise(self, step: int) -> _StepNoise:
-        history = self._history
-        forward = list(history.agreeing_floats(step, *FORWARD))
+        index = self._index
+        forward = list(index.agreeing_floats(step, *FORWARD))
         errors = [ruling.measurement.typical_row for ruling in forward]
         if not any(ruling.entry.role is Role.OUTPUT for ruling in forward):
             errors += self._errors_of_unseen_forward(step)
         sizes = [
             measured.size
-            for pair, measured in history.measured.items()
+            for pair, measured in index.measured.items()
             if (pair.reference.entry.step, pair.reference.entry.role) == (step, Role.GRADIENT)
         ]
         results = [ruling for ruling in forward if ruling.entry.stage is Stage.LOGITS]
         # The softmax's sum is seldom as bad as it could be, and the loss shows when it is.
-        losses = (r.measurement.error_size for r in history.agreeing_floats(step, Stage.LOSS))
+        losses = (r.measurement.error_size for r in index.agreeing_floats(step, Stage.LOSS))
         worst_sum = longest_row(results) * FLOAT32_EPS
         return _StepNoise(
             forward=max(errors, default=0.0),
@@ -138,14 +138,14 @@ class GradientRule:
         )
 
     def _errors_of_unseen_forward(self, step: int) -> list[float]:
-        weights = list(self._history.agreeing_floats(step, Stage.PARAMETERS))
+        weights = list(self._index.agreeing_floats(step, Stage.PARAMETERS))
         eps = max((stored_eps(ruling.pair) for ruling in weights), default=FLOAT32_EPS)
         drift = (r.measurement.relative_error for r in weights if len(r.entry.shape) > 1)
         return [after_many_calls(eps).typical / 8, *drift]
 
     def _find_crossed_kinks(self, step: int) -> float:
         """The largest share of a tensor's live elements that are zero on one side only."""
-        forward = self._history.agreeing_floats(step, Stage.ACTIVATIONS)
+        forward = self._index.agreeing_floats(step, Stage.ACTIVATIONS)
         return max(map(_crossed_share, forward), default=0.0)
 
 

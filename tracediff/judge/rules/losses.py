@@ -5,9 +5,8 @@ from collections import Counter
 from statistics import median
 
 from tracediff.align.model import Alignment, Pair
-from tracediff.judge.flow import Flow
-from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Ruling
+from tracediff.judge.propagation import ErrorPropagation
 from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
     ERROR,
@@ -18,6 +17,7 @@ from tracediff.judge.rounding.noise import (
 )
 from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low
 from tracediff.judge.rules.forward import ForwardRule
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Role
@@ -33,30 +33,32 @@ _HAS_DRIFTED = (
 
 
 class LossRule:
-    def __init__(self, history: History, flow: Flow, forward: ForwardRule, drift: Drift) -> None:
-        self._history = history
-        self._flow = flow
+    def __init__(
+        self, index: RulingIndex, propagation: ErrorPropagation, forward: ForwardRule, drift: Drift
+    ) -> None:
+        self._index = index
+        self._propagation = propagation
         self._forward = forward
         self._drift = drift
         self._largest_loss = 0.0
-        entries = [(pair.reference.entry, measured) for pair, measured in history.measured.items()]
+        entries = [(pair.reference.entry, measured) for pair, measured in index.measured.items()]
         self._counts = Counter(entry.step for entry, _ in entries if entry.role is Role.LOSS)
         scales = [scale_error(measured) for e, measured in entries if e.role is Role.GRADIENT]
         is_blind = not any(entry.stage is Stage.LOGITS for entry, _ in entries)
-        self._unseen_eps = _forward_eps(history.alignment) if is_blind else 0.0
+        self._unseen_eps = _forward_eps(index.alignment) if is_blind else 0.0
         self._gradients_agree = bool(scales) and median(scales) < 0.1
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
-        step, history = pair.reference.entry.step, self._history
-        sources = self._flow.sources_of(pair)
+        step, index = pair.reference.entry.step, self._index
+        sources = self._propagation.sources_of(pair)
         self._largest_loss = max(self._largest_loss, measured.size)
         # A loss is often logged as a Python number, whose type says nothing.
-        eps = max(history.precisions.of(pair), FLOAT32_EPS)
-        results = list(history.agreeing_floats(step, Stage.LOGITS))
-        eps = max([eps, *(history.precisions.of_values(ruling.pair) for ruling in results)])
+        eps = max(index.precisions.of(pair), FLOAT32_EPS)
+        results = list(index.agreeing_floats(step, Stage.LOGITS))
+        eps = max([eps, *(index.precisions.of_values(ruling.pair) for ruling in results)])
         # A loss that has fallen to almost nothing keeps the absolute error that it had.
         fallen = max(1.0, 0.1 * self._largest_loss / measured.size) if measured.size else 1.0
-        if results and not any(history.is_brief(ruling.pair) for ruling in results):
+        if results and not any(index.is_brief(ruling.pair) for ruling in results):
             allowed = _from_logits(results, measured, eps)
         else:
             allowed = self._by_drift(step, max(eps, self._unseen_eps)) * fallen
@@ -68,10 +70,10 @@ class LossRule:
             self._drift.add_loss(
                 step, error / fallen, ours, ours if excuse else measured.candidate_size
             )
-        differences = (r for r in history.of_stage(step, *FORWARD) if not r.status.agrees)
+        differences = (r for r in index.of_stage(step, *FORWARD) if not r.status.agrees)
         return Assessment(
             [Check(ERROR, measured.relative_error, allowed)],
-            follows=next(differences, None) or history.first_difference,
+            follows=next(differences, None) or index.first_difference,
             excuse=excuse,
             doubt=self._forward.doubt(pair, sources),
             blind=_HAS_DRIFTED * (step > 0 and self._drift.in_mean_loss() / fallen > _MOST_JUDGED),
@@ -86,8 +88,8 @@ class LossRule:
         return abs(count * small - large) / large
 
     def _by_drift(self, step: int, eps: float) -> float:
-        forward = self._history.agreeing_floats(step, *FORWARD)
-        errors = (r.measurement.typical_row for r in forward if not self._history.is_brief(r.pair))
+        forward = self._index.agreeing_floats(step, *FORWARD)
+        errors = (r.measurement.typical_row for r in forward if not self._index.is_brief(r.pair))
         given = Noise.even(max(errors, default=0.0))
         rounding = max(after_one_call(given, eps).typical, after_many_calls(eps).typical)
         return max(rounding, self._drift.of_loss(step))

@@ -3,9 +3,8 @@
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.judge.flow import Flow
-from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check
+from tracediff.judge.propagation import ErrorPropagation
 from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
     ERROR,
@@ -16,6 +15,7 @@ from tracediff.judge.rounding.noise import (
 )
 from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low, stored_eps, underflow
 from tracediff.judge.rules.forward import ForwardRule
+from tracediff.judge.ruling_index import NUMERICALLY_ZERO, RulingIndex
 from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import measure
 from tracediff.measure.measurement import Measurement
@@ -34,25 +34,27 @@ _GIVEN = (Stage.INPUTS, Stage.PARAMETERS)
 
 
 class NamedRule:
-    def __init__(self, history: History, flow: Flow, forward: ForwardRule, drift: Drift) -> None:
-        self._history = history
-        self._flow = flow
+    def __init__(
+        self, index: RulingIndex, propagation: ErrorPropagation, forward: ForwardRule, drift: Drift
+    ) -> None:
+        self._index = index
+        self._propagation = propagation
         self._forward = forward
         self._drift = drift
-        self._trains = any(_shows_training(pair.reference.entry) for pair in history.measured)
+        self._trains = any(_shows_training(pair.reference.entry) for pair in index.measured)
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
-        entry, first = pair.reference.entry, self._history.first_difference
-        sources = self._flow.sources_of(pair)
-        eps = self._history.precisions.of(pair)
+        entry, first = pair.reference.entry, self._index.first_difference
+        sources = self._propagation.sources_of(pair)
+        eps = self._index.precisions.of(pair)
         if eps < FLOAT32_EPS and _holds_float32(pair):
             eps = FLOAT32_EPS
         allowed = after_many_calls(eps)
         if entry.stage in _GIVEN and is_low(eps) and not self._trains:
             allowed = Noise.even(stored_eps(pair))
-        if self._history.alignment.calls:
+        if self._index.alignment.calls:
             allowed |= after_one_call(sources.noise, eps)
-        allowed |= self._history.baseline.at_least(pair, eps)
+        allowed |= self._index.baseline.at_least(pair, eps)
         if self._trains:
             allowed |= Noise(1, 4, 1) * self._drift.of_loss(entry.step)
         is_accounted_for = first and (first.entry.role is not Role.NAMED or _is_given(first.pair))
@@ -63,7 +65,7 @@ class NamedRule:
             )
             return Assessment(checks, follows, doubt=self._forward.doubt(pair, sources))
         check = Check(ERROR, measured.relative_error, min(4 * allowed.typical, 0.4))
-        rounding = min(allowed.typical, 0.01) * self._history.module_size(pair) / 8
+        rounding = min(allowed.typical, 0.01) * self._index.module_size(pair) / 8
         is_zero = measured.size <= rounding + underflow(pair)
         return Assessment([check], follows, excuse=NUMERICALLY_ZERO if is_zero else "")
 

@@ -1,9 +1,9 @@
 """An optimizer's setting that differs is a fault, even where rounding hides what it does."""
 
 from tracediff.align.model import Pair
-from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check, Status
 from tracediff.judge.rounding.precision import is_low, stored_eps
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -16,29 +16,29 @@ _VISIBLE_DECAY = 16
 
 
 class SettingRule:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, index: RulingIndex) -> None:
+        self._index = index
         self._made_up_for: dict[str, bool] = {}
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         name = pair.reference.entry.name
         ours, theirs = (float(view.read()) for view in (pair.reference, pair.candidate))
         check = Check.failed(SETTING, f"{name} is {theirs:.6g}, not {ours:.6g}")
-        follows = self._history.first_difference
+        follows = self._index.first_difference
         if name not in self._made_up_for:
             self._made_up_for[name] = not follows and self._would_have_shown(pair, measured)
         return Assessment([check], follows, OTHER_CONVENTION * self._made_up_for[name])
 
     def _would_have_shown(self, pair: Pair, measured: Measurement) -> bool:
         """Whether this step's updates, which agree, were exact enough to show the difference."""
-        entry, history = pair.reference.entry, self._history
+        entry, index = pair.reference.entry, self._index
         updates = [
             ruling
-            for ruling in history.of_stage(entry.step, Stage.UPDATES)
+            for ruling in index.of_stage(entry.step, Stage.UPDATES)
             if ruling.entry.role is Role.PARAMETER and ruling.status is Status.PASS
             if not ruling.entry.optional
         ]
-        rates = updates and history.learning_rates(updates[0].pair, entry.step)
+        rates = updates and index.learning_rates(updates[0].pair, entry.step)
         eps = max((stored_eps(ruling.pair) for ruling in updates), default=1.0)
         if not rates or is_low(eps):
             return False

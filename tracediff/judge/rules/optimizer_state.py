@@ -3,11 +3,11 @@
 import math
 
 from tracediff.align.model import Pair
-from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling, Status
 from tracediff.judge.rounding.noise import ERROR, FEWEST_FOR_SCALE, scale_check
 from tracediff.judge.rounding.precision import stored_eps, underflow
 from tracediff.judge.rules.gradients import GradientRule
+from tracediff.judge.ruling_index import NUMERICALLY_ZERO, RulingIndex
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.stages import Stage
 
@@ -18,14 +18,14 @@ _SETTINGS_ROUNDING = 2e-4
 
 
 class StateRule:
-    def __init__(self, history: History, gradients: GradientRule) -> None:
-        self._history = history
+    def __init__(self, index: RulingIndex, gradients: GradientRule) -> None:
+        self._index = index
         self._gradients = gradients
         self._usual_errors: dict[int, float] = {}
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
-        history, step = self._history, pair.reference.entry.step
-        earlier = history.of_weight(pair, Stage.GRADIENTS, Stage.OPTIMIZER)
+        index, step = self._index, pair.reference.entry.step
+        earlier = index.of_weight(pair, Stage.GRADIENTS, Stage.OPTIMIZER)
         follows = next((ruling for ruling in earlier if not ruling.status.agrees), None)
         follows = follows or self.difference_in_gradients(step)
         rounding = max(_SETTINGS_ROUNDING, 2 * (step + 1) * stored_eps(pair))
@@ -37,12 +37,12 @@ class StateRule:
             checks.append(scale_check(max(allowed / 2, rounding), measured))
         if not checks[0].holds and self._is_scaled_by_rate(pair, measured, allowed):
             return Assessment(checks, follows, excuse=TIMES_THE_RATE)
-        is_zero = history.has_zero_gradient(pair)
+        is_zero = index.has_zero_gradient(pair)
         return Assessment(checks, follows, excuse=NUMERICALLY_ZERO if is_zero else "")
 
     def _is_scaled_by_rate(self, pair: Pair, measured: Measurement, allowed: float) -> bool:
         entry = pair.reference.entry
-        rates = self._history.learning_rates(pair, entry.step)
+        rates = self._index.learning_rates(pair, entry.step)
         if entry.slot != "momentum" or rates is None or measured.cosine is None:
             return False
         small, large = sorted([measured.reference_size, measured.candidate_size])
@@ -52,7 +52,7 @@ class StateRule:
     def gradient_error(self, pair: Pair) -> float:
         """The worst that this weight's gradient has been, over all the steps so far."""
         step = pair.reference.entry.step
-        rulings = self._history.of_weight(pair, Stage.GRADIENTS)
+        rulings = self._index.of_weight(pair, Stage.GRADIENTS)
         errors = [r.measurement.relative_error for r in rulings if r.status is Status.PASS]
         if len({ruling.entry.step for ruling in rulings}) <= step:
             errors.append(self._gradients.allowance(pair) / 2)  # Some steps were not recorded.
@@ -60,14 +60,14 @@ class StateRule:
 
     def difference_in_gradients(self, step: int) -> Ruling | None:
         """Clipping lets any gradient reach every weight."""
-        first = self._history.first_difference
+        first = self._index.first_difference
         is_later = first and first.entry.step == step and first.entry.stage in _AFTER_GRADIENTS
         return None if is_later else first
 
     def _usual_error(self, step: int) -> float:
         """The error of the gradients' overall norm, by which clipping divides them all."""
         if step not in self._usual_errors:
-            gradients = self._history.of_stage(step, Stage.GRADIENTS)
+            gradients = self._index.of_stage(step, Stage.GRADIENTS)
             measured = [ruling.measurement for ruling in gradients if ruling.status is Status.PASS]
             ours = sum(m.reference_size**2 * m.elements for m in measured) ** 0.5
             theirs = sum(m.candidate_size**2 * m.elements for m in measured) ** 0.5

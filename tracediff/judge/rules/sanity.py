@@ -28,7 +28,9 @@ def broken_rule(entry: Entry, tolerance: Tolerance) -> Check | None:
     return None
 
 
-def insane(lone: Sequence[Entry], everything: Sequence[Entry], config: Config) -> Iterator[Gap]:
+def sanity_gaps(
+    lone: Sequence[Entry], everything: Sequence[Entry], config: Config
+) -> Iterator[Gap]:
     """For the candidate's `lone` tensors, which have no partner, and for rules that met nothing."""
     checks = {entry: broken_rule(entry, tolerance_for(config.tolerances, entry)) for entry in lone}
     broken = [(entry, check) for entry, check in checks.items() if check]

@@ -4,10 +4,10 @@ from functools import cache
 
 from tracediff.align.model import Pair
 from tracediff.judge.excuses.experts import expert_counts
-from tracediff.judge.history import History
 from tracediff.judge.model import Assessment, Check
 from tracediff.judge.rounding.noise import after_many_calls, checks_within, scale_error
 from tracediff.judge.rounding.precision import is_low
+from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.measurement import Measurement
 
 _GAINS = {"small": 4, "large": 16, "shifted": 16}
@@ -17,14 +17,14 @@ _MOST_IN_SIZE = 0.5
 
 
 class StressRule:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, index: RulingIndex) -> None:
+        self._index = index
         self._routes = cache(self._has_router)
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
-        entry, eps = pair.reference.entry, self._history.precisions.of(pair)
+        entry, eps = pair.reference.entry, self._index.precisions.of(pair)
         assert entry.call is not None
-        calls = range(entry.call, self._history.reference.last_within[entry.call] + 1)
+        calls = range(entry.call, self._index.reference.last_within[entry.call] + 1)
         # Large inputs sharpen attention's scores, and small ones flatten a router's into ties.
         is_sharpened = len(calls) > 1 and entry.slot != "small"
         gain = _GAINS.get(entry.slot, 1)
@@ -35,10 +35,10 @@ class StressRule:
             checks = [Check("error in size", scale_error(measured), _MOST_IN_SIZE)]
         else:
             checks = checks_within(after_many_calls(eps) * min(gain, 2), pair, measured)
-        faults = (r for r in self._history.faulty if r.entry.call is not None)
+        faults = (r for r in self._index.faulty if r.entry.call is not None)
         return Assessment(checks, next((r for r in faults if r.entry.call in calls), None))
 
     def _has_router(self, call: int) -> bool:
-        side = self._history.reference
+        side = self._index.reference
         children = side.children.get(call, ())
         return any(expert_counts(child, side.trace.calls[call], side) for child in children)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from tracediff.align.model import Pair
 from tracediff.align.tensors.settings import WARM_UP
 from tracediff.judge.excuses import reparametrisation
-from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
@@ -20,6 +19,7 @@ from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low, stored_eps
 from tracediff.judge.rules.gradients import GradientRule
 from tracediff.judge.rules.movement import Movement, measure_movement
 from tracediff.judge.rules.optimizer_state import StateRule
+from tracediff.judge.ruling_index import NUMERICALLY_ZERO, RulingIndex
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
@@ -40,16 +40,16 @@ _LONGEST_MEMORY = 10
 
 class WeightRule:
     def __init__(
-        self, history: History, gradients: GradientRule, state: StateRule, drift: Drift
+        self, index: RulingIndex, gradients: GradientRule, state: StateRule, drift: Drift
     ) -> None:
         self._drift = drift
-        self._history = history
+        self._index = index
         self._gradients = gradients
         self._state = state
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         entry = pair.reference.entry
-        earlier = self._history.of_weight(pair, Stage.PARAMETERS, Stage.UPDATES)
+        earlier = self._index.of_weight(pair, Stage.PARAMETERS, Stage.UPDATES)
         if same := next((r for r in reversed(earlier) if _same_bits(r.pair, pair)), None):
             return _as_before(same)
         # After a recorded update, the next step's value is still judged from before that update.
@@ -59,35 +59,35 @@ class WeightRule:
         before = max(
             reversed(values), key=lambda r: (r.entry.step, _same_types(r.pair, pair)), default=None
         )
-        is_last = entry.optional and not self._history.of_stage(entry.step, Stage.PARAMETERS)
+        is_last = entry.optional and not self._index.of_stage(entry.step, Stage.PARAMETERS)
         if before is not None and entry.step - before.entry.step <= 1 and not is_last:
             return self._moved(before, pair, measured)
         if entry.step or entry.stage is Stage.UPDATES:
             return self._drifted(pair, measured)
         checks = checks_within(_as_loaded(pair), pair, measured)
-        return Assessment(checks, excuse=reparametrisation.excuse(pair, measured, self._history))
+        return Assessment(checks, excuse=reparametrisation.excuse(pair, measured, self._index))
 
     def _moved(self, before: Ruling, pair: Pair, measured: Measurement) -> Assessment:
-        history, entry = self._history, pair.reference.entry
+        index, entry = self._index, pair.reference.entry
         step = entry.step if entry.stage is Stage.UPDATES else before.entry.step
-        causes = history.of_weight(pair, Stage.GRADIENTS, Stage.OPTIMIZER)
+        causes = index.of_weight(pair, Stage.GRADIENTS, Stage.OPTIMIZER)
         causes = [ruling for ruling in causes if ruling.entry.step == step]
         follows = next((r for r in (before, *causes) if not r.status.agrees), None)
         follows = follows or self._state.difference_in_gradients(step)
         is_trained = any(ruling.measurement.size for ruling in causes)
-        has_gradients = bool(history.of_stage(step, Stage.GRADIENTS))
+        has_gradients = bool(index.of_stage(step, Stage.GRADIENTS))
         if pair.reference.entry.role is Role.BUFFER or (has_gradients and not is_trained):
             return Assessment(self._statistic_checks(before, pair, measured), follows)
         drivers = [r.pair for r in causes if _is_rounding(r) and _same_shape(r.pair, pair)]
         error = self._state.gradient_error(before.pair)
-        rates = history.learning_rates(pair, step)
+        rates = index.learning_rates(pair, step)
         noise = max(4 * error, _BIAS_CORRECTION) + _schedule_rounding(rates)
         movement = measure_movement(
             before.pair, pair, drivers, noise, abs(rates[0]) if rates else 0
         )
         # Noise gets at most a full-sized step.
         largest = max(movement.reference_size, abs(rates[0])) if rates else math.inf
-        is_zero = history.has_zero_gradient(pair) and movement.error_size <= _NOISE_STEPS * largest
+        is_zero = index.has_zero_gradient(pair) and movement.error_size <= _NOISE_STEPS * largest
         check = _update_check(movement, error)
         if check.holds and movement.is_sampled and movement.moved < _FEWEST_MOVED:
             check = _gross_update_check(movement, error, stored_eps(pair) * measured.size)
@@ -99,13 +99,13 @@ class WeightRule:
     def _statistic_checks(self, before: Ruling, pair: Pair, measured: Measurement) -> list[Check]:
         """A running statistic has the forward pass's error, in units of its module's largest."""
         noise = after_one_call(Noise.even(self._gradients.noise(before.pair)), stored_eps(pair))
-        runs = min(len(self._history.reference.roots(pair.reference.entry.step)), _LONGEST_MEMORY)
+        runs = min(len(self._index.reference.roots(pair.reference.entry.step)), _LONGEST_MEMORY)
         allowed = (
             1.5 * before.measurement.error_size + max(runs, 1) * stored_eps(pair) * measured.size
         )
         if pair.reference.entry.checksum != before.entry.checksum:
             share = 0.08 if is_low(stored_eps(pair)) else 0.25
-            allowed += share * noise.typical * self._history.module_size(pair)
+            allowed += share * noise.typical * self._index.module_size(pair)
         return [Check(ERROR, measured.relative_error, allowed / (measured.size or 1.0))]
 
     def _drifted(self, pair: Pair, measured: Measurement) -> Assessment:
@@ -113,17 +113,17 @@ class WeightRule:
         share = _UNRECORDED_DRIFT + _BEHIND_RESULTS * self._drift.in_results(
             pair.reference.entry.step
         )
-        allowed = share * self._history.module_size(pair)
+        allowed = share * self._index.module_size(pair)
         if len(pair.reference.shape) < 2:  # Noise alone moves some biases, a full step at a time.
-            runs = self._history.alignment.reference.optimizer_runs
+            runs = self._index.alignment.reference.optimizer_runs
             rates = {run.step: run.settings.get("lr") for run in runs}
             steps = [rate for rate in rates.values() if isinstance(rate, float)]
-            gradients = self._history.of_weight(pair, Stage.GRADIENTS)
+            gradients = self._index.of_weight(pair, Stage.GRADIENTS)
             is_noise = any(ruling.reason == NUMERICALLY_ZERO for ruling in gradients)
             allowed += sum(steps) if is_noise else _NOISE_STEPS * math.hypot(*steps)
         allowed /= measured.size or 1.0
         check = Check("drift", measured.relative_error, allowed)
-        return Assessment([check], self._history.first_difference, catches=allowed)
+        return Assessment([check], self._index.first_difference, catches=allowed)
 
 
 def _as_loaded(pair: Pair) -> Noise:

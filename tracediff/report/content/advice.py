@@ -5,7 +5,7 @@ from itertools import groupby
 
 from tracediff.judge.excuses.draws import ONE_SIDED
 from tracediff.judge.model import Judgement, Status, Verdict
-from tracediff.judge.quantized.twins import part_name
+from tracediff.judge.quantized.pair import part_name
 from tracediff.judge.rounding.precision import is_low
 from tracediff.report.figures.predictions import is_drowned_by_quantization
 from tracediff.trace.free_text import HIDDEN

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from tracediff.align.model import Pair
 from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement
-from tracediff.judge.quantized.twins import is_quantized
+from tracediff.judge.quantized.pair import is_quantized
 from tracediff.text import counted, listed
 from tracediff.trace.sketch import sketch_of
 

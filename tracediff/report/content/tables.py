@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tracediff.align.model import Unpaired
-from tracediff.explain.quantized_suspect import Block
+from tracediff.explain.quantized_context import Block
 from tracediff.grouping import grouped
 from tracediff.judge.model import Ruling, Status, Verdict
 from tracediff.report.content.pieces import Cell, Prominence, Table

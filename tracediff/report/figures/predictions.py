@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tracediff.align.model import Pair
 from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Ruling
-from tracediff.judge.quantized.twins import Twins, is_quantized
+from tracediff.judge.quantized.pair import QuantizedPair, is_quantized
 from tracediff.judge.rounding.noise import ERROR
 from tracediff.measure.distributions import kl_divergence
 from tracediff.measure.engine import same_argmax
@@ -34,7 +34,9 @@ def differs_in_quantization(judgement: Judgement) -> bool:
 def _share_a_format(pair: Pair) -> bool:
     """A sketch keeps a format's name, but not its blocks."""
     return (
-        pair.reference.dtype == pair.candidate.dtype if pair.is_sketched else bool(Twins.of(pair))
+        pair.reference.dtype == pair.candidate.dtype
+        if pair.is_sketched
+        else bool(QuantizedPair.of(pair))
     )
 
 

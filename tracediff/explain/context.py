@@ -79,7 +79,7 @@ class Cause:
 
 
 @dataclass(frozen=True, eq=False)
-class Suspect:
+class FaultContext:
     fault: Fault
     judgement: Judgement
 

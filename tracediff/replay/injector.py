@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from tracediff.capture.feeder import Feeder, Invocation, Replacements
+from tracediff.capture.injector import Injector, Invocation, Replacements
 from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
 from tracediff.replay.feeds import Feed
@@ -21,7 +21,7 @@ from tracediff.trace.stages import Stage
 _FULL = "float32"
 
 
-class PlannedFeeder(Feeder):
+class PlannedInjector(Injector):
     def __init__(self, plan: Plan, other_inputs: Sequence[str], session: Session) -> None:
         self._other_inputs = other_inputs
         self._plan = plan
@@ -52,7 +52,7 @@ class PlannedFeeder(Feeder):
         return self._as_expected(result, logged) if is_root and self._mode.upcast else result
 
     def given(self, weights: Sequence[Weight]) -> Replacements:
-        return self._given(weights, self._session.tape.step.number)
+        return self._given(weights, self._session.steps.step.number)
 
     def replacements(
         self, entries: Sequence[Entry], items: Sequence[Leaf | Weight]
@@ -69,13 +69,13 @@ class PlannedFeeder(Feeder):
         for entry, value in recorded:
             # A tied weight, or one tensor passed twice, is replaced under all its names.
             if id(value) in found and self._plan.is_paired(entry):
-                self._session.tape.writer.mark_fed(entry)
+                self._session.steps.writer.mark_fed(entry)
                 self._fed.add(key_of(entry))
         return found
 
     def finish(self) -> None:
         facts = asdict(self._mode) | {"results": self._plan.result_dtypes}
-        self._session.tape.writer.add_environment({"replay": facts})
+        self._session.steps.writer.add_environment({"replay": facts})
         if self._other_inputs:
             names = listed(self._other_inputs)
             self._session.note(f"the program's own {names} differed; the replay replaced that")
@@ -84,7 +84,7 @@ class PlannedFeeder(Feeder):
 
     def _with_given(self, call: Invocation, afterwards: ExitStack) -> Invocation:
         """The model's inputs and weights, replaced before they are recorded."""
-        step, place = self._session.tape.step, call.place
+        step, place = self._session.steps.step, call.place
         number = step.number + step.updated
         occurrence = 0 if step.updated else step.occurrences[place.root, place.path]
         key = Key(number, Stage.INPUTS, Role.INPUT, place.root, place.path, "", occurrence)
@@ -142,7 +142,7 @@ class PlannedFeeder(Feeder):
         return result
 
     def _checksum(self, value: Any) -> str | None:
-        snapshot = self._session.tape.snapshot(value)
+        snapshot = self._session.steps.snapshot(value)
         return snapshot.checksum if snapshot else None
 
     def _given(self, weights: Iterable[Weight], step: int) -> Replacements:
@@ -190,13 +190,13 @@ class PlannedFeeder(Feeder):
             self.is_running_a_copy = False
 
     def _add_variants(self, call: Call, variants: Sequence[Leaf]) -> None:
-        tape = self._session.tape
+        steps = self._session.steps
         about = {key: getattr(call, key) for key in ("root", "path", "occurrence")}
         about |= {"role": Role.STRESS, "call": call.id}
         for leaf in variants:
-            if snapshot := tape.snapshot(leaf.value):
+            if snapshot := steps.snapshot(leaf.value):
                 name = f"{call.path}:stress.{leaf.slot}"
-                tape.add(name, Stage.ACTIVATIONS, snapshot, slot=leaf.slot, **about)
+                steps.add(name, Stage.ACTIVATIONS, snapshot, slot=leaf.slot, **about)
 
     def _leaves(self, arguments: Mapping[str, Any], call: Invocation) -> list[Leaf]:
         leaves = find_leaves(arguments, self._session.is_tensor, is_module=call.kind.is_module)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.explain.suspect import Suspect
+from tracediff.explain.context import FaultContext
 from tracediff.judge.model import Ruling
+from tracediff.judge.quantized.pair import QuantizedPair, part_name
 from tracediff.judge.quantized.rule import source_of
-from tracediff.judge.quantized.twins import Twins, part_name
 from tracediff.trace.dtypes import Array
 from tracediff.trace.quantized.decoding import code_values
 from tracediff.trace.quantized.parts import PartName
@@ -31,26 +31,28 @@ class Block:
 
 
 @dataclass(frozen=True)
-class QuantizedSuspect:
-    twins: Twins
+class QuantizedContext:
+    quantized: QuantizedPair
     part: PartName
     source: Ruling | None
     differing: Array
 
     @classmethod
-    def of(cls, suspect: Suspect) -> "QuantizedSuspect | None":
+    def of(cls, context: FaultContext) -> "QuantizedContext | None":
         """None unless the fault is in a part of a quantised tensor."""
-        if (part := part_name(suspect.ruling.pair)) is None:
+        if (part := part_name(context.ruling.pair)) is None:
             return None
-        rulings = suspect.judgement.rulings
-        place = rulings.index(suspect.ruling)
+        rulings = context.judgement.rulings
+        place = rulings.index(context.ruling)
         whole = next(ruling.pair for ruling in rulings[place:] if not part_name(ruling.pair))
-        twins = Twins.of(whole)
-        assert twins is not None
-        return cls(twins, part, source_of(whole, reversed(rulings[:place])), twins.differing(part))
+        quantized = QuantizedPair.of(whole)
+        assert quantized is not None
+        return cls(
+            quantized, part, source_of(whole, reversed(rulings[:place])), quantized.differing(part)
+        )
 
     def first_block(self) -> Block | None:
-        twins, block = self.twins, self.twins.packing.block
+        quantized, block = self.quantized, self.quantized.packing.block
         if self.part is PartName.GLOBAL_SCALE or not self.differing.any():
             return None
         first = [int(i) for i in np.unravel_index(self.differing.argmax(), self.differing.shape)]
@@ -61,12 +63,12 @@ class QuantizedSuspect:
         first[axis] -= first[axis] % block[axis] % width
         stop = min(first[axis] + width, (first[axis] // block[axis] + 1) * block[axis])
         shown: Any = (*first[:axis], slice(first[axis], stop), *first[axis + 1 :])
-        table = code_values(twins.packing.format.element)
-        ours, theirs = (table[side[shown]].tolist() for side in twins.codes)
+        table = code_values(quantized.packing.format.element)
+        ours, theirs = (table[side[shown]].tolist() for side in quantized.codes)
         of_block = tuple(index // size for index, size in zip(first, block, strict=True))
         source = self.source
         given = source.pair.reference.read()[shown].astype(float).tolist() if source else None
-        scales = float(twins.scales[0][of_block]), float(twins.scales[1][of_block])
+        scales = float(quantized.scales[0][of_block]), float(quantized.scales[1][of_block])
         return Block(tuple(first), axis, given, scales, (ours, theirs))
 
 

@@ -14,7 +14,7 @@ _COMPLETE = b'"end":{"complete":true,"reason":""}}\n'
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One process's place in a run."""
 
     rank: int = 0
@@ -25,14 +25,16 @@ class Seat:
     """How many of the ranks are on this host, if that is known."""
 
 
-ALONE = Seat()
+ALONE = RankInfo()
 
 
-def is_awaited(seat: Seat, folder: Path) -> bool:
+def is_awaited(rank_info: RankInfo, folder: Path) -> bool:
     """Whether other ranks of this very run have begun the trace in `folder`."""
     begins = list(map(_begin_of, journals(folder)))
-    is_ours = all((b.get("run", ""), b.get("ranks")) == (seat.run, seat.ranks) for b in begins)
-    return bool(begins) and is_ours and not journal_path(folder, seat.rank).exists()
+    is_ours = all(
+        (b.get("run", ""), b.get("ranks")) == (rank_info.run, rank_info.ranks) for b in begins
+    )
+    return bool(begins) and is_ours and not journal_path(folder, rank_info.rank).exists()
 
 
 def replaced_by(folder: Path) -> Path | None:
@@ -42,10 +44,10 @@ def replaced_by(folder: Path) -> Path | None:
     return folder.with_name(name) if is_beside else None
 
 
-def all_have_finished(seat: Seat, folder: Path) -> bool:
+def all_have_finished(rank_info: RankInfo, folder: Path) -> bool:
     """Ranks on other hosts may be writing to other disks, so only those in sight count."""
     parts = journals(folder)
-    return len(parts) >= (seat.on_host or seat.ranks) and all(map(_is_complete, parts))
+    return len(parts) >= (rank_info.on_host or rank_info.ranks) and all(map(_is_complete, parts))
 
 
 def _begin_of(journal: Path) -> dict[str, Any]:

@@ -34,12 +34,12 @@ def part_name(pair: Pair) -> PartName | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Twins:
+class QuantizedPair:
     pair: Pair
     packed: tuple[Packed, Packed]
 
     @classmethod
-    def of(cls, pair: Pair) -> "Twins | None":
+    def of(cls, pair: Pair) -> "QuantizedPair | None":
         """None unless the two share a format and their blocks."""
         ours, theirs = (entry.data for entry in pair.entries)
         if not (isinstance(ours, Packed) and isinstance(theirs, Packed) and pair.is_measurable):

@@ -6,11 +6,10 @@ from dataclasses import replace
 from tracediff.align.model import Pair
 from tracediff.align.side import belongs_to_weight
 from tracediff.config.tolerances import Tolerance
-from tracediff.judge.flow import Flow
-from tracediff.judge.history import NUMERICALLY_ZERO, History
 from tracediff.judge.model import Assessment, Check, Ruling, Status
+from tracediff.judge.propagation import ErrorPropagation
+from tracediff.judge.quantized.pair import QuantizedPair, is_quantized, part_name
 from tracediff.judge.quantized.rule import QuantizedRule
-from tracediff.judge.quantized.twins import Twins, is_quantized, part_name
 from tracediff.judge.replays import as_continued
 from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import ERROR
@@ -25,6 +24,7 @@ from tracediff.judge.rules.replicas import replica_checks
 from tracediff.judge.rules.sanity import broken_rule
 from tracediff.judge.rules.stress import StressRule
 from tracediff.judge.rules.weights import UPDATE_ERROR, WeightRule
+from tracediff.judge.ruling_index import NUMERICALLY_ZERO, RulingIndex
 from tracediff.judge.sketched import with_margin
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
@@ -33,18 +33,18 @@ from tracediff.trace.stages import Stage
 Rule = Callable[[Pair, Measurement], Assessment]
 
 
-class Bench:
-    def __init__(self, history: History, flow: Flow) -> None:
-        self._history = history
-        self._flow = flow
-        drift = Drift(history)
-        forward, gradients = ForwardRule(history, flow, drift), GradientRule(history)
-        losses, state = LossRule(history, flow, forward, drift), StateRule(history, gradients)
-        weights = WeightRule(history, gradients, state, drift)
-        self._named: Rule = NamedRule(history, flow, forward, drift).assess
-        self._setting: Rule = SettingRule(history).assess
-        self._stress: Rule = StressRule(history).assess
-        self._quantized = QuantizedRule(history, flow)
+class PairJudge:
+    def __init__(self, index: RulingIndex, propagation: ErrorPropagation) -> None:
+        self._index = index
+        self._propagation = propagation
+        drift = Drift(index)
+        forward, gradients = ForwardRule(index, propagation, drift), GradientRule(index)
+        losses, state = LossRule(index, propagation, forward, drift), StateRule(index, gradients)
+        weights = WeightRule(index, gradients, state, drift)
+        self._named: Rule = NamedRule(index, propagation, forward, drift).assess
+        self._setting: Rule = SettingRule(index).assess
+        self._stress: Rule = StressRule(index).assess
+        self._quantized = QuantizedRule(index, propagation)
         self._rules: Mapping[Stage, Rule] = {
             Stage.INPUTS: forward.assess,
             Stage.PARAMETERS: weights.assess,
@@ -57,18 +57,18 @@ class Bench:
         }
 
     def rule_on(self, pair: Pair, tolerance: Tolerance) -> Ruling:
-        measured = self._history.measured[pair]
+        measured = self._index.measured[pair]
         if part_name(pair):
             return self._rule_on_part(pair, measured, tolerance)
         expected = self._rule_for(pair)(pair, measured)
         if is_quantized(pair):
             expected = self._quantized.widened(expected, pair, measured, tolerance)
-            if Twins.of(pair):  # The parts have answered to these.
+            if QuantizedPair.of(pair):  # The parts have answered to these.
                 tolerance = replace(tolerance, exact=False, mismatch_fraction=None)
         checks = list(expected.checks)
         excuse, doubt = expected.excuse, expected.doubt
-        insane = broken_rule(pair.candidate.entry, tolerance)
-        if blatant := insane or plain.blatant_fault(pair, measured, tolerance):
+        broken = broken_rule(pair.candidate.entry, tolerance)
+        if blatant := broken or plain.blatant_fault(pair, measured, tolerance):
             checks, excuse, doubt = [blatant], "", ""
         elif plain.is_discrete(pair):
             checks = [plain.discrete_check(pair, measured, tolerance)]
@@ -89,9 +89,9 @@ class Bench:
         if checks[0].quantity == expected.checks[0].quantity:
             catches = expected.catches or catches
         ruling = Ruling(pair, measured, status, checks, reason, tolerance, blind, catches)
-        continued = as_continued(ruling, self._history.alignment.candidate)
-        self._flow.add(ruling, continued)
-        self._history.add(ruling, continued)
+        continued = as_continued(ruling, self._index.alignment.candidate)
+        self._propagation.add(ruling, continued)
+        self._index.add(ruling, continued)
         return ruling
 
     def _rule_on_part(self, pair: Pair, measured: Measurement, tolerance: Tolerance) -> Ruling:
@@ -99,7 +99,7 @@ class Bench:
         expected = self._quantized.assess_part(pair, measured, tolerance)
         status, reason = _status(expected.checks, expected.follows, expected.excuse, "")
         ruling = Ruling(pair, measured, status, expected.checks, reason)
-        self._history.rulings.append(ruling)
+        self._index.rulings.append(ruling)
         return ruling
 
     def _rule_for(self, pair: Pair) -> Rule:

@@ -30,7 +30,7 @@ class Invocation:
         return self.kind.arguments(self.module, self.args, self.kwargs)
 
 
-class Feeder(ABC):
+class Injector(ABC):
     is_running_a_copy = False
     """Whether the calls now being made are the replay's own, and are not to be recorded."""
 

@@ -18,7 +18,7 @@ from tracediff.trace.stages import Stage
 NUMERICALLY_ZERO = "the gradient is zero but for rounding"
 
 
-class History:
+class RulingIndex:
     def __init__(
         self,
         alignment: Alignment,

@@ -10,12 +10,12 @@ from xxhash import xxh3_64_hexdigest
 
 from tracediff.capture.recorder import installed_recorders
 from tracediff.errors import TracediffError
-from tracediff.trace.seats import ALONE, Seat
+from tracediff.trace.rank_info import ALONE, RankInfo
 
 _OF_THE_JOB = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
-def own_seat() -> Seat:
+def own_rank_info() -> RankInfo:
     rank, ranks = _from_variables() or _from_frameworks() or (0, 1)
     if ranks == 1:
         return ALONE
@@ -26,7 +26,7 @@ def own_seat() -> Seat:
         marks.append(str(PurePath(error_file).parent.parent))
     elif "RANK" not in os.environ and not any(marks) and (boss := multiprocessing.parent_process()):
         marks.append(str(boss.pid))
-    return Seat(rank, ranks, xxh3_64_hexdigest(os.fsencode("\n".join(marks))), on_host)
+    return RankInfo(rank, ranks, xxh3_64_hexdigest(os.fsencode("\n".join(marks))), on_host)
 
 
 def _from_variables() -> tuple[int, int] | None:

@@ -10,11 +10,11 @@ from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
 from tracediff.judge.excuses.experts import WITHIN_THE_BLOCK
 from tracediff.judge.excuses.routing import Routings
-from tracediff.judge.history import History, pooled_error
 from tracediff.judge.model import Ruling, Status
-from tracediff.judge.quantized.twins import is_quantized
+from tracediff.judge.quantized.pair import is_quantized
 from tracediff.judge.rounding.noise import Noise
 from tracediff.judge.rules.plain import is_discrete
+from tracediff.judge.ruling_index import RulingIndex, pooled_error
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
@@ -51,13 +51,13 @@ class Sources:
     of_weights: Noise
 
 
-class Flow:
-    def __init__(self, history: History, unmeasured: Iterable[Pair]) -> None:
-        self.routings = Routings(history)
-        self._side = history.reference
-        self._traces = history.alignment.reference, history.alignment.candidate
-        self._compared = {entry for pair in history.measured for entry in pair.entries}
-        self._compared_calls = {pair.reference.entry.call for pair in history.measured}
+class ErrorPropagation:
+    def __init__(self, index: RulingIndex, unmeasured: Iterable[Pair]) -> None:
+        self.routings = Routings(index)
+        self._side = index.reference
+        self._traces = index.alignment.reference, index.alignment.candidate
+        self._compared = {entry for pair in index.measured for entry in pair.entries}
+        self._compared_calls = {pair.reference.entry.call for pair in index.measured}
         # What the script's own code has had in hand, for each case.
         self._outside: dict[str, Scope] = defaultdict(lambda: Scope(None))
         self._scopes: dict[int, Scope] = {}

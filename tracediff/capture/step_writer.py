@@ -83,7 +83,7 @@ class Step:
         return self.occurrences[key] - 1
 
 
-class Tape:
+class StepWriter:
     def __init__(
         self, writer: TraceWriter, options: Options, to_host: Callable[[Any], HostTensor]
     ) -> None:
