@@ -8,7 +8,7 @@ from itertools import accumulate, product
 from tracediff.align.calls.batches import Batch, common_window
 from tracediff.align.calls.generation import Generation, TokenStream
 from tracediff.align.calls.kernels import lone_kernels, same_cases
-from tracediff.align.calls.runs import same_inputs
+from tracediff.align.calls.runs import paired_evaluations
 from tracediff.align.calls.windows import WHOLE, Crop, Window
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.model import Parting, Shortfall
@@ -181,7 +181,7 @@ class Scopes:
         elif is_uneven and (batches := self._micro_batches(ours, theirs)):
             yield from batches
         elif is_uneven and may_differ:
-            pairs = same_inputs(self._sides, ours, theirs, self._sampler)
+            pairs = paired_evaluations(self._sides, ours, theirs, self._sampler)
             yield from (Scope([a], [b], self._window(a, b)) for a, b in pairs)
         else:
             if missing := ours[len(theirs) :]:

@@ -1,0 +1,158 @@
+"""Each allowance for a correct port, with a real fault hidden behind it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import tracediff
+from tests.judge.loops import batch, classifier, loss_on, only_at, outcome, train
+from tests.toys import after, net, run, tokens
+
+
+def evaluating(*seeds, scale=1):
+    return lambda model: [model(scale * batch(seed)[0]) for seed in seeds]
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "expected"),
+    [
+        (evaluating(100, 102), "pass"),
+        (evaluating(102, 100), "pass"),
+        (evaluating(100, 101, 102, 103), "pass"),
+        (evaluating(100, 101, scale=255), ("fail", "inputs", 8)),
+        (evaluating(100, 200), ("fail", "inputs", 8)),
+    ],
+    ids=["fewer", "reordered", "more", "not normalised", "another batch"],
+)
+def test_evaluations_may_differ_in_number_but_not_in_their_data(tmp_path, evaluate, expected):
+    reference = train(tmp_path / "a", at_end=evaluating(100, 101, 102))
+    assert outcome(reference, train(tmp_path / "b", at_end=evaluate)) == expected
+
+
+def scaled_training(path, overflows_at, rate=0.1):
+    model = classifier()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), rate), torch.amp.GradScaler("cpu")
+    with tracediff.record(path):
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(loss_on(model, *batch(step))).backward()
+            if step in overflows_at:
+                model[0].weight.grad.fill_(torch.inf)
+            scaler.step(optimizer)
+            scaler.update()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("overflows_at", "rate", "verdict"),
+    [({0}, 0.1, "pass"), ({0}, 0.2, "fail"), ({0, 1}, 0.1, "fail"), (set(), 0.1, "fail")],
+)
+def test_a_skipped_step_excuses_no_other(tmp_path, overflows_at, rate, verdict):
+    traces = (
+        scaled_training(tmp_path / "a", {0}),
+        scaled_training(tmp_path / "b", overflows_at, rate),
+    )
+    assert tracediff.compare(*traces).verdict == verdict
+
+
+def train_then_sample(path, pick, factor=1):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with tracediff.record(path):
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(tokens()).square().mean().backward()
+            optimizer.step()
+        after(model, lambda y: factor * y)
+        given = tokens(batch=1, length=4)
+        for _ in range(3):
+            given = torch.cat([given, pick(model(given)[:, -1:], dim=-1)], 1)
+    return path
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])
+def test_tokens_that_part_after_training_excuse_nothing_before_them(tmp_path, factor, verdict):
+    reference = train_then_sample(tmp_path / "a", torch.argmax)
+    candidate = train_then_sample(tmp_path / "b", torch.argmin, factor)
+    assert tracediff.compare(reference, candidate).verdict == verdict
+
+
+def test_a_chaotic_training_that_stops_learning_does_not_pass(tmp_path):
+    rule = torch.randn(16, 10, generator=torch.Generator().manual_seed(0))
+
+    def data(step):
+        x, _ = batch(step)
+        return x, (x @ rule).argmax(1)
+
+    def forget(step, model, _):
+        model[2].weight.mul_(0.8 if step > 200 else 1)
+
+    settings = {"steps": 300, "data": data, "lr": 0.05}
+    reference = train(tmp_path / "a", **settings)
+    candidate = train(tmp_path / "b", dtype=torch.bfloat16, after_update=forget, **settings)
+    assert not tracediff.compare(reference, candidate).passed
+
+
+@pytest.mark.parametrize("weight", ["0.weight", "2.weight"])
+def test_the_last_weights_may_drift_but_not_change_sign(tmp_path, weight):
+    negate = only_at(7, lambda model, _: model.get_parameter(weight).neg_())
+    candidate = train(tmp_path / "b", dtype=torch.bfloat16, after_update=negate)
+    assert outcome(train(tmp_path / "a"), candidate) == ("fail", "updates", 7)
+
+
+@pytest.mark.parametrize(("spoiled", "passes"), [(slice(6, 10), True), (slice(5, 6), False)])
+def test_a_mask_that_the_inputs_confirm_covers_only_the_padding(tmp_path, spoiled, passes):
+    class Masked(nn.Module):
+        def forward(self, tokens, ignore_mask):
+            return self.net(tokens) + self.junk
+
+    is_padding = torch.arange(10) >= torch.tensor([[10], [6]])
+    for side, junk in (("a", 0), ("b", 1)):
+        model = Masked()
+        model.net, model.junk = net(), torch.zeros(2, 10, 1)
+        model.junk[1, spoiled] = junk
+        run(tmp_path / side, model, tokens().masked_fill(is_padding, 0), is_padding)
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").passed is passes
+
+
+def test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged(tmp_path):
+    class Logistic(nn.Module):
+        def forward(self, x):
+            return 3.9 * x * (1 - x)
+
+    start = 0.2 + 0.6 * torch.rand(8, 64, generator=torch.Generator().manual_seed(0))
+    traces = (
+        run(tmp_path / str(dtype), nn.Sequential(*(Logistic() for _ in range(60))), start.to(dtype))
+        for dtype in (torch.float64, torch.float32)
+    )
+    report = tracediff.compare(*traces)
+    assert report.verdict == "inconclusive"
+    assert "cannot be judged: its error has grown" in " ".join(str(report).split())
+
+
+def test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged(tmp_path):
+    for name, drift in (("a", 0.0), ("b", 1e-5)):
+        with tracediff.record(tmp_path / name):
+            for step in range(100):
+                loss = 1 + min(drift * 2**step, 1000 * drift * step)
+                tracediff.log("loss", torch.tensor(loss), "loss")
+                tracediff.step()
+    report = tracediff.compare(tmp_path / "a", tmp_path / "b")
+    assert report.verdict == "inconclusive"
+    assert "drifted too far apart" in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(("spoiled", "passes"), [(2, True), (0, False)])
+def test_tf32_is_allowed_only_from_the_call_that_used_it(tmp_path, spoiled, passes):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))), torch.randn(8, 32)
+    reference = run(tmp_path / "a", model, x)
+    after(model[spoiled], lambda y: y.half().float())
+    trace = tracediff.open(run(tmp_path / "b", model, x))
+    calls = {
+        id: replace(call, precision="tfloat32" if call.path == "2" else "")
+        for id, call in trace.calls.items()
+    }
+    assert tracediff.compare(reference, replace(trace, calls=calls)).passed is passes
