@@ -136,7 +136,7 @@ def test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged(tmp_path):
     for name, drift in (("a", 0.0), ("b", 1e-5)):
         with tracediff.record(tmp_path / name):
             for step in range(100):
-                loss = 1 + min(drift * 2**step, 1000 * drift * step)
+                loss = 1 + min(drift * (2**step - 1), 500 * drift * step)
                 tracediff.log("loss", torch.tensor(loss), "loss")
                 tracediff.step()
     report = tracediff.compare(tmp_path / "a", tmp_path / "b")
