@@ -35,6 +35,7 @@ benchmarks: $(WITH_TOOLS) chromium
 	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks.alignment
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.soundness
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.speed

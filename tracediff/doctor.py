@@ -18,7 +18,7 @@ from tracediff.report.content.summary import headline
 from tracediff.trace.stages import Stage
 
 # A weight has the name of its gradient, and the reference's tensors have only names.
-_STAGES = [stage for stage in Stage if stage is not Stage.PARAMETERS]
+_STAGES = [stage for stage in Stage if stage not in (Stage.PARAMETERS, Stage.RESULTS)]
 
 
 @dataclass(frozen=True)

@@ -115,5 +115,5 @@ def _opened(sources: Sequence[Source]) -> list[Trace]:
         x: concealed(x if isinstance(x, Trace) else open_trace(x)) for x in dict.fromkeys(keys)
     }
     # Every tensor, paired or not: a damaged trace must never pass.
-    verify(entry for trace in traces.values() for entry in trace)
+    verify(entry for trace in traces.values() for entry in trace.stored)
     return [traces[key] for key in keys]

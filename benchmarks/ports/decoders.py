@@ -66,7 +66,7 @@ def random_checkpoint(
         architecture,
         vocab_size=VOCABULARY,
         num_hidden_layers=layers,
-        **{**special_tokens, **ARCHITECTURES[architecture], **settings},
+        **{**special_tokens, **ARCHITECTURES.get(architecture, _GROUPED), **settings},
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -147,5 +147,6 @@ def _spell_rope_for_mlx(path: Path) -> None:
     config = json.loads(path.read_text())
     if rope := config.get("rope_parameters"):
         config["rope_theta"] = config["rotary_emb_base"] = rope["rope_theta"]
-        config["rotary_pct"] = rope.get("partial_rotary_factor", 1.0)
+        share = rope.get("partial_rotary_factor", 1.0)
+        config["rotary_pct"] = config["partial_rotary_factor"] = share
     path.write_text(json.dumps(config))

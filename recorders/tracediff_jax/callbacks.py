@@ -32,6 +32,10 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_current(tracer: Any) -> bool:
+    return tracer._trace is find_top_trace(())
+
+
 def when_computed(
     action: Callable[[Sequence[Any], Mapping[int, Any]], None],
     values: Sequence[Any],
@@ -43,8 +47,7 @@ def when_computed(
     JAX moves what is the same in every iteration out of a loop. Depending on `anchors` keeps it in.
     """
     # A tracer of an outer trace would be left behind in the cache of this one.
-    current = find_top_trace(())
-    anchors = [anchor for anchor in anchors if is_traced(anchor) and anchor._trace is current]
+    anchors = [anchor for anchor in anchors if is_traced(anchor) and is_current(anchor)]
     traced = [value for value in values if is_traced(value)]
     # The compiled code outlives this trace, so it must keep no tracer.
     constants = {i: _frozen(value) for i, value in enumerate(values) if not is_traced(value)}

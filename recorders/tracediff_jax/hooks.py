@@ -7,6 +7,7 @@ import jax
 from tracediff.recorder import Session
 from tracediff_jax.callbacks import allow_callbacks_in_derivatives
 from tracediff_jax.gradients import hook_gradients
+from tracediff_jax.operations import hook_operations
 from tracediff_jax.randomness import hook_draws
 from tracediff_jax.tensors import JaxTensors
 
@@ -17,10 +18,13 @@ def install(session: Session) -> None:
     else:
         _compile_anew(session)
     allow_callbacks_in_derivatives(session.patches)
-    session.add_framework(JaxTensors(session))
+    tensors = JaxTensors(session)
+    session.add_framework(tensors)
     session.calls.weight_listeners.append(session.functional.remember)
     hook_gradients(session)
-    hook_draws(session)
+    hook_draws(session, tensors)
+    if session.operations.are_recorded:
+        hook_operations(session, tensors)
 
 
 def _compile_anew(session: Session) -> None:

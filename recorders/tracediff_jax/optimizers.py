@@ -22,7 +22,7 @@ def install(session: Session) -> None:
         if optimizing.now or not session.is_open:
             return update(updates, state, *args, **kwargs)
         args, kwargs = starting_from_given(session, args, kwargs)
-        with optimizing.inside():
+        with optimizing.inside(), session.unobserved:
             result = update(updates, state, *args, **kwargs)
         steps = gatherer_in(own)
         report = _report if steps is None else partial(_report_if_gathered, steps)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from tracediff.recorder import Session
+from tracediff.recorder import Session, Tensors
 
 _NOT_DRAWS = {"clone", "fold_in", "split"}
 
@@ -16,20 +16,25 @@ class _Thread(threading.local):
     drawing = False
 
 
-def hook_draws(session: Session) -> None:
+def hook_draws(session: Session, tensors: Tensors) -> None:
     """A draw is reported when it is run, because linen traces initializers that it never runs."""
     thread = _Thread()
 
     def draw(original: Callable[..., Any], key: Any, *args: Any, **kwargs: Any) -> Any:
-        if thread.drawing or session.calls.innermost is None:
+        if thread.drawing:
             return original(key, *args, **kwargs)
         thread.drawing = True  # Samplers call each other.
         try:
-            sample = original(key, *args, **kwargs)
+            with session.unobserved:
+                sample = original(key, *args, **kwargs)
         finally:
             thread.drawing = False
-        # Depending on the key keeps the report inside a loop.
-        session.calls.drawn(jax.random.key_data(key))
+        session.operations.add(
+            tensors, inspect.unwrap(original).__name__, args, kwargs, sample, draw=""
+        )
+        if session.calls.innermost is not None:
+            # Depending on the key keeps the report inside a loop.
+            session.calls.drawn(jax.random.key_data(key))
         return sample
 
     keyed = (name for name, function in vars(jax.random).items() if _takes_key(function))

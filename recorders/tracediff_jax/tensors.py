@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracediff.recorder import Array, HostTensor, Session, Tensors, UnreadableError
-from tracediff_jax.callbacks import is_per_device, is_traced, is_tracing, when_computed
+from tracediff_jax.callbacks import is_current, is_per_device, is_traced, is_tracing, when_computed
 from tracediff_jax.shardings import with_placement
 from tracediff_jax.trees import is_array, replace_arrays
 
@@ -77,6 +77,22 @@ class JaxTensors(Tensors):
 
     def convert(self, tensor: Any, dtype: str) -> Any:
         return tensor.astype(dtype)
+
+    def can_sample(self, tensor: Any) -> bool:
+        if is_traced(tensor):
+            return bool(jax.device_count() == 1)
+        return not tensor.is_deleted() and len(tensor.sharding.device_set) == 1
+
+    def part(self, tensor: Any, index: tuple[slice, ...]) -> Any:
+        if not is_traced(tensor):
+            return np.array(np.asarray(tensor)[index])
+        return tensor[index] if any(axis.step > 1 for axis in index) else tensor
+
+    def is_traced(self, tensor: Any) -> bool:
+        return is_traced(tensor)
+
+    def is_stale(self, value: object) -> bool:
+        return is_traced(value) and not is_current(value)
 
     def replace_in(self, tree: Any, replacements: Mapping[int, Any]) -> Any:
         return replace_arrays(tree, replacements)

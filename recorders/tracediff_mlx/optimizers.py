@@ -31,7 +31,8 @@ def install(session: Session) -> None:
         functional.learn(before, live)
         training.accumulated(functional.named(arrays_in(gradients)))
         training.parameters(functional.named(before))
-        after = original(optimizer, gradients, parameters)
+        with session.unobserved:
+            after = original(optimizer, gradients, parameters)
         updated = functional.named(arrays_in(after))
         names = [weight.name for weight in updated]
         training.optimized(type(optimizer).__name__, list(_settings(optimizer)), names)

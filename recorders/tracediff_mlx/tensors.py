@@ -60,6 +60,12 @@ class MlxTensors(Tensors):
     def copy(self, tensor: Any) -> Any:
         return mx.array(tensor)
 
+    def can_sample(self, tensor: Any) -> bool:
+        return True
+
+    def part(self, tensor: Any, index: tuple[slice, ...]) -> Any:
+        return tensor[index] if index else mx.array(tensor)
+
     def random_state(self) -> object:
         try:
             return mx.random.state[0].tolist()

@@ -13,11 +13,13 @@ from torch.utils._pytree import tree_map_only
 
 from tracediff.recorder import Launch, Modules, Session
 from tracediff_torch import subgraphs
+from tracediff_torch.operations import stop_watching
 
 _ON_ENTRY = "_is_skip_guard_eval_unsafe_stance"
 _FUSION_NOTE = (
     "the model ran under torch.compile; recording keeps tensors that the compiler would have "
-    "fused away, which can change half-precision rounding"
+    "fused away, which can change half-precision rounding. Its operations are hidden, so blame "
+    "goes to a module and not to a line"
 )
 
 # Inductor removes a clone. The copy would then be the program's own tensor, and being detached it
@@ -53,6 +55,7 @@ def install(session: Session) -> None:
     eval_frame.skip_code(torch.autograd.backward.__code__)
 
     def entering(original: Callable[[], bool]) -> bool:
+        stop_watching()
         session.deliver(lambda: None)
         return original()
 

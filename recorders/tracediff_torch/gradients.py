@@ -9,6 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tracediff.recorder import Role, Session, Weight
+from tracediff_torch.operations import unwatched
 from tracediff_torch.tensors import TorchTensors
 
 
@@ -30,11 +31,15 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
             return run()
         loss: Any = losses[0] if len(losses) == 1 else sum(x.detach().sum() for x in losses)
         is_outermost = not session.training.is_in_backward
-        session.training.begin_backward(tensors.unscaled(loss.detach()))
+        with session.unobserved:
+            unscaled = tensors.unscaled(loss.detach())
+        session.operations.stand_in(unscaled, loss)
+        session.training.begin_backward(unscaled)
         scaled: list[Weight] = []
         found: list[Weight] = []
         try:
-            result = run()
+            with unwatched():
+                result = run()
             if is_outermost and session.training.is_in_full:
                 scaled = gradients(result)
                 found = [replace(g, value=tensors.unscaled(g.value)) for g in scaled]

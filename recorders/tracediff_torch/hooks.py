@@ -8,6 +8,7 @@ from tracediff_torch.dropout import disable_dropout
 from tracediff_torch.gradients import hook_gradients
 from tracediff_torch.kernels import hook_kernels
 from tracediff_torch.modules import TorchModules, hook_modules
+from tracediff_torch.operations import OperationWatcher
 from tracediff_torch.optimizers import hook_optimizers
 from tracediff_torch.reductions import Reductions
 from tracediff_torch.tensors import TorchTensors
@@ -18,7 +19,8 @@ def install(session: Session) -> None:
     compiled = CompiledEvents(session, kind, kind.earlier_values)
     tensors = TorchTensors(flush=compiled.replay, note=session.note)
     session.add_framework(tensors)
-    hook_modules(session, kind, compiled)
+    watcher = OperationWatcher(session, tensors)
+    hook_modules(session, kind, compiled, watcher)
     hook_kernels(session, compiled)
     hook_gradients(session, tensors)
     if session.ranks > 1 and torch.distributed.is_available():

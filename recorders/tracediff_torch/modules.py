@@ -15,6 +15,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 
 from tracediff.recorder import Modules, Role, Session, frames
 from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.operations import OperationWatcher
 from tracediff_torch.precision import uses_tf32
 from tracediff_torch.tensors import overwrite
 
@@ -80,7 +81,9 @@ class TorchModules(Modules):
         return "tfloat32" if uses_tf32(module) else ""
 
 
-def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents) -> None:
+def hook_modules(
+    session: Session, kind: TorchModules, compiled: CompiledEvents, watcher: OperationWatcher
+) -> None:
     original = nn.Module.__call__
 
     def record(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +95,8 @@ def hook_modules(session: Session, kind: TorchModules, compiled: CompiledEvents)
         if inner is session.calls.innermost:  # Its wrapper is being recorded in its name.
             return forward(*args, **kwargs)
         _prepare(session, inner, args, kwargs)
-        return session.calls.run(kind, inner, forward, args, kwargs)
+        with watcher.around(inner):
+            return session.calls.run(kind, inner, forward, args, kwargs)
 
     @wraps(original)
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -37,12 +37,14 @@ def hook_optimizers(session: Session) -> None:
     training, loose = session.training, LooseParameters(session)
 
     def before(optimizer: Any, *_: Any) -> None:
+        session.unobserved.__enter__()  # An optimizer has many operations, and one line.
         if not _is_inner_step(optimizer):
             own = [name for name, *_ in loose.names_in(optimizer).values() if not name.root]
             training.parameters(own)
             training.gradients([replace(name, value=loose.gradient(name.value)) for name in own])
 
     def after(optimizer: Any, *_: Any) -> None:
+        session.unobserved.__exit__()
         # A fused optimizer is called on an overflow too, and then skips its step itself.
         if _is_inner_step(optimizer) or getattr(optimizer, "found_inf", False):
             return

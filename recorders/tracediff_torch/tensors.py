@@ -73,6 +73,15 @@ class TorchTensors(Tensors):
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone()
 
+    def can_sample(self, tensor: Any) -> bool:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            return False
+        is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_xla
+        return not (is_special or _functorch.is_functorch_wrapped_tensor(tensor))
+
+    def part(self, tensor: Any, index: tuple[slice, ...]) -> Any:
+        return tensor.detach()[index]
+
     def write_into(self, tensor: Any, values: Any) -> None:
         tensor.data.copy_(values)
 

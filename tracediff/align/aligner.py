@@ -18,6 +18,7 @@ from tracediff.align.tensors.losses import step_losses
 from tracediff.align.tensors.named import NamedPairer, pair_by_hand
 from tracediff.align.tensors.pairing import CallPair, TensorPairer
 from tracediff.align.tensors.placing import place
+from tracediff.align.tensors.results import ResultPairer
 from tracediff.align.tensors.settings import differing_settings
 from tracediff.align.weights.linking import link_weights, names_hold
 from tracediff.align.weights.links import Links
@@ -72,11 +73,13 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     totals = dict(step_losses(ours.trace, theirs.trace))
     summed = {entry for losses in totals.values() for entry in losses}
     claimed = {entry for pair in pairs for entry in pair.entries} | summed
-    rest = [[entry for entry in side.trace if entry not in claimed] for side in (ours, theirs)]
+    rest = [[e for e in _nameable(side) if e not in claimed] for side in (ours, theirs)]
     name_prefixes = Prefixes.between(_names(ours), _names(theirs))
     pairs += named.settle(list(named.namesakes(rest[0], rest[1], name_prefixes)))
     pairs += [*copies(ours.trace, theirs.trace, pairs), *totals]
     pairs += differing_settings(ours.trace, theirs.trace)
+    results = ResultPairer((ours, theirs), pairs, sampler)
+    pairs += [*results.pairs(), *filter(None, map(results.chosen_tokens, scopes.partings))]
     reasons = {entry: reason for item, reason in rejected.items() for entry in item.pair.entries}
     lone = leftovers(links, pairs, calls, reasons, scopes.partings)
 
@@ -122,6 +125,11 @@ def _paths(side: Side) -> list[str]:
 
 def _names(side: Side) -> list[str]:
     return [entry.name for entry in side.trace if entry.role is Role.NAMED]
+
+
+def _nameable(side: Side) -> list[Entry]:
+    """A result's name is that of a variable, and counts only beside its sources."""
+    return [entry for entry in side.trace if entry.role is not Role.RESULT]
 
 
 def _loose(side: Side) -> list[Entry]:

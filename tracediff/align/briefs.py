@@ -48,6 +48,8 @@ def _recorded_by_both(trace: Trace, other: Trace) -> Trace:
 
     def is_lost(entry: Entry) -> bool:
         is_new = entry.optional or (entry.dtype == TEXT and other.format == 1)
+        if entry.role is Role.RESULT:
+            return not (trace.operation_blocks and other.operation_blocks)
         return (entry.call in lost and entry.role is not Role.NAMED) or (is_older and is_new)
 
     if not (lost or any(map(is_lost, trace))):

@@ -34,6 +34,8 @@ def leftovers(
                 continue
             if entry in reasons:
                 reason = reasons[entry]
+            elif entry.role is Role.RESULT:
+                reason = "the other side makes no such result"
             elif (entry.step, entry.stage) not in stages:
                 reason = f"the other side has no {entry.stage} at step {entry.step}"
             elif belongs_to_weight(entry):

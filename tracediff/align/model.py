@@ -7,7 +7,7 @@ from typing import Literal
 from tracediff.measure.sketches.samples import is_sketched
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
-from tracediff.trace.model import Call, Entry, Trace
+from tracediff.trace.model import Call, Entry, Role, Trace
 
 SideName = Literal["reference", "candidate"]
 WeightKey = tuple[str, str]
@@ -38,6 +38,10 @@ class Pair:
     def is_measurable(self) -> bool:
         present = not (self.reference.entry.absent or self.candidate.entry.absent)
         return present and self.reference.shape == self.candidate.shape
+
+    @property
+    def is_of_results(self) -> bool:
+        return any(entry.role is Role.RESULT for entry in self.entries)
 
     @property
     def is_sketched(self) -> bool:
@@ -71,6 +75,8 @@ class Parting:
     """The largest difference between the two sides' scores for those two tokens."""
     is_after_training: bool = False
     """In a step that is not kept in full, where the weights have drifted and no draw is seen."""
+    tokens: tuple[View, View] | None = field(default=None, compare=False)
+    """The two, as they were fed back."""
 
     @property
     def is_near_tie(self) -> bool:

@@ -6,6 +6,7 @@ from functools import cached_property
 from tracediff.align.model import WeightKey, weight_key
 from tracediff.grouping import grouped
 from tracediff.trace.model import Call, Entry, Role, Trace
+from tracediff.trace.operations import Graph
 from tracediff.trace.stages import Stage
 
 ModuleKey = tuple[str, str]
@@ -65,6 +66,25 @@ class Side:
             elif entry.call is not None and (call := self.trace.calls[entry.call]).parent is None:
                 latest[module_key(call)] = call
         return trained
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(self.trace)
+
+    @cached_property
+    def model_outputs(self) -> list[Entry]:
+        roots = self.children.get(None, ())
+        return [e for call in roots for e in self.tensors(call, Role.OUTPUT) if not e.cached]
+
+    @cached_property
+    def outputs_by_maker(self) -> dict[int, Entry]:
+        return {e.made_by: e for e in reversed(self.model_outputs) if e.made_by is not None}
+
+    @cached_property
+    def root_tensors_by_maker(self) -> dict[int, Entry]:
+        roots = self.children.get(None, ())
+        inputs = (entry for call in roots for entry in self.tensors(call, Role.INPUT))
+        return {e.made_by: e for e in inputs if e.made_by is not None} | self.outputs_by_maker
 
     def is_evaluation(self, run: Call) -> bool:
         """Whether a program that trains made this run for no loss."""

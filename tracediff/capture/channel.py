@@ -10,6 +10,7 @@ from typing import Any
 from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.hooks.patches import Patches
 from tracediff.capture.injector import Injector, Replacements
+from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import Tensors
 from tracediff.capture.step_writer import StepWriter
@@ -21,6 +22,20 @@ from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.model import Entry
 from tracediff.trace.writer import TraceWriter
 
+Carried = Sequence[Leaf | Weight | Sent]
+
+
+class Unobserved(threading.local):
+    """Within `with`, this thread's operations are not the program's, and are not recorded."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
 
 class Channel:
     def __init__(self, writer: TraceWriter, options: Options) -> None:
@@ -30,8 +45,9 @@ class Channel:
         self.guard = Guard(is_replay=self.is_replay)
         self.patches = Patches(self.guard)
         self.frameworks: list[Tensors] = []
-        self.steps = StepWriter(writer, options, self._to_host)
+        self.steps = StepWriter(writer, options, self.to_host)
         self.injector: Injector | None = None
+        self.unobserved = Unobserved()
         self._numpy = NumpyTensors()
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -56,7 +72,7 @@ class Channel:
     def add_environment(self, facts: Mapping[str, Any]) -> None:
         self._write(partial(self.steps.writer.add_environment, facts))
 
-    def deliver(self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]) -> None:
+    def deliver(self, action: Callable[..., None], *groups: Carried) -> None:
         """Run `action(*groups)` once their values exist: now, or when traced code is run."""
         if not self.is_open:
             return
@@ -71,12 +87,11 @@ class Channel:
             ]
             self._write(partial(action, *filled))
 
-        if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
-            self._write(partial(action, *groups))
+        with self.unobserved:
+            if not any(tensors.defer(with_values, values) for tensors in self.frameworks):
+                self._write(partial(action, *groups))
 
-    def exchange(
-        self, action: Callable[..., None], *groups: Sequence[Leaf | Weight]
-    ) -> Replacements:
+    def exchange(self, action: Callable[..., None], *groups: Carried) -> Replacements:
         """Deliver tensors to be recorded, and return what a replay puts in their place."""
         if self.injector is None:
             self.deliver(action, *groups)
@@ -88,7 +103,8 @@ class Channel:
             self.deliver(action, *groups)
         finally:
             self.steps.recent = None
-        return self.injector.replacements(entries, [item for group in groups for item in group])
+        items = [item for group in groups for item in group if not isinstance(item, Sent)]
+        return self.injector.replacements(entries, items)
 
     def replaced(self, tree: Any, replacements: Replacements) -> Any:
         """A container like `tree`, with the replacements made."""
@@ -107,7 +123,7 @@ class Channel:
             return "" if tensor.biases is None else self.dtype_of(tensor.biases)
         return (self.framework_of(tensor) or self._numpy).dtype(tensor)
 
-    def _to_host(self, value: Any) -> HostTensor:
+    def to_host(self, value: Any) -> HostTensor:
         tensors = self.framework_of(value)
         quantized = tensors.as_quantized(value) if tensors else value
         if isinstance(quantized, Quantized):
@@ -118,6 +134,6 @@ class Channel:
         return (self.framework_of(value) or self._numpy).to_host(value)
 
     def _write(self, action: Callable[[], None]) -> None:
-        with self._lock:
+        with self._lock, self.unobserved:
             if self.is_open:
                 action()

@@ -167,7 +167,8 @@ def _why_nothing_was_recorded(session: Session) -> str | None:
     if session.steps.writer.entry_count:
         return None
     is_narrowed = (
-        replace(options, activation_grads=False, no_dropout=False, briefs=True) != Options()
+        replace(options, activation_grads=False, no_dropout=False, lines=True, briefs=True)
+        != Options()
     )
     if session.steps.notes and not is_narrowed:
         return f"{'; '.join(session.steps.notes)}."

@@ -25,6 +25,7 @@ class Options:
     full_steps: tuple[range, ...] = _FIRST_STEPS
     activation_grads: bool = False
     no_dropout: bool = False
+    lines: bool = True
     injector: "Callable[..., Injector] | None" = None
     """Given the session, makes this a replay. Compilers are then off, to have values at hand."""
     briefs: bool = True
@@ -40,6 +41,7 @@ class Options:
         steps: str | Iterable[int] | None,
         activation_grads: bool,
         no_dropout: bool,
+        no_lines: bool = False,
     ) -> "Options":
         if not (depth is None or (isinstance(depth, int) and depth >= 0)):
             raise TracediffError(f"a depth of {depth!r} is impossible. Give 0 for the model alone.")
@@ -53,6 +55,7 @@ class Options:
             full_steps=_FIRST_STEPS if steps is None else _parse_steps(str(steps)),
             activation_grads=activation_grads,
             no_dropout=no_dropout,
+            lines=not no_lines,
         )
 
     def keeps_path(self, path: str) -> bool:

@@ -97,6 +97,22 @@ class Tensors(ABC):
         """An equal tensor that may be changed in place."""
         return tensor
 
+    def can_sample(self, tensor: Any) -> bool:
+        """Whether `part` takes it. A recorder that reports no operations needs neither."""
+        return False
+
+    def part(self, tensor: Any, index: tuple[slice, ...]) -> Any:
+        """`tensor[index]`, cheaply, and as something that `to_host` or NumPy can read."""
+        raise NotImplementedError
+
+    def is_traced(self, tensor: Any) -> bool:
+        """Whether it is a tracing compiler's placeholder."""
+        return False
+
+    def is_stale(self, value: object) -> bool:
+        """Whether it is a placeholder of another trace than the one that is running."""
+        return False
+
     def write_into(self, tensor: Any, values: Any) -> None:
         """Give a tensor, in place, the values of another."""
         tensor[...] = values

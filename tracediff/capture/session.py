@@ -11,6 +11,8 @@ from tracediff.capture.calls.following import Calls
 from tracediff.capture.calls.kernel_calls import KernelCalls
 from tracediff.capture.channel import Channel
 from tracediff.capture.functional import FunctionalGradients
+from tracediff.capture.operations.following import Operations
+from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.options import Options
 from tracediff.capture.tensors.leaves import Leaf, find_leaves
 from tracediff.capture.tensors.plain import as_array, is_plain
@@ -25,9 +27,10 @@ from tracediff.trace.writer import TraceWriter
 class Session(Channel):
     def __init__(self, writer: TraceWriter, options: Options) -> None:
         super().__init__(writer, options)
-        self.calls = Calls(self)
+        self.operations = Operations(self)
+        self.calls = Calls(self, self.operations)
         self.kernels = KernelCalls(self.calls)
-        self.training = Training(self, self.calls.log)
+        self.training = Training(self, self.calls.log, self.operations)
         self.functional = FunctionalGradients(self, self.calls, self.training)
         self.injector = options.injector(self) if options.injector else None
         self._ignores_logs = False
@@ -35,6 +38,7 @@ class Session(Channel):
     def finish(self) -> None:
         """Record what shows only once the program has ended."""
         self.deliver(self.calls.log.finish, self.calls.models.weights())
+        self.operations.finish()
 
     def begin_step(self) -> None:
         with self.guard:
@@ -57,7 +61,10 @@ class Session(Channel):
             )
         try:
             add = partial(self._add_named, name, Stage.parse(stage), threading.get_ident())
-            self.deliver(add, self._loggable(value))
+            with self.unobserved:
+                leaves = self.operations.traced(self._loggable(value))
+            self.operations.use(leaves)
+            self.deliver(add, self.operations.behind(leaves), leaves)
         except TracediffError as error:
             raise TracediffError(f"cannot log {name!r}: {error}") from None
         except Exception as error:
@@ -74,7 +81,10 @@ class Session(Channel):
             "Give a tensor, a number, a text, or a list or dict of them."
         )
 
-    def _add_named(self, name: str, stage: Stage, thread: int, leaves: Sequence[Leaf]) -> None:
+    def _add_named(
+        self, name: str, stage: Stage, thread: int, behind: Sequence[Sent], leaves: Sequence[Leaf]
+    ) -> None:
+        self.steps.add_operations(behind)
         if self._ignores_logs:
             return
         if self.steps.backward_passes and self.calls.log.depth(thread):
@@ -88,4 +98,4 @@ class Session(Channel):
             if snapshot := self.steps.snapshot(leaf.value):
                 full_name = dotted(name, leaf.slot)
                 about = {"role": Role.NAMED, "path": full_name, "call": call and call.id}
-                self.steps.add(full_name, stage, snapshot, **about)
+                self.steps.add(full_name, stage, snapshot, leaf.node, **about)

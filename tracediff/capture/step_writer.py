@@ -3,10 +3,12 @@
 import math
 import shutil
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tracediff.capture.operations.node import Node
+from tracediff.capture.operations.operation_log import OperationLog, Sent
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import UnreadableError
 from tracediff.streams import warn
@@ -30,6 +32,12 @@ class Snapshot:
 
     tensor: HostTensor
     checksum: str
+
+    @classmethod
+    def of(cls, tensor: HostTensor) -> "Snapshot":
+        raw = arrays.raw_bytes(tensor.bits)
+        bits = raw.view(tensor.bits.dtype).reshape(tensor.bits.shape)
+        return cls(replace(tensor, bits=bits), arrays.checksum(raw))
 
     def kept(self) -> "Snapshot":
         """A copy that stays valid."""
@@ -77,6 +85,9 @@ class Step:
     """The checksums of the model's inputs and weights."""
     weights: dict[tuple[str, str], set[str]] = field(default_factory=dict)
 
+    makers: dict[Stage, Node | None] = field(default_factory=dict)
+    """The backward pass or the update that a stage's tensors now come from."""
+
     def count(self, *key: Hashable) -> int:
         """How many times this key has been counted before."""
         self.occurrences[key] += 1
@@ -89,6 +100,7 @@ class StepWriter:
     ) -> None:
         self.writer = writer
         self.options = options
+        self.operations = OperationLog(writer, to_host)
         self.step = Step(0, options.keeps_step(0))
         self.backward_passes = 0
         """While one runs, a module call is the recomputation of an earlier one."""
@@ -153,17 +165,24 @@ class StepWriter:
 
     def snapshot(self, value: Any) -> Snapshot | None:
         try:
-            tensor = self._to_host(value)
+            return Snapshot.of(self._to_host(value))
         except UnreadableError as reason:
             self.note(f"some tensors were not captured: {reason}")
             return None
-        raw = arrays.raw_bytes(tensor.bits)
-        bits = raw.view(tensor.bits.dtype).reshape(tensor.bits.shape)
-        return Snapshot(replace(tensor, bits=bits), arrays.checksum(raw))
 
-    def add(self, name: str, stage: Stage, snapshot: Snapshot | None, **about: Any) -> Entry:
+    def add(
+        self,
+        name: str,
+        stage: Stage,
+        snapshot: Snapshot | None,
+        node: Node | None = None,
+        /,
+        **about: Any,
+    ) -> Entry:
         """Store a tensor in the current step. With no snapshot, store that it is absent."""
         about |= {"name": name, "stage": stage, "step": about.get("step", self.step.number)}
+        node = node or self.step.makers.get(stage)
+        about["made_by"] = node and node.id
         if "occurrence" not in about:
             about["occurrence"] = self.step.count(stage, about.get("root"), name)
         if snapshot is None:
@@ -173,6 +192,10 @@ class StepWriter:
         if self.recent is not None:
             self.recent.append(entry)
         return entry
+
+    def add_operations(self, operations: Sequence[Sent]) -> None:
+        """Code that was compiled in one step sends its samples in all the others too."""
+        self.operations.add(operations, with_samples=self.step.in_full)
 
     def supersede(self, name: str, stage: Stage, snapshot: Snapshot | None, **about: Any) -> None:
         """Store a tensor of which a step keeps only the last version."""

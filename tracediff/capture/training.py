@@ -12,8 +12,12 @@ from tracediff.capture.calls.call_log import CallLog
 from tracediff.capture.calls.describe import simple_settings
 from tracediff.capture.channel import Channel
 from tracediff.capture.injector import Replacements
+from tracediff.capture.operations.following import Operations
+from tracediff.capture.operations.node import Node
+from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.model import OptimizerRun, Role
+from tracediff.trace.operation_names import BACKWARD, UPDATE
 from tracediff.trace.stages import Stage
 
 
@@ -32,7 +36,8 @@ class State(StrEnum):
 class Training:
     """Where a method returns replacements, the program must go on with those."""
 
-    def __init__(self, channel: Channel, log: CallLog) -> None:
+    def __init__(self, channel: Channel, log: CallLog, operations: Operations) -> None:
+        self._operations = operations
         self._channel, self._log, self._steps = channel, log, channel.steps
 
     @property
@@ -57,7 +62,11 @@ class Training:
 
     def begin_backward(self, loss: Any) -> None:
         """Report the value that is about to be differentiated. `end_backward` must follow."""
-        self._channel.deliver(self._begin_backward, [Leaf("", loss)])
+        with self._channel.unobserved:
+            losses = self._operations.traced([Leaf("", loss)])
+        backward = self._operations.marked(BACKWARD, losses)
+        behind = self._operations.behind([backward])
+        self._channel.deliver(partial(self._begin_backward, backward.node), behind, losses)
 
     def end_backward(self, gradients: Sequence[Weight] = ()) -> Replacements:
         """Report the gradients so far in this step. A value of None is an absent gradient."""
@@ -89,7 +98,9 @@ class Training:
         parameters: Iterable[str] = (),
     ) -> None:
         """Report that an optimizer, or one of its groups, has run. This ends the step."""
-        self._channel.deliver(partial(self._optimized, optimizer, list(parameters)), settings)
+        update = self._operations.marked(UPDATE)
+        record = partial(self._optimized, optimizer, list(parameters), update.node)
+        self._channel.deliver(record, self._operations.behind([update]), settings)
 
     def state(self, state: Sequence[Weight]) -> Replacements:
         """Report an optimizer's state after its update. Each slot says which state it is."""
@@ -118,15 +129,26 @@ class Training:
         """Report that a gradient function is running which was built before the hooks were."""
         self._channel.deliver(self._steps.note_unseen_gradient_function)
 
-    def _begin_backward(self, loss: Sequence[Leaf]) -> None:
+    def _begin_backward(
+        self, backward: Node | None, behind: Sequence[Sent], loss: Sequence[Leaf]
+    ) -> None:
         steps = self._steps
+        steps.add_operations(behind)
         steps.backward_passes += 1
         if steps.backward_passes == 1:
             steps.begin_step_if_updated()
             steps.step.losses += 1
+            steps.step.makers[Stage.GRADIENTS] = backward
             if steps.wants(Stage.LOSS) and (snapshot := steps.snapshot(loss[0].value)):
                 occurrence = steps.step.losses - 1
-                steps.add("loss", Stage.LOSS, snapshot, role=Role.LOSS, occurrence=occurrence)
+                steps.add(
+                    "loss",
+                    Stage.LOSS,
+                    snapshot,
+                    loss[0].node,
+                    role=Role.LOSS,
+                    occurrence=occurrence,
+                )
 
     def _end_backward(self, gradients: Sequence[Weight]) -> None:
         self._steps.backward_passes = max(self._steps.backward_passes - 1, 0)
@@ -153,8 +175,17 @@ class Training:
     def _add_gradients(self, gradients: Iterable[Weight]) -> None:
         self._supersede(Stage.GRADIENTS, [replace(g, role=Role.GRADIENT) for g in gradients])
 
-    def _optimized(self, optimizer: str, parameters: list[str], settings: Sequence[Leaf]) -> None:
+    def _optimized(
+        self,
+        optimizer: str,
+        parameters: list[str],
+        update: Node | None,
+        behind: Sequence[Sent],
+        settings: Sequence[Leaf],
+    ) -> None:
         steps = self._steps
+        steps.add_operations(behind)
+        steps.step.makers |= dict.fromkeys([Stage.OPTIMIZER, Stage.UPDATES], update)
         steps.step.updated = steps.step.awaits_weights = True
         steps.step.held, steps.has_optimizer = False, True
         if steps.wants(Stage.OPTIMIZER, briefly=True):

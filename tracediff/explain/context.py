@@ -10,6 +10,7 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.explain.axes import Axis, axes_of
+from tracediff.explain.regions import Stretch
 from tracediff.judge.model import Fault, Judgement, Ruling
 from tracediff.judge.rounding.noise import ERROR
 from tracediff.judge.rounding.precision import FLOAT32_EPS, stored_eps
@@ -27,6 +28,7 @@ Kind = Literal[
     "accumulation",
     "activation",
     "all_reduce",
+    "argument",
     "attention_scale",
     "cache",
     "clamp",
@@ -43,6 +45,7 @@ Kind = Literal[
     "nonzero",
     "normalization",
     "offset",
+    "operation",
     "optimizer",
     "overflow",
     "padding",
@@ -55,6 +58,7 @@ Kind = Literal[
     "reduction",
     "replicas",
     "residual",
+    "sampling",
     "scale_rounding",
     "setting",
     "shape",
@@ -82,6 +86,7 @@ class Cause:
 class FaultContext:
     fault: Fault
     judgement: Judgement
+    region: Sequence[Stretch | None] = (None, None)
 
     @property
     def ruling(self) -> Ruling:

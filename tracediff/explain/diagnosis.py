@@ -1,7 +1,7 @@
 """Asks each detector in turn. The first that finds evidence names the cause."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import cast
 
@@ -15,6 +15,7 @@ from tracediff.explain.detectors import (
     dequantizers,
     given,
     normalisations,
+    operations,
     optimizers,
     positions,
     precision,
@@ -25,12 +26,15 @@ from tracediff.explain.detectors import (
     training,
 )
 from tracediff.explain.detectors.quantizers import cause_in_quantizer
+from tracediff.explain.lines import BlamedLines, blamed_lines
 from tracediff.explain.location import locate
 from tracediff.explain.quantized_context import Block, QuantizedContext
+from tracediff.explain.regions import region_of
 from tracediff.judge.model import Fault, Judgement, Status
 from tracediff.judge.rules.module_settings import DROPOUT
 from tracediff.judge.rules.optimizer_settings import SETTING
 from tracediff.judge.rules.sanity import SANITY_RULES
+from tracediff.trace.operations import Graph
 from tracediff.trace.sketch import SketchedError
 
 Detector = Callable[[FaultContext], Cause | None]
@@ -50,6 +54,7 @@ class Needs(IntEnum):
 # The narrower explanations come first.
 _DETECTORS: Sequence[tuple[Detector, Needs]] = (
     (given.wrong_shape, Needs.NOTHING),
+    (operations.sampling, Needs.NOTHING),
     (precision.non_finite, Needs.NOTHING),
     (training.missing_gradient, Needs.NOTHING),
     (settings.wrong_setting, Needs.NOTHING),
@@ -86,6 +91,7 @@ _DETECTORS: Sequence[tuple[Detector, Needs]] = (
     (arithmetic.clamp, Needs.A_SAMPLE),
     (positions.borders, Needs.VALUES),
     (settings.uneven_padding, Needs.SETTINGS),
+    (operations.other_operations, Needs.NOTHING),
     (positions.cached_decoding, Needs.VALUES),
     (positions.mask_or_position, Needs.VALUES),
     (arithmetic.factor_or_offset_along_axis, Needs.VALUES),
@@ -102,10 +108,19 @@ class Diagnosis:
     cause: Cause | None
     block: Block | None = None
     ranks: tuple[int, ...] = ()
+    lines: BlamedLines = field(default_factory=BlamedLines)
 
 
-def diagnose(fault: Fault, judgement: Judgement) -> Diagnosis:
-    ruling, context = fault.ruling, FaultContext(fault, judgement)
+def diagnose(fault: Fault, judgement: Judgement, graphs: Sequence[Graph]) -> Diagnosis:
+    ruling = fault.origin or fault.ruling
+    with np.errstate(all="ignore"):
+        region = region_of(ruling, judgement, graphs)
+    lines = blamed_lines(ruling, judgement, graphs, region)
+    return replace(_diagnosis(FaultContext(fault, judgement, region)), lines=lines)
+
+
+def _diagnosis(context: FaultContext) -> Diagnosis:
+    ruling = context.ruling
     if ruling.status is Status.INCONCLUSIVE:
         return Diagnosis(None, Cause("random", "a random draw, such as dropout", ruling.reason))
     if ruling.check.quantity in SANITY_RULES:

@@ -20,13 +20,21 @@ def anonymous(record: Record) -> Record:
         case "call" | "optimizer":
             changed = {"settings": _without_paths(fields.get("settings"))}
             if kind == "call":
-                changed["source"] = re.split(r"[/\\]", fields.get("source", ""))[-1]
+                changed["source"] = _file_name(fields.get("source", ""))
             return kind, {key: changed.get(key, value) for key, value in fields.items()}
+        case "line":
+            return kind, fields | {"file": _file_name(fields["file"]), "text": ""}
+        case "operations":
+            return record
         case "unread":
             return kind, fields | {"reason": "it could not be read when it was archived."}
         case "environment":
             fields = {key: value for key, value in fields.items() if key not in _PERSONAL_FACTS}
     return kind, _without_paths(fields)
+
+
+def _file_name(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]
 
 
 def _without_paths(value: Any) -> Any:

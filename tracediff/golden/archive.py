@@ -24,7 +24,7 @@ from tracediff.trace.chunks import Chunk
 from tracediff.trace.dtypes import HostTensor
 from tracediff.trace.free_text import concealed
 from tracediff.trace.journal import Record
-from tracediff.trace.model import Entry, Trace
+from tracediff.trace.model import Entry, Role, Trace
 from tracediff.trace.reader import IDS_PER_RANK, read_trace, read_with_records
 from tracediff.trace.sketch import chunk_of, sketch_of
 from tracediff.trace.stores.folder import Folder
@@ -66,6 +66,9 @@ def write_archive(
                 f"{trace.path} is from several ranks, whose sketches could not be joined. "
                 "Sketch a run on one device, or leave out --sketch."
             )
+        # Operations hold values of every module, and only they say what a result came from.
+        blocks = [] if sketch or len(kept) < len(trace) else trace.operation_blocks
+        kept = [entry for entry in kept if blocks or entry.role is not Role.RESULT]
         sketched = dict.fromkeys(filter(is_sketchable, kept) if sketch else ())
         with delivered(destination, force=force) as draft:
             noise = None if baseline is None else _noise_of(baseline, trace)
@@ -77,11 +80,13 @@ def write_archive(
                     stored = {
                         id: {**fields, "noise": noise.get(id)} for id, fields in stored.items()
                     }
+                copies = iter(_copy_tensors(blocks, writer).values())
                 for rank, records in sorted(journals.items()):
+                    records = list(_with_operations(records, copies if blocks else None))
                     ours = _with_added(list(_about_kept(records, rank, stored)), added)
                     writer.add_journal(rank, map(without_identity, ours) if anonymous else ours)
             # The source may be deleted next, so prove first that the copy reads.
-            verify(read_trace(Zipped(str(draft), shown(destination))), keep=False)
+            verify(read_trace(Zipped(str(draft), shown(destination))).stored, keep=False)
             return Archived(concealed(trace), len(kept), len(sketched), draft.stat().st_size)
 
 
@@ -137,6 +142,19 @@ def _about_kept(
             yield kind, fields
         elif first + fields["id"] in stored:
             yield kind, fields
+
+
+def _with_operations(
+    records: Iterable[Record], copies: Iterator[Mapping[str, Any]] | None
+) -> Iterator[Record]:
+    """`copies` say where each block now is. Without them, the blocks and their lines go."""
+    for kind, fields in records:
+        if kind == "call" and copies is None:
+            yield kind, {key: value for key, value in fields.items() if key != "lines"}
+        elif kind not in ("operations", "line"):
+            yield kind, fields
+        elif copies is not None:
+            yield kind, {**fields, **(next(copies) if kind == "operations" else {})}
 
 
 def _changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tracediff.align.model import Alignment, Pair, Unpaired
 from tracediff.align.side import Side, belongs_to_weight
+from tracediff.align.tensors.results import CHOSEN_TOKENS
 from tracediff.config.settings import Config
 from tracediff.grouping import grouped
 from tracediff.judge.model import Gap, Verdict
@@ -165,6 +166,8 @@ def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
 
 
 def _partings(alignment: Alignment) -> Iterator[Gap]:
+    if any(pair.evidence == CHOSEN_TOKENS for pair in alignment.pairs):
+        return  # They were judged.
     unexplained = (p for p in alignment.partings if not (p.is_near_tie or p.is_after_training))
     if parting := next(unexplained, None):
         yield Gap(f"{parting}. Check how each side chooses a token", Verdict.INCONCLUSIVE)

@@ -73,7 +73,7 @@ class Ledger:
 
     def _account(self, entry: Entry) -> tuple[State, str]:
         """The state of a value that has no partner and, if it is open, why."""
-        if entry.absent or entry.cached or entry.role in (Role.NAMED, Role.STRESS):
+        if entry.absent or entry.cached or entry.role in (Role.NAMED, Role.STRESS, Role.RESULT):
             return State.UNUSED, ""  # What is named by hand is required elsewhere, or let off.
         if (entry.step, entry.checksum) in self._seen_bits:
             return State.COVERED, ""

@@ -21,6 +21,7 @@ from tracediff.judge.rules.named import NamedRule
 from tracediff.judge.rules.optimizer_settings import SettingRule
 from tracediff.judge.rules.optimizer_state import StateRule
 from tracediff.judge.rules.replicas import replica_checks
+from tracediff.judge.rules.results import ResultRule
 from tracediff.judge.rules.sanity import broken_rule
 from tracediff.judge.rules.stress import StressRule
 from tracediff.judge.rules.weights import UPDATE_ERROR, WeightRule
@@ -44,6 +45,7 @@ class PairJudge:
         self._named: Rule = NamedRule(index, propagation, forward, drift).assess
         self._setting: Rule = SettingRule(index).assess
         self._stress: Rule = StressRule(index).assess
+        self._result: Rule = ResultRule(index).assess
         self._quantized = QuantizedRule(index, propagation)
         self._rules: Mapping[Stage, Rule] = {
             Stage.INPUTS: forward.assess,
@@ -108,6 +110,8 @@ class PairJudge:
             return self._stress
         if entry.role is Role.SETTING:
             return self._setting
+        if pair.is_of_results:
+            return self._result
         is_named = Role.NAMED in (entry.role, pair.candidate.entry.role)
         if is_named and not (entry.stage is Stage.LOSS and entry.size == 1):
             return self._named

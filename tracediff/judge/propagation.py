@@ -107,7 +107,7 @@ class ErrorPropagation:
                 self._weights[entry.step, self._side.user_of(weight_key(entry))].append(continued)
                 self._weights_of.cache_clear()
             return
-        if entry.stage in _BACKWARD or entry.role is Role.STRESS:
+        if entry.stage in _BACKWARD or entry.role is Role.STRESS or made.pair.is_of_results:
             return
         inner, outer = (continued, made) if entry.role is Role.INPUT else (made, continued)
         noises = [self._noise_left_by(ruling) for ruling in (inner, outer)]

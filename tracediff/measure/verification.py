@@ -31,7 +31,7 @@ def verify(entries: Iterable[Entry], *, keep: bool = True) -> None:
 
 def audit(trace: Trace) -> None:
     """Name all the damage, also in what only stock zarr reads: each array's metadata."""
-    entries, remote = _distinct(trace), _is_remote(trace)
+    entries, remote = _distinct(trace.stored), _is_remote(trace)
     tasks = (Task(partial(_damage_in, entry), entry.size) for entry in entries)
     found = zip(entries, run_all("Checking", tasks, remote=remote), strict=True)
     if damaged := [(entry.name, error) for entry, error in found if error]:

@@ -47,6 +47,7 @@ class Pass:
         return Options(
             full_steps=tuple(range(step, step + 1) for step in steps),
             briefs=False,
+            lines=False,
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
             no_dropout=bool(trace.environment.get("no_dropout")),
             injector=partial(PlannedInjector, self.plan(), self.other_inputs)

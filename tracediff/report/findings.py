@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tracediff.explain.diagnosis import Diagnosis, diagnose
+from tracediff.explain.lines import BlamedLines
 from tracediff.explain.quantized_context import Block
 from tracediff.judge.model import Fault, Judgement, Ruling, Status, Verdict
 from tracediff.report.content.advice import next_command
@@ -15,6 +16,7 @@ from tracediff.report.figures.courses import Course, courses_of
 from tracediff.report.figures.drift import Drift, drift_by_step
 from tracediff.report.figures.predictions import Predictions, predictions_of
 from tracediff.report.figures.sensitivity import Sensitivity, sensitivity_of
+from tracediff.trace.operations import Graph
 from tracediff.trace.stages import Stage
 
 _MOST_DIAGNOSED = 12
@@ -38,6 +40,7 @@ class Divergence:
     """For quantised tensors, the first block that differs."""
     ranks: Sequence[int] = ()
     """The ranks at fault, if there are others that are not."""
+    lines: BlamedLines = field(default_factory=BlamedLines)
 
 
 @dataclass(frozen=True)
@@ -150,8 +153,14 @@ class Findings:
     def next_command(self) -> str | None:
         return next_command(self.judgement)
 
+    @cached_property
+    def _graphs(self) -> tuple[Graph, Graph]:
+        return Graph(self.judgement.alignment.reference), Graph(self.judgement.alignment.candidate)
+
     def _divergence(self, fault: Fault, in_full: bool) -> Divergence:
-        diagnosis = diagnose(fault, self.judgement) if in_full else Diagnosis(None, None)
+        diagnosis = (
+            diagnose(fault, self.judgement, self._graphs) if in_full else Diagnosis(None, None)
+        )
         cause = diagnosis.cause
         return Divergence(
             stage=fault.ruling.entry.stage,
@@ -165,4 +174,5 @@ class Findings:
             block=diagnosis.block,
             ranks=diagnosis.ranks,
             source=fault.source or None,
+            lines=diagnosis.lines,
         )

@@ -40,8 +40,12 @@ def concealed(trace: Trace) -> Trace:
     """A trace as it may be shown. The first release stored free text as it was."""
     return replace(
         trace,
-        calls={n: replace(c, settings=_settings(c.settings)) for n, c in trace.calls.items()},
-        optimizer_runs=[replace(r, settings=_settings(r.settings)) for r in trace.optimizer_runs],
+        calls={
+            n: replace(c, settings=concealed_settings(c.settings)) for n, c in trace.calls.items()
+        },
+        optimizer_runs=[
+            replace(r, settings=concealed_settings(r.settings)) for r in trace.optimizer_runs
+        ],
         environment=_environment(trace.environment),
         ending=_ending(trace.ending),
     )
@@ -55,11 +59,11 @@ def concealed_record(record: Record) -> Record:
     if kind == "end":
         return kind, fields | {"reason": _ending(fields.get("reason", ""))}
     if kind in ("call", "settings", "optimizer") and "settings" in fields:
-        return kind, fields | {"settings": _settings(fields["settings"])}
+        return kind, fields | {"settings": concealed_settings(fields["settings"])}
     return record
 
 
-def _settings(settings: Settings) -> Settings:
+def concealed_settings(settings: Settings) -> Settings:
     """Labels are given in order to be shown, and how a kernel was run is the recorder's word."""
     return {
         key: value if key.startswith((CASE, LAUNCH)) else _setting(value)

@@ -42,6 +42,7 @@ class Role(StrEnum):
     STATE = "state"
     STRESS = "stress"
     NAMED = "named"
+    RESULT = "result"
     SETTING = "setting"
     """An optimizer's. Only a comparison makes entries of these."""
 
@@ -73,6 +74,7 @@ class Entry:
     occurrence: int = 0
     call: int | None = None
     origin: int | None = None
+    made_by: int | None = None
     cached: bool = False
     after_draw: bool = False
     rank: int = 0
@@ -130,6 +132,7 @@ class Call:
     occurrence: int = 0
     settings: Settings = field(default_factory=dict)
     source: str = ""
+    lines: Sequence[int | None] = ()
     precision: str = ""
     brief: bool = False
     rank: int = 0
@@ -165,6 +168,18 @@ class OptimizerRun:
 
 
 @dataclass(frozen=True, slots=True)
+class SourceLine:
+    """A line of the program, at which an operation ran."""
+
+    file: str
+    line: int
+    text: str = ""
+    """Its statement, with the strings blanked."""
+    reads: tuple[int, ...] = field(default=(), compare=False)
+    """The ids of the lines that assign what it reads."""
+
+
+@dataclass(frozen=True, slots=True)
 class UnreadFile:
     """A tensor file in a dump's folder that could not be read."""
 
@@ -196,12 +211,20 @@ class Trace:
     is_partial: bool = False
     """Whether its recorder saw only some steps' weights and gradients."""
     unread: Sequence[UnreadFile] = field(default=(), repr=False)
+    operation_blocks: Sequence[Entry] = field(default=(), repr=False)
+    """The bytes that `operations.Graph` reads."""
+    lines: Mapping[int, SourceLine] = field(default_factory=dict, repr=False)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
 
     def __len__(self) -> int:
         return len(self.entries)
+
+    @property
+    def stored(self) -> list[Entry]:
+        """All that has bytes of its own."""
+        return [*self.entries, *self.operation_blocks]
 
     def tensors_of(self, call: Call, role: Role) -> Sequence[Entry]:
         """A call's inputs or outputs, in order."""

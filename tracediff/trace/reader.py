@@ -11,7 +11,16 @@ from tracediff.trace.arrays import CHUNK_KEY
 from tracediff.trace.chunks import Chunk
 from tracediff.trace.fingerprints import WIDTH, row_shape
 from tracediff.trace.journal import FORMAT_VERSION, Record, journal_key, read_journal
-from tracediff.trace.model import Call, Data, Entry, OptimizerRun, Role, Trace, UnreadFile
+from tracediff.trace.model import (
+    Call,
+    Data,
+    Entry,
+    OptimizerRun,
+    Role,
+    SourceLine,
+    Trace,
+    UnreadFile,
+)
 from tracediff.trace.placement import check_placement
 from tracediff.trace.quantized.decoding import as_decoded
 from tracediff.trace.sketch import Form, Sketch
@@ -34,13 +43,15 @@ _FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
     "begin": {"format": int, "rank": int, "ranks": int, "run": str},
     "call": _SHARED
     | dict.fromkeys(["type", "kind", "source", "precision"], str)
-    | {"parent": (int, _NONE), "settings": dict, "brief": bool},
+    | {"parent": (int, _NONE), "settings": dict, "brief": bool, "lines": list},
     "settings": {"call": int, "settings": dict},
     "entry": _SHARED
     | dict.fromkeys(["name", "stage", "dtype", "role", "slot", "checksum", "chunk"], str)
-    | dict.fromkeys(["call", "origin"], int)
+    | dict.fromkeys(["call", "origin", "made_by"], int)
     | {"shape": list, "cached": bool, "after_draw": bool, "placement": dict, "packing": dict}
     | {"sketch": dict, "noise": list, "optional": bool, "fingerprint_of": list},
+    "operations": {"size": int, "chunk": str, "checksum": str},
+    "line": {"id": int, "file": str, "line": int, "text": str, "reads": list},
     "withdraw": {"id": int},
     "fed": {"id": int},
     "kept": {"id": int},
@@ -88,6 +99,8 @@ def _joined(store: Store, parts: list["_Part"]) -> Trace:
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
         environment=parts[0].environment,
         unread=[file for part in parts for file in part.unread],
+        operation_blocks=parts[0].operation_blocks,
+        lines=parts[0].lines,
         format=parts[0].format,
         ranks=ranks,
         missing_ranks=ranks - len(present),
@@ -112,6 +125,8 @@ class _Part:
     calls: dict[int, Call] = field(default_factory=dict)
     depths: dict[int | None, int] = field(default_factory=lambda: {None: 0})
     optimizer_runs: list[OptimizerRun] = field(default_factory=list)
+    operation_blocks: list[Entry] = field(default_factory=list)
+    lines: dict[int, SourceLine] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     unread: list[UnreadFile] = field(default_factory=list)
     environment: dict[str, Any] = field(default_factory=dict)
@@ -128,6 +143,8 @@ class _Part:
                 self._begin(known)
             case "call":
                 self._check_call(known["parent"])
+                if not all(id is None or type(id) is int for id in known.get("lines", ())):
+                    raise ValueError("a call's lines are not ids")
                 if known["id"] in self.calls:
                     raise ValueError("two calls share an id")
                 self.depths[known["id"]] = self.depths[known["parent"]] + 1
@@ -143,6 +160,14 @@ class _Part:
                 if known["id"] in self.entries:
                     raise ValueError("two entries share an id")
                 self.entries[known["id"]] = self._entry(known)
+            case "operations":
+                self.operation_blocks.append(self._operation_block(known))
+            case "line":
+                reads = tuple(known.get("reads", ()))
+                if not all(id in self.lines for id in reads):
+                    raise ValueError("a line names a line that was never added")
+                text = known.get("text", "")
+                self.lines[known["id"]] = SourceLine(known["file"], known["line"], text, reads)
             case "withdraw":
                 if self.entries.pop(known["id"], None) is None:
                     raise ValueError("an entry is withdrawn that was never added")
@@ -209,6 +234,12 @@ class _Part:
             known["noise"] = tuple(noise)
         known |= {"shape": shape, "stage": Stage(known["stage"]), "role": Role(known["role"])}
         return as_decoded(Entry(rank=self.rank, data=data, **known))
+
+    def _operation_block(self, known: Mapping[str, Any]) -> Entry:
+        about = {"name": "operations", "stage": Stage.ACTIVATIONS, "step": 0, "role": Role.NAMED}
+        stored = {"dtype": "uint8", "shape": [known["size"]], "chunk": known["chunk"]}
+        place = {"id": len(self.operation_blocks), "checksum": known["checksum"]}
+        return self._entry(about | stored | place)
 
     def _chunk(self, key: str, name: str, dtype: str, shape: tuple[int, ...], check: str) -> Chunk:
         if not CHUNK_KEY.fullmatch(key):

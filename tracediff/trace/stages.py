@@ -14,6 +14,7 @@ class Stage(StrEnum):
     GRADIENTS = "gradients"
     OPTIMIZER = "optimizer"
     UPDATES = "updates"
+    RESULTS = "results"
 
     @classmethod
     def parse(cls, text: str) -> "Stage":

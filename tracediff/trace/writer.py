@@ -3,7 +3,7 @@
 import errno
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from itertools import count
@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from tracediff.trace import arrays
-from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.dtypes import Array, HostTensor
 from tracediff.trace.free_text import concealed_record
 from tracediff.trace.journal import FORMAT_VERSION, INDEX_FOLDER, JournalWriter, journal_path
 from tracediff.trace.locks import hold_lock, release_lock
 from tracediff.trace.model import Call, Entry, OptimizerRun, Settings, UnreadFile
 from tracediff.trace.own_files import remove_array
+from tracediff.trace.stages import Stage
 
 _DEFAULTS = {
     kind: [(field.name, field.default) for field in fields(kind)]
@@ -94,6 +95,16 @@ class TraceWriter:
         self._call_count += 1
         self._append("call", _without_defaults(call))
         return call
+
+    def add_operations(self, block: Array) -> None:
+        about = {"name": "operations", "stage": Stage.ACTIVATIONS, "step": 0}
+        chunk = self._write_array(HostTensor(block, "uint8"), about)
+        self._append(
+            "operations", {"size": block.size, "chunk": chunk, "checksum": arrays.checksum(block)}
+        )
+
+    def add_line(self, id: int, file: str, line: int, text: str, reads: Sequence[int]) -> None:
+        self._append("line", {"id": id, "file": file, "line": line, "text": text, "reads": reads})
 
     def add_optimizer_run(self, run: OptimizerRun) -> None:
         self._append("optimizer", _without_defaults(run))

@@ -10,6 +10,7 @@ from tracediff.align.model import Parting, Shortfall
 from tracediff.align.side import Side
 from tracediff.align.tensors.masks import real_positions
 from tracediff.config.settings import MaskRule
+from tracediff.measure.layouts import Slice
 from tracediff.measure.view import View
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
@@ -58,6 +59,12 @@ class TokenStream:
                 return None
             chunks.append(_Chunk(call, first, known, tokens.shape[1]))
         return cls(side, chunks, tokens, is_incremental=len(chunks) > 1)
+
+    def token(self, row: int, position: int) -> View:
+        chunk = next(chunk for chunk in self.chunks if chunk.new <= position < chunk.stop)
+        entry, place = self.side.main_tensor(chunk.call, Role.INPUT), position - chunk.first
+        assert entry is not None
+        return View(entry).then(Slice(0, row, row + 1), Slice(1, place, place + 1))
 
     def scores(self, row: int, position: int) -> Array | None:
         """The logits from which the token after `position` was chosen."""
@@ -151,6 +158,5 @@ def _parting(a: TokenStream, b: TokenStream, row: int, position: int) -> Parting
         with np.errstate(invalid="ignore"):
             margin = float(abs(ours[chosen[0]] - ours[chosen[1]]))
             noise = float(np.abs(ours - theirs)[list(chosen)].max())
-    return Parting(
-        a.chunks[0].call.step, position, row, *chosen, margin, noise, a.chunks[0].call.brief
-    )
+    opening, tokens = a.chunks[0].call, (a.token(row, position), b.token(row, position))
+    return Parting(opening.step, position, row, *chosen, margin, noise, opening.brief, tokens)

@@ -1,5 +1,6 @@
 """Finds padded positions, which hold junk that no measure should see."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -71,6 +72,12 @@ def spread_mask(real: Array | None, shape: Shape) -> Array | None:
     if rest == 1 and (shape[0], shape[2]) == (batch, length):  # [batch, channels, time]
         return real[:, None, :]
     return None
+
+
+def real_in(keep: Array | None) -> Array | None:
+    """The [batch, time] mask that was spread over a tensor with those axes first."""
+    is_padding = keep is not None and keep.ndim > 1 and keep.size == math.prod(keep.shape[:2])
+    return keep.reshape(keep.shape[:2]) if keep is not None and is_padding else None
 
 
 def _as_matrix(entry: Entry) -> Array | None:

@@ -7,11 +7,16 @@ from typing import Any
 
 from tracediff.capture.calls.kept import KeptResults
 from tracediff.capture.calls.weight_log import WeightLog
+from tracediff.capture.operations.node import Position
+from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.step_writer import Snapshot, StepWriter
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.text import dotted, listed
 from tracediff.trace.model import CHANGED, Call, Entry, Role, Settings
 from tracediff.trace.stages import Stage
+
+_FIRST_RUNS, _LATER_RUNS = 8, 2
+"""How many calls of a module keep their operations: in the first step, and in each other."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,6 +31,8 @@ class Site:
     kind: str
     settings: Settings
     source: str
+    positions: Sequence[Position | None]
+    """Where it is called and where it returns, if lines are recorded."""
     precision: str
     is_loss: bool
     is_immutable: bool
@@ -59,9 +66,23 @@ class CallLog:
     def innermost(self, thread: int) -> Call | None:
         return self._stacks[thread][-1].call if self._stacks[thread] else None
 
+    def keeps_operations(self, thread: int) -> bool:
+        """Of the innermost call. A module's first runs show what all of them do."""
+        opened = self._stacks[thread][-1]
+        if not (opened.call and opened.keeps_tensors and self._steps.wants(Stage.ACTIVATIONS)):
+            return False
+        most = _LATER_RUNS if opened.call.step else _FIRST_RUNS
+        return opened.call.occurrence < most and not opened.call.brief
+
     def begin(
-        self, site: Site, drew: bool, weights: Sequence[Weight], inputs: Sequence[Leaf]
+        self,
+        site: Site,
+        drew: bool,
+        behind: Sequence[Sent],
+        weights: Sequence[Weight],
+        inputs: Sequence[Leaf],
     ) -> None:
+        self._steps.add_operations(behind)
         steps, stack = self._steps, self._stacks[site.thread]
         if not (stack or steps.backward_passes):
             self.weights.notice_update(weights)
@@ -95,6 +116,7 @@ class CallLog:
             occurrence=steps.step.count(site.root, path),
             settings=site.settings,
             source=site.source,
+            lines=() if is_brief else tuple(x and steps.operations.line(x) for x in site.positions),
             precision=site.precision,
             brief=is_brief,
         )
@@ -109,10 +131,12 @@ class CallLog:
         site: Site,
         drew: bool,
         watched: frozenset[str],
+        behind: Sequence[Sent],
         outputs: Sequence[Leaf],
         arguments: Sequence[Leaf],
     ) -> None:
         """`arguments` are as the call left them. `watched` are slots that await gradients."""
+        self._steps.add_operations(behind)
         if (opened := self._close(site)) is None:
             return
         self._drew |= drew and not self._steps.backward_passes
@@ -258,7 +282,9 @@ class CallLog:
         if call.brief and (fingerprint := snapshot.brief()):
             about["fingerprint_of"], snapshot = snapshot.tensor.bits.shape, fingerprint
         drew, self._drew = self._drew, False
-        return self._steps.add(name, stage, snapshot, origin=origin, after_draw=drew, **about)
+        return self._steps.add(
+            name, stage, snapshot, leaf.node, origin=origin, after_draw=drew, **about
+        )
 
 
 def _path_under(parent: Call | None, site: Site) -> str:

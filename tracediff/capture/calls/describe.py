@@ -4,15 +4,20 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from enum import Enum, auto
+from functools import cache, lru_cache
 from numbers import Integral, Real
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from tracediff.trace.model import Setting
 
 _LONGEST_LIST = 8
-_PLUMBING = ("tracediff", "torch", "mlx", "jax", "flax", "equinox", "jaxtyping", "contextlib")
+_MOST_CALLERS = 3
+_FRAMEWORKS = {
+    *("torch", "mlx", "jax", "flax", "equinox", "optax", "jaxtyping", "einops"),
+    *("contextlib", "runpy", "importlib"),
+}
 
 
 def simple_settings(attributes: Mapping[str, Any], prefix: str = "") -> dict[str, Setting]:
@@ -81,10 +86,56 @@ def frames() -> Iterator[FrameType]:
 def program_frames() -> Iterator[FrameType]:
     """The running functions of the program itself, innermost first."""
     for frame in frames():
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _PLUMBING and not package.startswith("tracediff_"):
+        owner = _owner(frame.f_globals.get("__name__"))
+        if owner is _Owner.COMMAND:
+            return
+        if owner is _Owner.PROGRAM:
             yield frame
 
 
 def calling_line() -> str:
     return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in program_frames()), "")
+
+
+def program_positions() -> list[tuple[str, int]]:
+    """The program's line that is running, and the lines that called it within one module."""
+    found: list[tuple[str, int]] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(found) < _MOST_CALLERS:
+        owner = _owner(frame.f_globals.get("__name__"))
+        if owner is _Owner.PROGRAM:
+            is_decorator = found and frame.f_code.co_flags & inspect.CO_VARARGS
+            found += [] if is_decorator else [(frame.f_code.co_filename, frame.f_lineno or 0)]
+        elif owner is _Owner.COMMAND or (found and owner is _Owner.RECORDER):
+            break
+        frame = frame.f_back
+    return found
+
+
+def call_positions(function: Callable[..., Any]) -> list[tuple[str, int] | None]:
+    """The line that is calling a function, and the function's last, if those are the program's."""
+    plain = inspect.unwrap(function)
+    is_own = inspect.isfunction(plain) and _owner(plain.__module__) is _Owner.PROGRAM
+    return [next(iter(program_positions()), None), _last_line(plain.__code__) if is_own else None]
+
+
+@lru_cache(maxsize=4096)
+def _last_line(code: CodeType) -> tuple[str, int]:
+    return code.co_filename, max(line or 0 for *_, line in code.co_lines())
+
+
+class _Owner(Enum):
+    PROGRAM = auto()
+    FRAMEWORK = auto()
+    RECORDER = auto()
+    COMMAND = auto()
+
+
+@cache
+def _owner(module: str | None) -> _Owner:
+    package = str(module).partition(".")[0]
+    if str(module).startswith("tracediff.cli"):
+        return _Owner.COMMAND
+    if package == "tracediff" or package.startswith("tracediff_"):
+        return _Owner.RECORDER
+    return _Owner.FRAMEWORK if package in _FRAMEWORKS else _Owner.PROGRAM

@@ -10,11 +10,12 @@ from typing import Any
 
 from tracediff.capture.calls import copies, direct_calls
 from tracediff.capture.calls.call_log import CallLog, Site
-from tracediff.capture.calls.describe import calling_line, labels, simple_settings
+from tracediff.capture.calls.describe import call_positions, calling_line, labels, simple_settings
 from tracediff.capture.calls.models import Models, ModuleTree, weights_in
 from tracediff.capture.calls.place import Place
 from tracediff.capture.channel import Channel
 from tracediff.capture.injector import Invocation, Replacements
+from tracediff.capture.operations.following import Operations
 from tracediff.capture.recorder import Modules
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves, replace_leaves
 from tracediff.capture.tensors.plain import as_array, is_plain
@@ -43,7 +44,8 @@ class _Thread(threading.local):
 
 
 class Calls:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, operations: Operations) -> None:
+        self._operations = operations
         self.models = Models()
         self.log = CallLog(channel.steps)
         self.weight_listeners: list[Callable[[Sequence[Weight]], None]] = []
@@ -107,12 +109,14 @@ class Calls:
         *,
         drew: bool = False,
     ) -> Replacements:
-        frames = self._thread.frames
+        frames, operations = self._thread.frames, self._operations
         place = place or self._next_place(kind, module)
         for listener in self.weight_listeners:
             listener(place.weights)
         # Every layer is handed the same cache object, so only the root looks inside objects.
-        inputs = self._leaves(kind, arguments, objects=not frames)
+        with self._channel.unobserved:
+            inputs = operations.traced(self._leaves(kind, arguments, objects=not frames))
+            weights = place.weights if frames else operations.traced(place.weights)
         parameters = [weight for weight in place.weights if weight.role is Role.PARAMETER]
         site = Site(
             root=place.root,
@@ -124,6 +128,7 @@ class Calls:
             | simple_settings(arguments, prefix="argument.")
             | dict({} if frames else self._thread.case),
             source=calling_line(),
+            positions=call_positions(kind.forward(module)) if operations.are_recorded else (),
             precision=self._coarsest(
                 kind.precision() or kind.precision_of(module),
                 inputs if kind.are_kernels else parameters,
@@ -136,7 +141,11 @@ class Calls:
             self._thread.last_root = Place(place.root, place.path, ())
         frames.append(_Frame(kind, module, place, site, arguments, inputs))
         begin = partial(self.log.begin, site, self.drew() or drew)
-        return self._channel.exchange(begin, place.weights, inputs)
+        operations.begin_call(inputs)
+        fed = self._channel.exchange(begin, operations.behind(inputs, weights), weights, inputs)
+        is_deferred = self.log.depth(site.thread) < len(frames)
+        operations.watch_call(is_deferred or self.log.keeps_operations(site.thread))
+        return fed
 
     def exit(
         self, result: Any, *, drew: bool = False, left: Mapping[str, Any] | None = None
@@ -146,21 +155,29 @@ class Calls:
         `left` are the arguments as the call left them, if `enter` was given only copies.
         """
         frame = self._thread.frames.pop()
-        outputs = self._leaves(frame.kind, result, objects=True)
-        if not self._thread.frames:
-            outputs += self._plain_results(frame.kind, result)
-        arguments = self._changeable(frame.kind, left or frame.arguments)
-        watched = self._watch_gradients(frame.site, outputs)
+        with self._channel.unobserved:
+            outputs = self._leaves(frame.kind, result, objects=True)
+            if not self._thread.frames:
+                outputs += self._plain_results(frame.kind, result)
+            outputs = self._operations.end_call(frame.inputs, outputs)
+            arguments = self._changeable(frame.kind, left or frame.arguments)
+            watched = self._watch_gradients(frame.site, outputs)
         slots = frozenset(leaf.slot for leaf in outputs if id(leaf.value) in watched)
         end = partial(self.log.end, frame.site, self.drew() or drew, slots)
         # A gradient must pass through the watched tensors, so a replay replaces those.
         twins = [replace(leaf, value=watched.get(id(leaf.value), leaf.value)) for leaf in outputs]
-        fed = self._channel.exchange(end, twins if self._channel.injector else outputs, arguments)
+        fed = self._channel.exchange(
+            end,
+            self._operations.behind(outputs),
+            twins if self._channel.injector else outputs,
+            arguments,
+        )
         if not self._thread.frames:
             self._report_statistics(frame)
         return self._channel.replaced(replace_leaves(result, watched) if watched else result, fed)
 
     def abort(self) -> None:
+        self._operations.end_call()
         self._channel.deliver(partial(self.log.abort, self._thread.frames.pop().site))
 
     def drawn(self, key: Any) -> None:
@@ -174,7 +191,8 @@ class Calls:
 
     def drew(self) -> bool:
         """Whether a random number was drawn since this was last asked."""
-        state = [tensors.random_state() for tensors in self._channel.frameworks]
+        with self._channel.unobserved:
+            state = [tensors.random_state() for tensors in self._channel.frameworks]
         before, self._thread.random_state = self._thread.random_state, state
         return before != state
 
@@ -296,6 +314,7 @@ class Calls:
                 receive = partial(self._receive_gradient, site, leaf.slot)
                 if (twin := tensors.watch_gradient(leaf.value, receive)) is not None:
                     watched[id(leaf.value)] = twin
+                    self._operations.stand_in(twin, leaf.value)
         return watched
 
     def _receive_gradient(self, site: Site, slot: str, gradient: Any) -> Any:

@@ -21,7 +21,11 @@ class KeptResults:
     def in_variables(self) -> Iterator[Entry]:
         """Those that a variable now names. One that is still in its container was never read."""
         alive = [(tensor, entry) for ref, entry in self._results if (tensor := ref()) is not None]
-        scopes = [frame.f_locals for frame in program_frames() if alive]
-        scopes.append(vars(sys.modules["__main__"]))
-        held = {id(x) for scope in scopes for name, x in list(scope.items()) if name != "_"}
+        held = {id(value) for _, value in variables()} if alive else ()
         return (entry for tensor, entry in alive if id(tensor) in held)
+
+
+def variables() -> list[tuple[str, Any]]:
+    """Those of the program's running functions, and of its script."""
+    scopes = [*(frame.f_locals for frame in program_frames()), vars(sys.modules["__main__"])]
+    return [item for scope in scopes for item in list(scope.items()) if item[0] != "_"]

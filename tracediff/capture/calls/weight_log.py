@@ -51,7 +51,7 @@ class WeightLog:
             self._seen[_key(weight)] = _Version.of(snapshot)
             if snapshot.checksum not in known:
                 known.add(snapshot.checksum)
-                steps.add(weight.name, Stage.PARAMETERS, snapshot, **_about(weight))
+                steps.add(weight.name, Stage.PARAMETERS, snapshot, weight.node, **_about(weight))
 
     def notice_update(self, weights: Sequence[Weight]) -> None:
         """With no optimizer, parameters that have changed since a backward pass end the step."""

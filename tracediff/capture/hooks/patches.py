@@ -4,8 +4,8 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import wraps
-from types import ModuleType
+from functools import WRAPPER_ASSIGNMENTS, wraps
+from types import ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 from tracediff.capture.hooks.guard import Guard
@@ -54,18 +54,24 @@ class Patches:
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Replace a function or method by `around(original, *args, **kwargs)`, under guard."""
         original = getattr(owner, name)
-
-        @wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self.active:
-                return self._guard.call(around, original, *args, **kwargs)
-            return original(*args, **kwargs)
-
+        wrapper = self.wrapper(original, around)
         if isinstance(owner, ModuleType):
             vars(owner)[name] = wrapper
             self._swaps.append(_Swap(name, original, wrapper))
         else:
             self.set(owner, name, wrapper)
+
+    def wrapper(self, original: Any, around: Callable[..., Any]) -> Callable[..., Any]:
+        """The function that `wrap` would put in the place of `original`."""
+
+        # Some of MLX's functions have None for a name.
+        @wraps(original, [x for x in WRAPPER_ASSIGNMENTS if getattr(original, x, None) is not None])
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.active:
+                return self._guard.call(around, original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return wrapper
 
     def spread(self) -> None:
         """Replace the wrapped functions wherever they were imported by name.
@@ -79,7 +85,11 @@ class Patches:
 
 def _assign(owner: Any, name: str, value: object) -> None:
     # Some libraries guard their classes with a metaclass.
-    base: Any = type if isinstance(owner, type) else object
+    base: Any = next(
+        cls
+        for cls in type(owner).__mro__
+        if isinstance(vars(cls).get("__setattr__"), WrapperDescriptorType)
+    )
     if value is _MISSING:
         base.__delattr__(owner, name)
     else:

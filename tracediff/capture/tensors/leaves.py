@@ -9,6 +9,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
+from tracediff.capture.operations.node import Node
 from tracediff.text import dotted
 from tracediff.trace.model import Role
 
@@ -25,6 +26,7 @@ class Leaf:
     cached: bool = False
     is_plain: bool = False
     """Whether the program had it as Python's own numbers or text."""
+    node: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Weight:
     value: Any
     role: Role = Role.PARAMETER
     slot: str = ""
+    node: Node | None = None
 
 
 def find_leaves(

@@ -37,4 +37,4 @@ def in_order_of_cause(pairs: Iterable[Pair], reference: Side) -> list[Pair]:
             stage = Stage.INPUTS if is_given else Stage.ACTIVATIONS
         return entry.step, _PLACES[stage], within, entry.id, pair.candidate.entry.id
 
-    return sorted(pairs, key=place)
+    return sorted(pairs, key=lambda pair: (pair.is_of_results, place(pair)))

@@ -1,14 +1,18 @@
 """What a report says about one comparison. A piece added here appears in every format."""
 
 from collections.abc import Iterator
+from pathlib import PureWindowsPath
 
 from tracediff.align.model import Alignment
+from tracediff.explain.lines import BlamedLine, BlamedLines
+from tracediff.grouping import grouped
 from tracediff.judge.model import Fault, Ruling, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
 from tracediff.report.figures.sensitivity import Sensitivity
 from tracediff.report.findings import Divergence, Findings
 from tracediff.text import counted, listed
+from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
@@ -49,7 +53,8 @@ def headline(findings: Findings) -> str:
 
 def fault_lines(fault: Fault, divergence: Divergence, alignment: Alignment) -> Iterator[Line]:
     if divergence.candidate != divergence.reference:
-        yield Line("candidate", fault.candidate, is_code=True)
+        yield Line("ported as", fault.candidate, is_code=True)
+    yield from _source_lines(divergence.lines)
     if agreeing := [r for r in fault.agreeing if r.entry.role is not Role.INPUT] or fault.agreeing:
         names = listed(dict.fromkeys(_short(r, fault, alignment) for r in agreeing[-4:]))
         error = max(ruling.measurement.typical_row for ruling in agreeing[-4:])
@@ -62,10 +67,40 @@ def fault_lines(fault: Fault, divergence: Divergence, alignment: Alignment) -> I
         ("where", divergence.where),
         ("likely", divergence.cause),
         ("evidence", divergence.evidence),
-        ("source", divergence.source),
+        ("source", None if divergence.lines.candidate else divergence.source),
     ):
         if text:
             yield Line(label, text, is_code=label == "source")
+
+
+def _source_lines(lines: BlamedLines) -> Iterator[Line]:
+    """Each side's likeliest line, one above the other, and where else to look."""
+    sides = {"reference": lines.reference[:1], "candidate": lines.candidate[:1]}
+    width = max((len(_place(line)) for first in sides.values() for line in first), default=0)
+    for side, first in sides.items():
+        for line in first:
+            yield Line(side, f"{_place(line):{width}}  {line.text}".rstrip(), is_code=True)
+    for line in lines.candidate[1:3]:
+        yield Line("or", f"{_place(line):{width}}  {line.text}".rstrip(), is_code=True)
+
+
+def _place(line: BlamedLine) -> str:
+    return f"{PureWindowsPath(line.file).name}:{line.line}"  # It takes either kind of slash.
+
+
+def _reach(findings: Findings) -> Iterator[Line]:
+    """Flags and counts are left out, which a library makes to steer its own loops."""
+    lone = (
+        item
+        for item in findings.judgement.unpaired
+        if item.entry.role is Role.RESULT
+        and (item.entry.slot or item.entry.size > 1 or not dtype_named(item.entry.dtype).is_exact)
+    )
+    compared = {e.checksum for ruling in findings.judgement.rulings for e in ruling.pair.entries}
+    fresh = (item for item in lone if item.entry.checksum not in compared)
+    for side, items in grouped(fresh, lambda item: item.side).items():
+        names = listed(dict.fromkeys(item.entry.name for item in items))
+        yield Line("reach", f"not compared, as only the {side} makes it of the outputs: {names}")
 
 
 def _lead(findings: Findings) -> Iterator[Line]:
@@ -74,6 +109,7 @@ def _lead(findings: Findings) -> Iterator[Line]:
         yield from fault_lines(*findings.divergences[0], judgement.alignment)
     elif findings.verdict is Verdict.PASS:
         yield from _margins(findings)
+        yield from _reach(findings)
     yield from (Line("precision", drop) for drop in judgement.precision_drops)
     yield from _cases(findings)
     for found in findings.predictions:

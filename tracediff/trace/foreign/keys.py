@@ -35,6 +35,6 @@ def stages_of(keys: Sequence[str], *, checkpoint: bool) -> list[Stage]:
 def _stage_of(key: str) -> Stage | None:
     # `activations/fc.bias_add` has been given its stage, whatever the rest of it says.
     group = re.split("[/.]", key)[0]
-    if group in tuple(Stage) and "exp_avg" not in key:
+    if group in _WORDS and "exp_avg" not in key:
         return Stage(group)
     return next((stage for stage, pattern in _PATTERNS.items() if pattern.search(key)), None)

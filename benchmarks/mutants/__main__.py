@@ -1,0 +1,62 @@
+"""python -m benchmarks.mutants"""
+
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+import transformers
+
+from benchmarks.mutants.running import DTYPES, Outcome, outcomes
+from benchmarks.mutants.subjects import subjects
+
+
+@click.command()
+@click.argument("globs", nargs=-1)
+@click.option("--count", default=11, help="Mutants of each architecture in each library.")
+@click.option("--seed", default=0)
+@click.option("--tuning", is_flag=True, help="Leave out the held-out architectures.")
+def main(globs: tuple[str, ...], count: int, seed: int, tuning: bool) -> None:
+    """Mutate the subjects whose names, ARCHITECTURE/LIBRARY, match GLOBS; or all of them."""
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    found = []
+    with TemporaryDirectory() as scratch:
+        for subject in subjects(Path(scratch, "checkpoints")):
+            is_chosen = any(fnmatchcase(subject.name, glob) for glob in globs or ["*"])
+            if is_chosen and not (tuning and subject.is_held_out):
+                for outcome in outcomes(subject, Path(scratch), count, seed):
+                    found.append(outcome)
+                    print(_line(outcome), file=sys.stderr, flush=True)
+    print("| Mutants | Type | Unmutated ports that pass | Caught | Line named | With a cause |")
+    print("|---|---|--:|--:|--:|--:|")
+    groups = {"all": found, "held out": [x for x in found if x.subject.is_held_out]}
+    for library in dict.fromkeys(outcome.subject.library for outcome in found):
+        groups[library] = [outcome for outcome in found if outcome.subject.library == library]
+    for name, group in groups.items():
+        for dtype in DTYPES if group else ():
+            print(f"| {name} | {dtype} | {_figures([x for x in group if x.dtype == dtype])} |")
+
+
+def _line(outcome: Outcome) -> str:
+    first = outcome.first
+    lines = [f"{Path(x.file).name}:{x.line}" for x in first.lines.candidate[:3]] if first else []
+    mark = "named" if outcome.names_the_line else outcome.verdict
+    found = f"{' '.join(lines)} | {first.candidate}: {first.cause}" if first else ""
+    return f"{mark:6} {outcome.subject.name} {outcome.dtype} {outcome.mutation or ''} | {found}"
+
+
+def _figures(group: list[Outcome]) -> str:
+    mutants = [outcome for outcome in group if outcome.mutation]
+    columns = (
+        [outcome.verdict == "pass" for outcome in group if not outcome.mutation],
+        [outcome.verdict == "fail" for outcome in mutants],
+        [outcome.names_the_line for outcome in mutants],
+        [bool(outcome.first and outcome.first.cause) for outcome in mutants],
+    )
+    return " | ".join(f"{sum(column)} of {len(column)}" for column in columns)
+
+
+if __name__ == "__main__":
+    main()

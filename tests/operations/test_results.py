@@ -1,0 +1,141 @@
+"""What a program makes of its models' outputs."""
+
+import jax.numpy as jnp
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tracediff
+from tests.operations.attention import PORTS, here, hidden
+from tests.toys import net, tokens
+
+
+def run(path, finish, dtype=torch.float32, model=None):
+    model = (model or net()).to(dtype)
+    torch.manual_seed(0)
+    with tracediff.record(path), torch.no_grad():
+        finish(model(tokens())).tolist()
+    return path
+
+
+def compared(folder, ours, theirs, dtype=torch.float32):
+    return tracediff.compare(run(folder / "a", ours), run(folder / "b", theirs, dtype))
+
+
+FINISHES = {
+    "pooling": (lambda y: nn.functional.normalize(y.mean(1)), lambda y: y[:, 0]),
+    "softmax": (lambda y: y.softmax(-1), lambda y: y.softmax(1)),
+    "choice": (lambda y: y.argmax(-1), lambda y: y.argmin(-1)),
+    "loss": (
+        lambda y: nn.functional.cross_entropy(y.mT, tokens()),
+        lambda y: nn.functional.cross_entropy(y.mT, tokens(), reduction="sum"),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("name", FINISHES)
+def test_a_result_is_judged_at_any_precision(tmp_path, name, dtype):
+    right, wrong = FINISHES[name]
+    report = compared(tmp_path / "right", right, right, dtype)
+    assert (report.verdict, report.to_dict()["stages"]["results"]["paired"]) == ("pass", 1)
+    assert compared(tmp_path / "wrong", right, wrong, dtype).first_divergence.stage == "results"
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: (y - y.mean(-1, keepdim=True)).sum(-1),
+        lambda y: (y / 0.01).softmax(-1),
+        lambda y: y.argsort(-1),
+        lambda y: (y.argmax(-1) == tokens()).float().mean(),
+        lambda y: (y.sigmoid() * 255).to(torch.uint8),
+        lambda y: y.topk(5).values.exp().log(),
+    ],
+    ids=["cancels", "sharp", "ranking", "accuracy", "pixels", "top scores"],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_a_badly_conditioned_result_raises_no_alarm(tmp_path, finish, dtype):
+    assert compared(tmp_path, finish, finish, dtype).passed
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda y: y[0, -1, :5], lambda y: y[1, 0, :5]),
+        (lambda y: y.mean(), lambda y: y.abs().max()),
+        (lambda y: y.softmax(-1), lambda y: y.argmax(-1)),
+    ],
+    ids=["other elements", "other statistics", "other kinds"],
+)
+def test_scripts_may_look_at_different_things(tmp_path, ours, theirs):
+    assert compared(tmp_path, ours, theirs).passed
+
+
+def test_a_pass_says_how_far_it_reached(tmp_path):
+    lead = str(compared(tmp_path, lambda y: y.softmax(-1), lambda y: y)).split("\n\n")[1]
+    assert "not compared, as only the reference makes it of the outputs: softmax" in lead
+
+
+@pytest.mark.parametrize("port", ["mlx", "jax"])
+@pytest.mark.parametrize("wrong", [False, True])
+def test_results_pair_across_frameworks(tmp_path, port, wrong):
+    with tracediff.record(tmp_path / "a"):
+        PORTS["torch"]("", hidden()).mean(1).tanh().numpy()
+    with tracediff.record(tmp_path / "b"):
+        output = PORTS[port]("", hidden())
+        pooled, line = output.sum(1) if wrong else output.mean(1), here()
+        np.array((mx if port == "mlx" else jnp).tanh(pooled))
+    report = tracediff.compare(tmp_path / "a", tmp_path / "b")
+    assert report.passed is not wrong
+    assert not wrong or report.first_divergence.lines.candidate[0].line == line
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_result_pairs_with_an_output_of_the_other_model(tmp_path, wrong):
+    class Pooling(nn.Sequential):
+        def forward(self, given):
+            y = self[0](given)
+            return {"logits": y, "embedding": y.amax(1) if wrong else y.mean(1)}
+
+    reference = run(tmp_path / "a", lambda y: y.mean(1))
+    candidate = run(tmp_path / "b", lambda out: out["embedding"], model=Pooling(net()))
+    assert tracediff.compare(reference, candidate).passed is not wrong
+
+
+def generate(path, count=6, temperature=1.0, seed=0, with_prompt=False):
+    model, text = net(), tokens(batch=1, length=4)
+    torch.manual_seed(seed)
+    with tracediff.record(path), torch.no_grad():
+        for _ in range(count):
+            chances = (model(text)[:, -1] / temperature).softmax(-1)
+            text = torch.cat([text, torch.multinomial(chances, 1)], 1)
+        delivered = text if with_prompt else text[:, 4:]
+        del text, chances
+    return path, delivered
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({}, "pass"),
+        ({"with_prompt": True}, "pass"),
+        ({"count": 5}, "fail"),
+        ({"count": 9}, "fail"),
+        ({"temperature": 5.0}, "fail"),
+        ({"seed": 1}, "inconclusive"),
+    ],
+)
+def test_generated_tokens_are_judged_unless_the_draws_differed(tmp_path, changes, verdict):
+    report = tracediff.compare(generate(tmp_path / "a")[0], generate(tmp_path / "b", **changes)[0])
+    assert report.verdict == verdict
+    assert "temperature" not in changes or report.first_divergence.kind == "sampling"
+
+
+def test_noise_that_each_side_draws_for_itself_is_no_fault(tmp_path):
+    def noisy(seed):
+        return lambda y: y + torch.randn(y.shape, generator=torch.Generator().manual_seed(seed))
+
+    assert compared(tmp_path, noisy(0), noisy(1)).passed

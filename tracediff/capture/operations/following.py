@@ -1,0 +1,251 @@
+"""Follows a framework's operations, as its recorder reports them."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any, TypeVar
+
+from tracediff.capture.calls.describe import program_positions, simple_settings
+from tracediff.capture.channel import Channel
+from tracediff.capture.operations import results
+from tracediff.capture.operations.node import Makers, Node, Position
+from tracediff.capture.operations.operation_log import Sent, sent
+from tracediff.capture.operations.results import Result, Results
+from tracediff.capture.recorder import Tensors, UnreadableError
+from tracediff.capture.step_writer import Snapshot
+from tracediff.capture.tensors.leaves import Leaf, Weight
+from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.model import Role, Settings
+from tracediff.trace.operation_names import CALL, GIVEN, MOVES, shared_name
+from tracediff.trace.operations import DRAW, sample_index
+from tracediff.trace.stages import Stage
+
+_Item = TypeVar("_Item", Leaf, Weight)
+
+_LONGEST_CHAIN = 512
+_MOST_BEHIND, _MOST_BEHIND_BRIEFLY = 4096, 16
+_MOST_TENSORS = 200_000
+_SAMPLES_BETWEEN_RUNS = 4096
+_LARGEST_BETWEEN_RUNS = 1 << 22
+"""The sample of a lazy tensor holds all of it, as when a model's weights are converted."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[bool] = []
+        """For each running call, whether its own operations are recorded."""
+        self.latest: Node | None = None
+        self.placeholders: list[Node] = []
+        """Nodes whose sample is the very tracer that they stand for."""
+
+
+class Operations:
+    def __init__(self, channel: Channel) -> None:
+        options = channel.options
+        is_wanted = options.lines and options.stages & {Stage.ACTIVATIONS, Stage.RESULTS}
+        self.are_recorded = bool(is_wanted) and channel.ranks == 1 and not channel.is_replay
+        self._channel, self._steps = channel, channel.steps
+        self._makers, self._results, self._thread = Makers(), Results(), _Thread()
+        self._spare_samples = _SAMPLES_BETWEEN_RUNS
+        channel.patches.on_undo(self._makers.clear)
+
+    @property
+    def are_watched(self) -> bool:
+        """Whether an operation that ran now would be recorded."""
+        calls = self._thread.calls
+        return not self._channel.unobserved.depth and (not calls or calls[-1])
+
+    def add(
+        self,
+        tensors: Tensors,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        result: Any,
+        *,
+        draw: str | None = None,
+    ) -> None:
+        """Report that a function has run. If it works in place, `result` is what it changed.
+
+        For a random one, `draw` tells which numbers it drew, or is empty if that is not known.
+        """
+        made = result if isinstance(result, tuple | list) else [result]
+        if not (made and tensors.is_tensor(made[0]) and self.are_watched and self._channel.is_open):
+            return
+        with self._channel.guard, self._channel.unobserved:
+            operands, scalars = _arguments(tensors, args, kwargs)
+            scalars |= {} if draw is None else {DRAW: draw}
+            self._add(tensors, shared_name(name), operands, scalars, made)
+
+    def forget(self, *tensors: Any) -> None:
+        """Report that these no longer hold what they were computed as."""
+        for tensor in tensors:
+            self._makers.forget(tensor)
+
+    def stand_in(self, twin: Any, tensor: Any) -> None:
+        """Report that the program goes on with `twin` in place of an equal tensor."""
+        if node := self._makers.get(tensor):
+            self._makers.set(twin, node)
+
+    def traced(self, items: Iterable[_Item]) -> list[_Item]:
+        """Each with the node that made it."""
+        return [replace(x, node=self._node_of(x)) if self.are_recorded else x for x in items]
+
+    def use(self, leaves: Iterable[Leaf]) -> None:
+        """These are compared in their own right, and so are no results."""
+        self._results.use(leaf.node for leaf in leaves)
+
+    def marked(self, name: str, operands: Sequence[Leaf] = ()) -> Leaf:
+        """A step of training that makes no one tensor, at the line that is running."""
+        self.use(operands)
+        node = Node(name, [leaf.node for leaf in operands], positions=program_positions())
+        return Leaf("", None, node=node if self.are_recorded else None)
+
+    def begin_call(self, inputs: Sequence[Leaf]) -> None:
+        if not self._thread.calls:
+            self.use(inputs)
+            self._results.release(self._copy_on_host)
+        self._thread.calls.append(False)
+
+    def watch_call(self, is_watched: bool) -> None:
+        self._thread.calls[-1] = is_watched and self.are_recorded
+
+    def end_call(self, inputs: Sequence[Leaf] = (), outputs: Sequence[Leaf] = ()) -> list[Leaf]:
+        """The outputs, traced. Those of unknown origin are the work of the call as a whole."""
+        thread = self._thread
+        inside = [thread.latest] if thread.calls.pop() else []
+        if not self.are_recorded:
+            return list(outputs)
+        given = [node for node in (*(leaf.node for leaf in inputs), *inside) if node]
+        traced = [replace(leaf, node=self._node_of(leaf, given)) for leaf in outputs]
+        made = [leaf.node for leaf in traced if leaf.node and not leaf.cached]
+        thread.latest = made[0] if made and thread.calls else None
+        if not thread.calls:
+            self._spare_samples = _SAMPLES_BETWEEN_RUNS
+            for node in made:
+                node.follows_model = True
+        return traced
+
+    def behind(self, leaves: Iterable[Leaf], weights: Iterable[Weight] = ()) -> list[Sent]:
+        """What must reach the trace before these do."""
+        most = _MOST_BEHIND if self._steps.step.in_full else _MOST_BEHIND_BRIEFLY
+        found = sent((weight.node for weight in weights), _MOST_BEHIND_BRIEFLY)
+        found += sent((leaf.node for leaf in leaves), most)
+        thread = self._thread
+        if not thread.calls:
+            for node in thread.placeholders:  # Each would keep itself alive.
+                node.sample = None
+            thread.placeholders.clear()
+        return [x if self._is_readable(x.value) else replace(x, value=None) for x in found]
+
+    def finish(self) -> None:
+        wanted = Stage.RESULTS in self._channel.options.stages
+        for result in self._results.at_the_end(self._makers) if wanted else ():
+            value = result.value if result.is_on_host else self._copy_on_host(result.value)
+            if value is not None:
+                behind = sent([result.node], _MOST_BEHIND)
+                self._channel.deliver(partial(self._add_result, result, value), behind)
+        self._channel.deliver(self._steps.operations.flush)
+
+    @property
+    def _is_inside(self) -> bool:
+        return bool(self._thread.calls)
+
+    def _add(
+        self,
+        tensors: Tensors,
+        name: str,
+        operands: Sequence[Any],
+        scalars: Settings,
+        made: Sequence[Any],
+    ) -> None:
+        if name in ("cast", "copy") and len(operands) == 1 and made[0] is operands[0]:
+            return  # It had nothing to do.
+        positions = program_positions()
+        nodes = [self._operand(tensors, x, positions) for x in operands if tensors.can_sample(x)]
+        follows = not self._is_inside and any(node.follows_model for node in nodes)
+        if not (self._is_inside or follows) and len(self._makers) > _MOST_TENSORS:
+            self.forget(*made)
+            return
+        if follows and name not in MOVES:
+            self._results.use(nodes)
+        depth = 1 + max((node.depth for node in nodes), default=0)
+        kept = nodes if depth < _LONGEST_CHAIN else [n if n.is_sent else None for n in nodes]
+        for tensor in (x for x in made if tensors.is_tensor(x) and tensors.can_sample(x)):
+            node = Node(name, kept, scalars, positions, depth=depth % _LONGEST_CHAIN)
+            node.follows_model = follows
+            self._thread.latest = self._describe(node, tensors, tensor)
+            if follows and prod(node.shape) <= results.LARGEST and not tensors.is_traced(tensor):
+                self._results.add(Result(node, self._steps.step.number, tensors.part(tensor, ())))
+
+    def _operand(self, tensors: Tensors, tensor: Any, positions: Sequence[Position]) -> Node:
+        if node := self._makers.get(tensor):
+            return node
+        # A compiled function hides its operations, but most often goes on from the last one.
+        latest = self._thread.latest
+        is_computed = self._is_inside and latest and latest.shape == tuple(tensor.shape)
+        node = Node(CALL, [latest], positions=positions) if is_computed else Node(GIVEN, ())
+        return self._describe(node, tensors, tensor)
+
+    def _node_of(self, item: Leaf | Weight, given: Sequence[Node] | None = None) -> Node | None:
+        if node := self._makers.get(tensor := item.value):
+            return node
+        tensors = self._channel.framework_of(tensor)
+        if tensors is None or not tensors.can_sample(tensor):
+            return None
+        if isinstance(item, Weight):
+            return self._describe(Node(GIVEN, ()), tensors, tensor, is_sampled=False)
+        if given is None:
+            return self._operand(tensors, tensor, program_positions())
+        return self._describe(Node(CALL, given, positions=program_positions()), tensors, tensor)
+
+    def _describe(
+        self, node: Node, tensors: Tensors, tensor: Any, *, is_sampled: bool = True
+    ) -> Node:
+        node.shape, node.dtype = tuple(tensor.shape), tensors.dtype(tensor)
+        if is_sampled and self._wants_sample(node, is_traced=tensors.is_traced(tensor)):
+            node.sample = tensors.copy(tensors.part(tensor, sample_index(node.shape)))
+            if node.sample is tensor:
+                self._thread.placeholders.append(node)
+        self._makers.set(tensor, node)
+        return node
+
+    def _wants_sample(self, node: Node, *, is_traced: bool) -> bool:
+        if self._is_inside or is_traced:
+            return self._is_inside and self._thread.calls[-1]
+        self._spare_samples -= 1
+        is_small = prod(node.shape) <= _LARGEST_BETWEEN_RUNS and self._spare_samples > 0
+        return is_small and (node.follows_model or self._steps.step.in_full)
+
+    def _is_readable(self, sample: Any) -> bool:
+        return not any(tensors.is_stale(sample) for tensors in self._channel.frameworks)
+
+    def _copy_on_host(self, tensor: Any) -> HostTensor | None:
+        with suppress(UnreadableError), self._channel.unobserved:
+            host = self._channel.to_host(tensor)
+            return replace(host, bits=host.bits.copy())
+        return None
+
+    def _add_result(self, result: Result, value: HostTensor, behind: Sequence[Sent]) -> None:
+        self._steps.operations.add(behind)
+        about = {"role": Role.RESULT, "step": result.step, "slot": result.name, "optional": True}
+        name = result.name or result.node.name
+        self._steps.add(name, Stage.RESULTS, Snapshot.of(value), result.node, **about)
+
+
+def _arguments(
+    tensors: Tensors, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A function's tensors, and its numbers and flags by position or by name."""
+    operands, scalars = [], {}
+    for key, value in (*enumerate(args), *kwargs.items()):
+        if tensors.is_tensor(value):
+            operands.append(value)
+        elif isinstance(value, tuple | list) and any(map(tensors.is_tensor, value[:8])):
+            operands += filter(tensors.is_tensor, value)
+        elif value is not None:
+            scalars[str(key)] = value
+    return operands, simple_settings(scalars) if scalars else scalars

@@ -1,0 +1,56 @@
+"""An operation in a running program. It lives only as long as some tensor descends from it."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from tracediff.trace.model import Settings
+
+Position = tuple[str, int]
+"""A file and a line."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    operands: "Sequence[Node | None]"
+    """None stands for what was let go, so that no chain grows without end."""
+    scalars: Settings = field(default_factory=dict)
+    positions: Sequence[Position] = ()
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    sample: Any = None
+    depth: int = 0
+    """The longest chain of unsent operations behind it."""
+    follows_model: bool = False
+    """Whether it is, or descends from, the output of a model."""
+    number: int = field(default_factory=count().__next__)
+    is_sent: bool = False
+    id: int | None = None
+    """Its place in the trace. Compiled code writes it anew at each run."""
+
+
+class Makers:
+    """The node of each live tensor. Tensors compare by value, so they are known by identity."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[int, tuple[weakref.ref[Any], Node]] = {}
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def get(self, tensor: object) -> Node | None:
+        known = self._nodes.get(id(tensor))
+        return known[1] if known and known[0]() is tensor else None
+
+    def set(self, tensor: object, node: Node) -> None:
+        key, nodes = id(tensor), self._nodes
+        nodes[key] = weakref.ref(tensor, lambda _: nodes.pop(key, None)), node
+
+    def forget(self, tensor: object) -> None:
+        self._nodes.pop(id(tensor), None)
+
+    def clear(self) -> None:
+        self._nodes.clear()

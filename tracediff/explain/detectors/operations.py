@@ -1,0 +1,91 @@
+"""Causes that show in the two short lists of operations that lead to the first wrong value."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tracediff.align.tensors.results import CHOSEN_TOKENS
+from tracediff.explain.context import Cause, FaultContext
+from tracediff.text import listed
+from tracediff.trace.operation_names import CALL, MOVES
+from tracediff.trace.operations import Operation
+
+_LONGEST_LIST = 6
+_INTERCHANGEABLE = ({"add", "sub", "mul", "div"}, {"sum", "mean", "max", "min"}, {"sin", "cos"})
+"""No port writes one of these for another, as it may write `addmm` for `linear`."""
+
+
+def sampling(context: FaultContext) -> Cause | None:
+    if context.ruling.pair.evidence != CHOSEN_TOKENS:
+        return None
+    evidence = "the logits agree, there is no near tie, and any random draws were the same"
+    return Cause("sampling", "the code that chooses a token from the logits", evidence)
+
+
+def other_operations(context: FaultContext) -> Cause | None:
+    ours, theirs = ([x for x in side if x.name not in MOVES] for side in _lists(context))
+    if max(len(ours), len(theirs)) > _LONGEST_LIST:
+        return None
+    a, b = (dict.fromkeys(operation.name for operation in side) for side in (ours, theirs))
+    lacking, added = [name for name in a if name not in b], [name for name in b if name not in a]
+    evidence = f"from values that agree, the reference runs {_names(ours)}, and the candidate "
+    evidence += _names(theirs)
+    if {*lacking, *added} & {CALL, "stack", "concatenate"}:
+        return None
+    if not (lacking or added):
+        text = next(filter(None, map(_other_argument, ours, theirs)), None)
+        return Cause("argument", text, evidence) if text else None
+    if not (lacking and added):
+        verb = "lacks" if lacking else "adds"
+        return Cause("operation", f"the candidate {verb} {listed(lacking or added)}", evidence)
+    if len(lacking) == len(added) == 1 and any({*lacking, *added} <= s for s in _INTERCHANGEABLE):
+        return Cause("operation", f"{added[0]} in place of {lacking[0]}", evidence)
+    return None
+
+
+def _lists(context: FaultContext) -> tuple[list[Operation], list[Operation]]:
+    """What leads to the candidate's first wrong value, and to its counterpart."""
+    ours, theirs = context.region
+    if not (ours and theirs and ours.operations and theirs.operations):
+        return [], []
+    front = next(iter(theirs.fronts))
+    counterpart = theirs.counterparts.get(front, ours.operations[-1])
+    return ours.leading_to(counterpart), theirs.leading_to(front)
+
+
+def _names(operations: Sequence[Operation]) -> str:
+    return ", ".join(map(_with_numbers, operations)) or "nothing"
+
+
+def _with_numbers(operation: Operation) -> str:
+    numbers = ", ".join(f"{number:.6g}" for number in operation.numbers.values())
+    return f"{operation.name}({numbers})" if numbers else operation.name
+
+
+def _other_argument(ours: Operation, theirs: Operation) -> str | None:
+    """Frameworks name and order their arguments differently, and leave defaults out."""
+    if ours.name != theirs.name:
+        return None
+    a, b = _numbers(ours), _numbers(theirs)
+    only = [_without(a, b.values()), _without(b, a.values())]
+    if len(only[0]) != 1 or len(only[1]) != 1:
+        return None
+    [(_, old)], [(key, new)] = only[0].items(), only[1].items()
+    name = "" if key.isdigit() else f"{key}="
+    return f"{theirs.name} is given {name}{new:.6g}, not {old:.6g}"
+
+
+def _numbers(operation: Operation) -> dict[str, float]:
+    """Whole numbers are mostly axes, which differ with the layout, unless they are operands."""
+    is_arithmetic = operation.name in ("add", "sub", "mul", "div", "pow")
+    kinds = (int, float) if is_arithmetic else (float,)
+    scalars = operation.scalars.items()
+    return {k: v for k, v in scalars if isinstance(v, int | float) and type(v) in kinds}
+
+
+def _without(numbers: dict[str, float], others: Iterable[float]) -> dict[str, float]:
+    others = list(others)
+    return {
+        key: x
+        for key, x in numbers.items()
+        if not any(math.isclose(x, y, rel_tol=1e-6) for y in others)
+    }

@@ -1,0 +1,160 @@
+"""The lines to blame for a fault, the most likely first."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from tracediff.align.side import belongs_to_weight
+from tracediff.explain.regions import Stretch
+from tracediff.judge.model import Judgement, Ruling
+from tracediff.trace.model import Entry, Role, SourceLine, Trace
+from tracediff.trace.operation_names import COPIES, MOVES
+from tracediff.trace.operations import Graph, Operation
+from tracediff.trace.stages import Stage
+
+_MOST_LINES = 5
+
+
+@dataclass(frozen=True)
+class BlamedLine:
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class BlamedLines:
+    reference: Sequence[BlamedLine] = ()
+    candidate: Sequence[BlamedLine] = ()
+
+
+def blamed_lines(
+    ruling: Ruling,
+    judgement: Judgement,
+    graphs: Sequence[Graph],
+    region: Sequence[Stretch | None],
+) -> BlamedLines:
+    traces = judgement.alignment.reference, judgement.alignment.candidate
+    found = []
+    for side, (trace, entry) in enumerate(zip(traces, ruling.pair.entries, strict=True)):
+        graph, stretch = graphs[side], region[side]
+        if entry.stage is Stage.GRADIENTS and entry.role is not Role.NAMED:
+            lines = _own_lines(_behind_gradient(ruling, judgement, graphs, side))
+        else:
+            lines = list(_in_stretch(stretch, trace, entry)) if stretch else []
+        if belongs_to_weight(entry) and entry.stage is Stage.PARAMETERS:
+            lines += _own_lines(_users(graph, trace, entry))
+        first = islice(dict.fromkeys([*lines, *_handing_over(trace, entry)]), _MOST_LINES)
+        found.append([BlamedLine(line.file, line.line, line.text) for line in first])
+    return BlamedLines(*found)
+
+
+def _in_stretch(stretch: Stretch, trace: Trace, entry: Entry) -> Iterator[SourceLine]:
+    handing_over = _handing_over(trace, entry)
+    if stretch.is_omission:
+        yield from handing_over[:1]
+    home = {line.file for line in handing_over}
+    led = {operation for operations in stretch.fronts.values() for operation in operations}
+    ranked = _ranked(stretch, home)
+    suspects = [operation for operation in ranked if operation in led]
+    computing = set(_own_lines(stretch.graph))
+    for operation in suspects:
+        lines = [line for line in operation.lines if line.file in home][:1] or operation.lines[:1]
+        yield from lines
+        if operation in stretch.lone_numbers:
+            yield from _settings(lines, trace, computing)[:1]
+    given = (x for operation in suspects for x in stretch.graph.operands(operation))
+    yield from _own_lines(x for first in given for x in _rearranged(first, stretch.graph))[:1]
+    for operation in suspects:
+        yield from _settings(operation.lines, trace, computing)[:1]
+        yield from operation.lines
+    yield from _own_lines(ranked)
+
+
+def _ranked(stretch: Stretch, home: Collection[str]) -> list[Operation]:
+    """One fault must account for every wrong value, and can have spoiled no right one."""
+    covers = Counter(line for led in stretch.fronts.values() for line in set(_own_lines(led)))
+    innocent = {(x.lines[0], x.name) for x in stretch.vouched if x.lines}
+
+    def rank(operation: Operation) -> tuple[object, ...]:
+        is_front = operation in stretch.fronts
+        return (
+            (operation.lines[0], operation.name) in innocent and not is_front,
+            -covers[operation.lines[0]],
+            not (is_front or not home or operation.lines[0].file in home),
+            operation not in stretch.lone_numbers,
+            not is_front and (operation.name in MOVES or not operation.is_float),
+            operation.id,
+        )
+
+    return sorted(stretch.operations, key=rank)
+
+
+def _rearranged(operation: Operation, graph: Graph) -> Iterator[Operation]:
+    """A value agrees in any order of its axes, so the move that gave it this one may be wrong."""
+    if operation.name in COPIES:
+        yield from (x for given in graph.operands(operation) for x in _rearranged(given, graph))
+    elif operation.name in MOVES:
+        yield operation
+
+
+def _own_lines(operations: Iterable[Operation]) -> list[SourceLine]:
+    return [operation.lines[0] for operation in operations if operation.lines]
+
+
+def _settings(
+    lines: Iterable[SourceLine], trace: Trace, computing: Collection[SourceLine]
+) -> list[SourceLine]:
+    """Where the numbers and layers that some lines read were set."""
+    read = (trace.lines[id] for line in lines for id in line.reads)
+    return [line for line in read if line not in computing]
+
+
+def _handing_over(trace: Trace, entry: Entry) -> list[SourceLine]:
+    """The line that returns an output, and the one that makes its call."""
+    ids = next((call.lines for call in trace.lineage(entry.call)), ())
+    wanted = ids[::-1] if entry.role is Role.OUTPUT else ids[:1]
+    return [trace.lines[id] for id in wanted if id is not None and id in trace.lines]
+
+
+def _behind_gradient(
+    ruling: Ruling, judgement: Judgement, graphs: Sequence[Graph], side: int
+) -> list[Operation]:
+    """The backward pass has no lines, so these are of the forward code that it differentiates."""
+    entry, graph = ruling.pair.entries[side], graphs[side]
+    passes = list(map(Graph.maker, graphs, ruling.pair.entries))
+    forward = [
+        g.behind(start, ()) if start else [] for g, start in zip(graphs, passes, strict=True)
+    ]
+    stops = [[x for x in operations if x.name == "detach"] for operations in forward]
+    cut = stops[side] if len(stops[side]) > len(stops[1 - side]) else []
+    trace = (judgement.alignment.reference, judgement.alignment.candidate)[side]
+    near = _users(graph, trace, entry)
+    near = list(_and_after(near, forward[side], graph))
+    others = (r for r in judgement.rulings if r.entry.stage is Stage.GRADIENTS)
+    is_everywhere = not any(r.status.agrees for r in others if r.entry.step == ruling.entry.step)
+    loss = forward[side][::-1][:3]
+    cut.sort(key=lambda operation: operation not in near)
+    return [*cut, *loss, *near] if is_everywhere else [*cut, *near, *loss]
+
+
+def _users(graph: Graph, trace: Trace, entry: Entry) -> list[Operation]:
+    """The operations that take a weight, or the output that a gradient is of."""
+    origin = trace.by_id.get(entry.origin) if entry.origin is not None else None
+    weights = (e for e in trace if e.stage is Stage.PARAMETERS and e.step == entry.step)
+    own = (
+        [origin] if origin else [e for e in weights if (e.root, e.path) == (entry.root, entry.path)]
+    )
+    makers = {value.made_by for value in own} - {None}
+    return [operation for operation in graph if makers.intersection(operation.operands)]
+
+
+def _and_after(
+    operations: Iterable[Operation], later: Iterable[Operation], graph: Graph
+) -> Iterator[Operation]:
+    reached = set(operations)
+    for operation in later:
+        if operation in reached or reached.intersection(graph.operands(operation)):
+            reached.add(operation)
+            yield operation
