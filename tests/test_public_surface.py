@@ -22,7 +22,7 @@ REFERENCE = (DOCS / "reference.md").read_text()
 PROGRAM = "-o --output -m --force --model --backend --dtype --device --prompt --generate"
 FLAGS = {
     "record": f"{PROGRAM} --include --exclude --stage --depth --steps --activation-grads "
-    "--no-dropout",
+    "--no-dropout --no-lines",
     "compare": "--config --tol --stage --strict --no-strict --baseline --json --markdown --junit "
     "--html --tensor --scheduler -v --verbose",
     "align": "-o --output --config --force",
@@ -36,7 +36,7 @@ FLAGS = {
 COMPARING = "(reference, *candidates, config=None, tol=(), stages=(), strict=None, baseline=None)"
 SIGNATURES = {
     "record": "(path, *, force=False, include=(), exclude=(), stages=(), depth=None, steps=None, "
-    "activation_grads=False, no_dropout=False)",
+    "activation_grads=False, no_dropout=False, no_lines=False)",
     "log": "(name, value, stage='activations')",
     "step": "()",
     "kernel": "(function=None, *, name=None)",
@@ -53,7 +53,8 @@ SIGNATURES = {
 }
 ATTRIBUTES = {
     "report": "passed verdict first_divergence odd_one_out comparisons to_dict",
-    "divergence": "stage step reference candidate cause kind evidence where source ranks block",
+    "divergence": "stage step reference candidate cause kind evidence where source ranks block "
+    "lines",
     "trace": "path complete notes environment",
     "entry": "name stage step dtype shape rank absent read",
     "call": "inputs parameters outputs settings",
@@ -67,7 +68,7 @@ KINDS = (
     "inputs lost_update mask missing nan nibble_order nonzero normalization offset optimizer "
     "overflow padding permutation position precision quantizer_rounding quantizer_scale random "
     "reduction replicas residual scale_rounding setting shape shift softmax statistic "
-    "stopped_gradient swizzle ties transpose unwritten weights "
+    "stopped_gradient swizzle ties transpose unwritten weights argument operation sampling"
 )
 
 

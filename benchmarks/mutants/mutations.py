@@ -27,7 +27,7 @@ class Mutation:
 
     @property
     def lines(self) -> list[int]:
-        """Where its statement starts. Omitted code has no line, so there the next use counts too."""
+        """Where its statement starts. For omitted code, the next use counts too."""
         names = _names(self.statement, ast.Store)
         later = (
             statement

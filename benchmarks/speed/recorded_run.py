@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed.recorded_run WAY FOLDER: prints the best seconds for one pass."""
+"""python -m benchmarks.speed.recorded_run WAY FOLDER: prints one pass's bytes and best seconds."""
 
 import shutil
 import sys
@@ -29,6 +29,11 @@ def with_tracediff(model: Any, tokens: Any, folder: Path) -> None:
         model(tokens)
 
 
+def without_lines(model: Any, tokens: Any, folder: Path) -> None:
+    with tracediff.record(folder, no_lines=True):
+        model(tokens)
+
+
 def with_hooks(model: Any, tokens: Any, folder: Path) -> None:
     """The weights, and every module's inputs and outputs. As in a trace, each is saved once."""
     saved, numbers = WeakIdKeyDictionary(), count()
@@ -55,7 +60,7 @@ def with_torchlens(model: Any, tokens: Any, _: Path) -> None:
 
 def main(way: str, folder: Path) -> None:
     ways = {"plain": plain, "tracediff": with_tracediff, "hooks": with_hooks}
-    run = (ways | {"torchlens": with_torchlens})[way]
+    run = (ways | {"torchlens": with_torchlens, "no-lines": without_lines})[way]
     model = transformers.AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32).eval()
     model.config.use_cache = False
     torch.manual_seed(0)
@@ -67,8 +72,9 @@ def main(way: str, folder: Path) -> None:
         with torch.no_grad():
             run(model, tokens, folder / way)
         times.append(time.perf_counter() - start)
+        size = sum(file.stat().st_size for file in (folder / way).rglob("*") if file.is_file())
         shutil.rmtree(folder / way, ignore_errors=True)
-    print(min(times))
+    print(size, min(times))
 
 
 def _forget_peak_memory() -> None:

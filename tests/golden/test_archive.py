@@ -230,7 +230,7 @@ def test_an_anonymous_archive_does_not_tell_where_or_when_it_was_made(tmp_path, 
     monkeypatch.setattr(platform, "node", lambda: "workstation-7")
     model = toys.net(1)
     model.head.checkpoint = f"/home/{getpass.getuser()}/my models/a"
-    trace = toys.run(tmp_path / "t", model)
+    trace, repeated = (toys.run(tmp_path / name, model) for name in ("t", "again"))
     secrets = [str(tmp_path), str(Path(__file__).parents[1]), "workstation-7", "recorded"]
     plain = str(records_in(archived(trace, tmp_path / "plain.zip")))
     hidden = str(records_in(archived(trace, tmp_path / "hidden.zip", "--anonymous")))
@@ -239,7 +239,7 @@ def test_an_anonymous_archive_does_not_tell_where_or_when_it_was_made(tmp_path, 
     assert "'toys.py:" in hidden
     assert "command" not in hidden
     assert tracediff.compare(tmp_path / "hidden.zip", trace).passed
-    again = archived(toys.run(tmp_path / "again", model), tmp_path / "again.zip", "--anonymous")
+    again = archived(repeated, tmp_path / "again.zip", "--anonymous")
     assert again.read_bytes() == (tmp_path / "hidden.zip").read_bytes()
 
 

@@ -25,7 +25,9 @@ def test_a_fresh_recording_agrees_with_every_framework_s_golden(framework, tmp_p
     for golden in FRAMEWORKS:
         report = tracediff.compare(TRACES / f"{golden}.zip", tmp_path / "fresh", strict=True)
         assert report.passed, str(report)
-        assert {tensor["stage"] for tensor in report.to_dict()["tensors"]} == set(Stage)
+        assert {tensor["stage"] for tensor in report.to_dict()["tensors"]} == set(Stage) - {
+            Stage.RESULTS
+        }
 
 
 @pytest.mark.parametrize("name", [*FRAMEWORKS, *(f"format-{n + 1}" for n in range(FORMAT_VERSION))])
@@ -77,6 +79,6 @@ def test_sketch_1_opens_and_compares_for_ever(dtype, tmp_path, monkeypatch):
         reports.append(tracediff.compare(sketch, tmp_path / name, strict=True))
     assert reports[0].passed, str(reports[0])
     assert {t["stage"] for t in reports[0].to_dict()["tensors"] if t["estimated"]} == (
-        set(Stage) - {Stage.INPUTS, Stage.LOSS}
+        set(Stage) - {Stage.INPUTS, Stage.LOSS, Stage.RESULTS}
     )
     assert reports[1].first_divergence.reference == "Attention"

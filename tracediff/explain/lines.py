@@ -9,7 +9,7 @@ from tracediff.align.side import belongs_to_weight
 from tracediff.explain.regions import Stretch
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.trace.model import Entry, Role, SourceLine, Trace
-from tracediff.trace.operation_names import COPIES, MOVES
+from tracediff.trace.operation_names import COPIES, MOVES, UPDATE
 from tracediff.trace.operations import Graph, Operation
 from tracediff.trace.stages import Stage
 
@@ -41,6 +41,8 @@ def blamed_lines(
         graph, stretch = graphs[side], region[side]
         if entry.stage is Stage.GRADIENTS and entry.role is not Role.NAMED:
             lines = _own_lines(_behind_gradient(ruling, judgement, graphs, side))
+        elif stretch and [operation.name for operation in stretch.operations] == [UPDATE]:
+            lines = _own_lines(stretch.operations)
         else:
             lines = list(_in_stretch(stretch, trace, entry)) if stretch else []
         if belongs_to_weight(entry) and entry.stage is Stage.PARAMETERS:

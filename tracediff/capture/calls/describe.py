@@ -16,7 +16,7 @@ _LONGEST_LIST = 8
 _MOST_CALLERS = 3
 _FRAMEWORKS = {
     *("torch", "mlx", "jax", "flax", "equinox", "optax", "jaxtyping", "einops"),
-    *("contextlib", "runpy", "importlib"),
+    *("contextlib", "runpy", "importlib", "pluggy", "_pytest"),
 }
 
 

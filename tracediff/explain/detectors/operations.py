@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from tracediff.align.tensors.results import CHOSEN_TOKENS
 from tracediff.explain.context import Cause, FaultContext
 from tracediff.text import listed
-from tracediff.trace.operation_names import CALL, MOVES
+from tracediff.trace.operation_names import CALL, COPIES, MOVES
 from tracediff.trace.operations import Operation
 
 _LONGEST_LIST = 6
@@ -49,6 +49,8 @@ def _lists(context: FaultContext) -> tuple[list[Operation], list[Operation]]:
         return [], []
     front = next(iter(theirs.fronts))
     counterpart = theirs.counterparts.get(front, ours.operations[-1])
+    if front.name in COPIES:  # It is nearer to its own operand than to any counterpart.
+        return [], []
     return ours.leading_to(counterpart), theirs.leading_to(front)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from tracediff.explain.axes import Axis
 from tracediff.explain.context import Cause, FaultContext
+from tracediff.explain.detectors.operations import other_operations
 from tracediff.explain.location import border_width, differing
 from tracediff.trace.model import Role, Trace
 from tracediff.trace.stages import COMPUTED
@@ -69,7 +70,7 @@ def mask_or_position(context: FaultContext) -> Cause | None:
     if first == 1 or _grows_gradually(context, first):
         evidence = "position 0, which is not rotated and sees only itself, agrees"
         text = "position handling (RoPE or a bias), or else the mask or scale of attention"
-        return Cause("position", text, evidence)
+        return other_operations(context) or Cause("position", text, evidence)
     evidence = f"the first {first} positions agree, and the error begins abruptly"
     return Cause(
         "mask", f"a mask or sliding window that takes effect at position {first}", evidence

@@ -76,7 +76,11 @@ def fault_lines(fault: Fault, divergence: Divergence, alignment: Alignment) -> I
 def _source_lines(lines: BlamedLines) -> Iterator[Line]:
     """Each side's likeliest line, one above the other, and where else to look."""
     sides = {"reference": lines.reference[:1], "candidate": lines.candidate[:1]}
-    width = max((len(_place(line)) for first in sides.values() for line in first), default=0)
+    if lines.reference[:1] == lines.candidate[:1]:
+        sides = {"both": lines.candidate[:1]}
+    width = max(
+        (len(_place(line)) for line in (*lines.reference[:1], *lines.candidate[:3])), default=0
+    )
     for side, first in sides.items():
         for line in first:
             yield Line(side, f"{_place(line):{width}}  {line.text}".rstrip(), is_code=True)
