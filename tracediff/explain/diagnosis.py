@@ -115,8 +115,8 @@ def diagnose(fault: Fault, judgement: Judgement, graphs: Sequence[Graph]) -> Dia
     ruling = fault.origin or fault.ruling
     with np.errstate(all="ignore"):
         region = region_of(ruling, judgement, graphs)
-    lines = blamed_lines(ruling, judgement, graphs, region)
-    return replace(_diagnosis(FaultContext(fault, judgement, region)), lines=lines)
+    found = _diagnosis(FaultContext(fault, judgement, region))
+    return replace(found, lines=blamed_lines(ruling, judgement, graphs, region, found.cause))
 
 
 def _diagnosis(context: FaultContext) -> Diagnosis:

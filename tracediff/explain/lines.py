@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tracediff.align.side import belongs_to_weight
+from tracediff.align.tensors.masks import is_mask
+from tracediff.explain.context import Cause
 from tracediff.explain.regions import Stretch
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.trace.model import Entry, Role, SourceLine, Trace
@@ -34,6 +36,7 @@ def blamed_lines(
     judgement: Judgement,
     graphs: Sequence[Graph],
     region: Sequence[Stretch | None],
+    cause: Cause | None,
 ) -> BlamedLines:
     traces = judgement.alignment.reference, judgement.alignment.candidate
     found = []
@@ -45,6 +48,8 @@ def blamed_lines(
             lines = _own_lines(stretch.operations)
         else:
             lines = list(_in_stretch(stretch, trace, entry)) if stretch else []
+        if cause and cause.kind == "mask":
+            lines[1:1] = _own_lines(_lone_masks(judgement, graph, side))[:1]
         if belongs_to_weight(entry) and entry.stage is Stage.PARAMETERS:
             lines += _own_lines(_users(graph, trace, entry))
         first = islice(dict.fromkeys([*lines, *_handing_over(trace, entry)]), _MOST_LINES)
@@ -60,12 +65,14 @@ def _in_stretch(stretch: Stretch, trace: Trace, entry: Entry) -> Iterator[Source
     led = {operation for operations in stretch.fronts.values() for operation in operations}
     ranked = _ranked(stretch, home)
     suspects = [operation for operation in ranked if operation in led]
-    computing = set(_own_lines(stretch.graph))
+    calling = (trace.lines.get(id) for call in trace.calls.values() for id in call.lines[:1] if id)
+    computing = {*_own_lines(stretch.graph), *filter(None, calling)}
     for operation in suspects:
         lines = [line for line in operation.lines if line.file in home][:1] or operation.lines[:1]
         yield from lines
         if operation in stretch.lone_numbers:
             yield from _settings(lines, trace, computing)[:1]
+    yield from (line for first in suspects[:1] for line in first.lines[:2] if line.file in home)
     given = (x for operation in suspects for x in stretch.graph.operands(operation))
     yield from _own_lines(x for first in given for x in _rearranged(first, stretch.graph))[:1]
     for operation in suspects:
@@ -99,6 +106,13 @@ def _rearranged(operation: Operation, graph: Graph) -> Iterator[Operation]:
         yield from (x for given in graph.operands(operation) for x in _rearranged(given, graph))
     elif operation.name in MOVES:
         yield operation
+
+
+def _lone_masks(judgement: Judgement, graph: Graph, side: int) -> Iterator[Operation]:
+    """A mask that only one side is given may leave no trace in its operations, yet steer them."""
+    lone = (item.entry for item in judgement.unpaired if (item.side == "candidate") == side)
+    masks = (entry for entry in lone if entry.stage is Stage.INPUTS and is_mask(entry))
+    return filter(None, map(graph.maker, masks))
 
 
 def _own_lines(operations: Iterable[Operation]) -> list[SourceLine]:

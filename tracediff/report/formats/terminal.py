@@ -76,7 +76,9 @@ def _blocks(summary: Summary, most: int | None = None) -> Iterator[Iterable[Text
         yield from map(piece_lines, summary.of_prominence(*Prominence))
     else:
         shown = summary.of_prominence(Prominence.LEAD, Prominence.KEY, Prominence.BRIEF)
-        yield from (piece_lines(piece.abridged(most)) for piece in shown)
+        pieces = [piece.abridged(most) for piece in shown]
+        yield from (piece_lines(piece) for piece in pieces if piece.rows)
+        yield [line for piece in pieces if not piece.rows for line in piece_lines(piece)]
 
 
 def _spaced(blocks: Iterable[Iterable[Text]]) -> list[Text]:
