@@ -14,7 +14,7 @@ from benchmarks.mutants.subjects import subjects
 
 @click.command()
 @click.argument("globs", nargs=-1)
-@click.option("--count", default=11, help="Mutants of each architecture in each library.")
+@click.option("--count", default=10, help="Mutants of each architecture in each library.")
 @click.option("--seed", default=0)
 @click.option("--tuning", is_flag=True, help="Leave out the held-out architectures.")
 def main(globs: tuple[str, ...], count: int, seed: int, tuning: bool) -> None:
