@@ -32,8 +32,13 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def is_current(tracer: Any) -> bool:
-    return tracer._trace is find_top_trace(())
+def is_in_scope(tracer: Any) -> bool:
+    """Whether it is of the running trace, or of one that only vmap or grad lies between."""
+    trace = find_top_trace(())
+    while trace is not tracer._trace and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        if (trace := getattr(trace, "parent_trace", None)) is None:
+            return False
+    return trace is tracer._trace
 
 
 def when_computed(
@@ -47,7 +52,8 @@ def when_computed(
     JAX moves what is the same in every iteration out of a loop. Depending on `anchors` keeps it in.
     """
     # A tracer of an outer trace would be left behind in the cache of this one.
-    anchors = [anchor for anchor in anchors if is_traced(anchor) and is_current(anchor)]
+    current = find_top_trace(())
+    anchors = [anchor for anchor in anchors if is_traced(anchor) and anchor._trace is current]
     traced = [value for value in values if is_traced(value)]
     # The compiled code outlives this trace, so it must keep no tracer.
     constants = {i: _frozen(value) for i, value in enumerate(values) if not is_traced(value)}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracediff.recorder import Array, HostTensor, Session, Tensors, UnreadableError
-from tracediff_jax.callbacks import is_current, is_per_device, is_traced, is_tracing, when_computed
+from tracediff_jax.callbacks import is_in_scope, is_per_device, is_traced, is_tracing, when_computed
 from tracediff_jax.shardings import with_placement
 from tracediff_jax.trees import is_array, replace_arrays
 
@@ -92,7 +92,7 @@ class JaxTensors(Tensors):
         return is_traced(tensor)
 
     def is_stale(self, value: object) -> bool:
-        return is_traced(value) and not is_current(value)
+        return is_traced(value) and not is_in_scope(value)
 
     def replace_in(self, tree: Any, replacements: Mapping[int, Any]) -> Any:
         return replace_arrays(tree, replacements)

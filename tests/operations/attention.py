@@ -89,7 +89,7 @@ class InJax(eqx.Module):
             scores = jnp.tanh(scores)
         mixed = jax.nn.softmax(scores) @ v
         mixed = mixed if self.fault == "heads" else mixed.swapaxes(-2, -3)
-        return self.o(mixed.reshape(x.shape))  # jax heads
+        return jax.vmap(self.o)(mixed.reshape(x.shape))  # jax heads
 
 
 def in_jax(transform):

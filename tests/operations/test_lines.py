@@ -141,6 +141,9 @@ def test_no_string_or_comment_of_the_source_is_kept(tmp_path):
         "import torch\n"
         "token = 'hunter1'; x = torch.ones(2) * len(f'hunter2 {token}'); key = b'hunter3'\n"
         "if (x := x * len('é hunter4')).any(): y = torch.nn.Tanh()(x); z = 'hunter5'\n"
+        "match (x := x * 2):\n    case 'hunter8': print('hunter9')\n"
+        "@(lambda f: len('hunter10') and f)\n"
+        "def f(y=(x := x * len('hunter11'))): return 'hunter12'\n"
         "y = torch.nn.Tanh()(  # hunter6\n    x * len('''\n hunter7 # ''') * len(token),\n)\n",
         encoding="utf-8",
     )

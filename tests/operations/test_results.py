@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import tracediff
+from tests.judge.loops import batch, train
 from tests.operations.attention import PORTS, here, hidden
 from tests.toys import net, tokens
 
@@ -79,7 +80,7 @@ def test_a_pass_says_how_far_it_reached(tmp_path):
     assert "not compared, as only the reference makes it of the outputs: softmax" in lead
 
 
-@pytest.mark.parametrize("port", ["mlx", "jax"])
+@pytest.mark.parametrize("port", ["mlx", "jax", "jax jit"])
 @pytest.mark.parametrize("wrong", [False, True])
 def test_results_pair_across_frameworks(tmp_path, port, wrong):
     with tracediff.record(tmp_path / "a"):
@@ -139,3 +140,13 @@ def test_noise_that_each_side_draws_for_itself_is_no_fault(tmp_path):
         return lambda y: y + torch.randn(y.shape, generator=torch.Generator().manual_seed(seed))
 
     assert compared(tmp_path, noisy(0), noisy(1)).passed
+
+
+@pytest.mark.parametrize(("axis", "verdict"), [(-1, "pass"), (0, "fail")])
+def test_a_result_after_training_inherits_the_drift(tmp_path, axis, verdict):
+    def predicting(axis):
+        return lambda model: model(batch(100)[0].to(model[0].weight.dtype)).softmax(axis).tolist()
+
+    reference = train(tmp_path / "a", at_end=predicting(-1))
+    candidate = train(tmp_path / "b", dtype=torch.float64, at_end=predicting(axis))
+    assert tracediff.compare(reference, candidate).verdict == verdict

@@ -110,7 +110,7 @@ class Tensors(ABC):
         return False
 
     def is_stale(self, value: object) -> bool:
-        """Whether it is a placeholder of another trace than the one that is running."""
+        """Whether it is a placeholder that the running code can no longer use."""
         return False
 
     def write_into(self, tensor: Any, values: Any) -> None:

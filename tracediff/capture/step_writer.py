@@ -85,6 +85,8 @@ class Step:
     """The checksums of the model's inputs and weights."""
     weights: dict[tuple[str, str], set[str]] = field(default_factory=dict)
 
+    outputs: dict[tuple[int, ...], dict[str, int | None]] = field(default_factory=dict)
+    """By shape and checksum, the operation that made each output of a model."""
     makers: dict[Stage, Node | None] = field(default_factory=dict)
     """The backward pass or the update that a stage's tensors now come from."""
 

@@ -256,6 +256,9 @@ class CallLog:
             name = leaf.slot
         entry = self._add(name, stage, snapshot, call, Role.OUTPUT, leaf)
         if snapshot.checksum not in self._steps.step.given:
+            if entry and call.parent is None and not leaf.cached:
+                alike = self._steps.step.outputs.setdefault(snapshot.tensor.bits.shape, {})
+                alike[snapshot.checksum] = entry.made_by
             self._steps.step.producers[snapshot.checksum] = entry.id if entry else None
         return entry
 

@@ -17,7 +17,7 @@ from tracediff.capture.operations.results import Result, Results
 from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Leaf, Weight
-from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.dtypes import HostTensor, dtype_named
 from tracediff.trace.model import Role, Settings
 from tracediff.trace.operation_names import CALL, GIVEN, MOVES, shared_name
 from tracediff.trace.operations import DRAW, sample_index
@@ -50,6 +50,7 @@ class Operations:
         self._channel, self._steps = channel, channel.steps
         self._makers, self._results, self._thread = Makers(), Results(), _Thread()
         self._spare_samples = _SAMPLES_BETWEEN_RUNS
+        self._has_run_a_model = False
         channel.patches.on_undo(self._makers.clear)
 
     @property
@@ -124,7 +125,7 @@ class Operations:
         made = [leaf.node for leaf in traced if leaf.node and not leaf.cached]
         thread.latest = made[0] if made and thread.calls else None
         if not thread.calls:
-            self._spare_samples = _SAMPLES_BETWEEN_RUNS
+            self._spare_samples, self._has_run_a_model = _SAMPLES_BETWEEN_RUNS, True
             for node in made:
                 node.follows_model = True
         return traced
@@ -182,13 +183,26 @@ class Operations:
                 self._results.add(Result(node, self._steps.step.number, tensors.part(tensor, ())))
 
     def _operand(self, tensors: Tensors, tensor: Any, positions: Sequence[Position]) -> Node:
-        if node := self._makers.get(tensor):
+        if node := self._makers.get(tensor) or self._output_with_bits_of(tensors, tensor):
             return node
-        # A compiled function hides its operations, but most often goes on from the last one.
-        latest = self._thread.latest
-        is_computed = self._is_inside and latest and latest.shape == tuple(tensor.shape)
+        # Compiled code and vmap make tensors unseen, but most often from the last that was seen.
+        latest = self._thread.latest if self._is_inside else None
+        is_computed = latest and (latest.shape == tuple(tensor.shape) or tensors.is_traced(tensor))
         node = Node(CALL, [latest], positions=positions) if is_computed else Node(GIVEN, ())
         return self._describe(node, tensors, tensor)
+
+    def _output_with_bits_of(self, tensors: Tensors, tensor: Any) -> Node | None:
+        """What comes out of jit or grad is another object than the one that the model returned."""
+        if self._is_inside or tensors.is_traced(tensor) or not self._has_run_a_model:
+            return None
+        self._channel.deliver(lambda: None)  # Compiled code may still be handing its values over.
+        outputs = self._steps.step.outputs.get(shape := tuple(tensor.shape))
+        host = self._copy_on_host(tensor) if outputs else None
+        if not (outputs and host) or (id := outputs.get(Snapshot.of(host).checksum)) is None:
+            return None
+        node = Node(CALL, (), shape=shape, follows_model=True, is_sent=True, id=id)
+        self._makers.set(tensor, node)
+        return node
 
     def _node_of(self, item: Leaf | Weight, given: Sequence[Node] | None = None) -> Node | None:
         if node := self._makers.get(tensor := item.value):
@@ -206,6 +220,7 @@ class Operations:
         self, node: Node, tensors: Tensors, tensor: Any, *, is_sampled: bool = True
     ) -> Node:
         node.shape, node.dtype = tuple(tensor.shape), tensors.dtype(tensor)
+        is_sampled &= dtype_named(node.dtype).kind != "opaque"
         if is_sampled and self._wants_sample(node, is_traced=tensors.is_traced(tensor)):
             node.sample = tensors.copy(tensors.part(tensor, sample_index(node.shape)))
             if node.sample is tensor:

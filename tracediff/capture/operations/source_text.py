@@ -34,24 +34,20 @@ class SourceFile:
         """The statement at a line, on one line; of an `if` or a loop, its head."""
         if (statement := self._at(line)) is None:
             return ""
-        head = list(_head(statement.node))
-        first = statement.node.lineno
-        last = max([first, *(getattr(node, "end_lineno", first) for node in head)])
-        if not hasattr(statement.node, "body"):
-            last = statement.node.end_lineno or last
-        rows = self._lines[first - 1 : last]
-        starts = [sum(map(len, rows[:number])) for number in range(len(rows))]
-        code = b"".join(rows)
+        node = statement.node
+        parts = [x for x in _head(node) if getattr(x, "lineno", 0) >= node.lineno]
+        is_compound = hasattr(node, "body") or isinstance(node, ast.Match)
+        end = max(map(_end, parts if is_compound else [node]), default=_start(node))
+        rows = self._lines[node.lineno - 1 : end[0]]
+
+        def offset(place: tuple[int, int]) -> int:
+            return sum(map(len, rows[: place[0] - node.lineno])) + place[1]
+
         # Another statement may share the first line or the last, with strings of its own.
-        stop = starts[-1] + (statement.node.end_col_offset or 0)
-        if body := getattr(statement.node, "body", None):
-            stop = starts[-1] + body[0].col_offset if body[0].lineno == last else len(code)
-        code = code[:stop]
-        for literal in sorted(filter(_is_text, head), key=_start, reverse=True):
-            start = starts[literal.lineno - first] + literal.col_offset
-            end = starts[literal.end_lineno - first] + literal.end_col_offset
-            code = code[:start] + b'"..."' + code[end:]
-        plain = _COMMENT.sub(b"", code[statement.node.col_offset :]).decode(errors="replace")
+        code = b"".join(rows)[: offset(end)]
+        for literal in sorted(filter(_is_text, parts), key=_start, reverse=True):
+            code = code[: offset(_start(literal))] + b'"..."' + code[offset(_end(literal)) :]
+        plain = _COMMENT.sub(b"", code[node.col_offset :]).decode(errors="replace")
         return clipped(re.sub(r"(?<=[(\[]) |,? (?=[)\]])", "", " ".join(plain.split())), _LONGEST)
 
     def definitions(self, line: int) -> list[int]:
@@ -133,3 +129,7 @@ def _scope(statement: _Statement, name: ast.AST) -> ast.AST | None:
 
 def _start(node: Any) -> tuple[int, int]:
     return node.lineno, node.col_offset
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return node.end_lineno, node.end_col_offset

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,7 +25,7 @@ DROWNED = "the rounding in its sources could account for any difference"
 
 _KEEP_RELATIVE_ERROR = {"mul", "div", "normalize", "norm", "sqrt", "rsqrt", "abs", "neg"}
 _EXPONENTIALS = {"exp", "softmax", "sigmoid"}
-_STEPS = {"round", "floor", "ceil", "trunc", "cast"}
+_ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 _RANKINGS = {"sort", "argsort", "topk", "top_k", "argpartition"}
 _TIPS = 8
 """A choice's chance to be tipped, in units of its scores' error over their spread."""
@@ -54,15 +55,15 @@ class ResultRule:
         sources = [judged[operation.id] for operation in recipe if operation.id in judged]
         follows = next((ruling for ruling in sources if not ruling.status.agrees), None)
         eps = max(FLOAT32_EPS, self._index.precisions.of(pair), *self._eps_on_the_way(pair))
-        errors: dict[Operation, float] = {}
+        values: dict[Operation, _Value] = {}
         for operation in recipe:
-            operands = [(x, errors[x]) for x in graph.operands(operation) if x in errors]
-            errors[operation] = (
-                _error_in(judged[operation.id], eps)
+            operands = [values[x] for x in graph.operands(operation) if x in values]
+            values[operation] = (
+                _judged(operation, judged[operation.id], eps)
                 if operation.id in judged
-                else _error_after(operation, operands, eps)
+                else _computed(operation, operands, eps)
             )
-        error = errors[maker] if maker else math.inf
+        error = values[maker].error if maker else math.inf
         if is_discrete(pair):
             is_tipped = pair.is_measurable and measured.outside <= _tipped(error, measured.elements)
             return Assessment([Check(ERROR, measured.outside, 0)], follows, TIPPED * is_tipped)
@@ -80,35 +81,56 @@ class ResultRule:
         return [dtype_named(operation.dtype).eps for operation in found]
 
 
-def _error_in(source: Ruling, eps: float) -> float:
-    return 0.0 if is_discrete(source.pair) else max(source.measurement.worst_row, eps / 2)
+@dataclass(frozen=True)
+class _Value:
+    operation: Operation
+    error: float
+    """Relative to its size."""
+    size: float | None
+    """Its root mean square, if it was sampled."""
+    spread: float | None
+
+    @classmethod
+    def of(cls, operation: Operation, error: float, size: float | None = None) -> "_Value":
+        if (sample := operation.finite_sample()) is None or not sample.size:
+            return cls(operation, error, size, size)
+        size = float(np.sqrt(np.mean(sample**2)))
+        return cls(operation, error, size, float(sample.std()) or size)
+
+    @property
+    def absolute_error(self) -> float:
+        return self.error and (math.inf if self.size is None else self.error * self.size)
 
 
-def _error_after(
-    operation: Operation, operands: Sequence[tuple[Operation, float]], eps: float
-) -> float:
-    """The relative error of an operation's result, given that of each operand."""
+def _judged(operation: Operation, source: Ruling, eps: float) -> _Value:
+    error = 0.0 if is_discrete(source.pair) else max(source.measurement.worst_row, eps / 2)
+    return _Value.of(operation, error, source.measurement.reference_size)
+
+
+def _computed(operation: Operation, operands: Sequence[_Value], eps: float) -> _Value:
+    name, own = operation.name, _Value.of(operation, 0.0)
     if not operands:  # Each side worked it out for itself.
-        return after_many_calls(eps).typical / 16 * operation.is_float
-    relative = max(error for _, error in operands)
+        return replace(own, error=after_many_calls(eps).typical / 16 * operation.is_float)
+    if own.size is None and name in MOVES:
+        own = _Value.of(operation, 0.0, operands[0].size)
+    relative = max(operand.error for operand in operands)
+    absolute = max(operand.absolute_error for operand in operands)
+    scores = [operand for operand in operands if operand.operation.is_float and operand.error]
     if not relative:
-        return eps / 2 * operation.is_float
-    is_step = operation.name in _STEPS and not (operation.name == "cast" and operation.is_float)
-    absolute = max(error * _size(operand) for operand, error in operands if error)
-    if (is_step or not operation.is_float) and any(x.is_float and e for x, e in operands):
-        spread = max(_spread(operand) for operand, _ in operands if operand.is_float)
-        rivals = operation.shape[-1] if operation.name in _RANKINGS and operation.shape else 1
-        chance = _TIPS * rivals * absolute / (1.0 if is_step else spread or math.inf)
-        return _after_tips(chance, operation.size)
-    if operation.name in MOVES or operation.name in _KEEP_RELATIVE_ERROR:
-        return relative
-    if operation.name in _EXPONENTIALS:
-        return max(relative, absolute)
-    # Any other may add its operands up, and they may cancel.
-    terms = (
-        max(x.size for x, _ in operands) / (operation.size or 1) if operation.name == "sum" else 1
-    )
-    return max(relative, absolute * math.sqrt(terms) / (_size(operation) or 1e-300))
+        error = eps / 2 * operation.is_float
+    elif scores and (name in _ROUNDINGS or not operation.is_float):
+        is_rounded = name in _ROUNDINGS or name == "cast"
+        gap = 1.0 if is_rounded else max(operand.spread or 0.0 for operand in scores)
+        rivals = operation.shape[-1] if name in _RANKINGS and operation.shape else 1
+        error = _after_tips(_TIPS * rivals * absolute / gap if gap else 1.0, operation.size)
+    elif name in MOVES or name in _KEEP_RELATIVE_ERROR:
+        error = relative
+    elif name in _EXPONENTIALS:
+        error = max(relative, absolute)
+    else:  # Any other may add its operands up, and they may cancel.
+        terms = operands[0].operation.size / (operation.size or 1) if name == "sum" else 1
+        error = max(relative, absolute * math.sqrt(terms) / own.size) if own.size else math.inf
+    return replace(own, error=error)
 
 
 def _after_tips(chance: float, count: int) -> float:
@@ -121,13 +143,3 @@ def _after_tips(chance: float, count: int) -> float:
 
 def _tipped(error: float, count: int) -> int:
     return math.ceil(min(error / 2, 1.0) ** 2 * count)
-
-
-def _size(operation: Operation) -> float:
-    values = operation.finite_sample()
-    return math.inf if values is None else float(np.sqrt(np.mean(values**2)))
-
-
-def _spread(operation: Operation) -> float:
-    values = operation.finite_sample()
-    return 1.0 if values is None else float(values.std()) or _size(operation)
