@@ -98,7 +98,7 @@ def _experts_in_torch() -> list[Fault]:
             code(router, "router_top_value, router_indices =", skipping),
             "activations",
             router,
-            [],
+            ["operation"],
         ),
     ]
 
@@ -106,7 +106,7 @@ def _experts_in_torch() -> list[Fault]:
 def _biased_router() -> list[Fault]:
     router = "model.layers.1.mlp.gate"
     edits = {
-        "bias-forgotten": ("scores + self.e_score_correction_bias", "scores", []),
+        "bias-forgotten": ("scores + self.e_score_correction_bias", "scores", ["operation"]),
         "groups-ignored": ("k=self.topk_group", "k=self.num_group", []),
         "other-scale": ("* self.routed_scaling_factor", "* 2.0", ["factor"]),
     }

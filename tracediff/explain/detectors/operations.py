@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from tracediff.align.tensors.results import CHOSEN_TOKENS
 from tracediff.explain.context import Cause, FaultContext
 from tracediff.text import listed
-from tracediff.trace.operation_names import CALL, COPIES, MOVES
+from tracediff.trace.operation_names import CALL, MOVES
 from tracediff.trace.operations import Operation
 
 _LONGEST_LIST = 6
@@ -35,6 +35,9 @@ def other_operations(context: FaultContext) -> Cause | None:
         text = next(filter(None, map(_other_argument, ours, theirs)), None)
         return Cause("argument", text, evidence) if text else None
     if not (lacking and added):
+        short = context.region[bool(lacking)]
+        if short and {*lacking, *added} <= {operation.name for operation in short.vouched}:
+            return None  # That side may well run them, to no effect.
         verb = "lacks" if lacking else "adds"
         return Cause("operation", f"the candidate {verb} {listed(lacking or added)}", evidence)
     if len(lacking) == len(added) == 1 and any({*lacking, *added} <= s for s in _INTERCHANGEABLE):
@@ -49,7 +52,7 @@ def _lists(context: FaultContext) -> tuple[list[Operation], list[Operation]]:
         return [], []
     front = next(iter(theirs.fronts))
     counterpart = theirs.counterparts.get(front, ours.operations[-1])
-    if front.name in COPIES:  # It is nearer to its own operand than to any counterpart.
+    if front.name in MOVES:  # It only shows what its operand is, which nothing here matches.
         return [], []
     return ours.leading_to(counterpart), theirs.leading_to(front)
 
