@@ -117,4 +117,5 @@ def recorded(path, port="torch", fault="", length=10, **options):
 
 
 def here():
+    """The number of the caller's line."""
     return inspect.currentframe().f_back.f_lineno

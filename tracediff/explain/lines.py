@@ -58,6 +58,10 @@ def blamed_lines(
 
 
 def _in_stretch(stretch: Stretch, trace: Trace, entry: Entry) -> Iterator[SourceLine]:
+    """The suspects' lines, then what they were handed, then the rest of the way.
+
+    A line in a library's helper stands for the line that calls it from the blamed code's own file.
+    """
     handing_over = _handing_over(trace, entry)
     if stretch.is_omission:
         yield from handing_over[:1]

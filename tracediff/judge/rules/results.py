@@ -41,15 +41,18 @@ class ResultRule:
     def _sides(self) -> tuple[Side, Side]:
         return self._index.reference, Side(self._index.alignment.candidate)
 
+    @cached_property
+    def _judged(self) -> list[dict[int | None, Ruling]]:
+        """For each side, the rulings by the operation that made their tensor. Results come last."""
+        rulings = [ruling for ruling in self._index.rulings if not ruling.pair.is_of_results]
+        return [
+            {ruling.pair.entries[side].made_by: ruling for ruling in rulings} for side in (0, 1)
+        ]
+
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         own = int(pair.reference.entry.role is not Role.RESULT)
         graph, entry = self._sides[own].graph, pair.entries[own]
-        judged = {
-            made_by: ruling
-            for ruling in self._index.rulings
-            if (given := ruling.pair.entries[own]).role is not Role.RESULT
-            if (made_by := given.made_by) is not None
-        }
+        judged = self._judged[own]
         maker = graph.maker(entry)
         recipe = graph.behind(maker, judged) if maker else []
         sources = [judged[operation.id] for operation in recipe if operation.id in judged]
