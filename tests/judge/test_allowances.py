@@ -1,6 +1,7 @@
 """Each allowance for a correct port, with a real fault hidden behind it."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import tracediff
 from tests.judge.loops import batch, classifier, loss_on, only_at, outcome, train
-from tests.toys import after, net, run, tokens
+from tests.toys import after, compared, net, run, tokens
 
 
 def evaluating(*seeds, scale=1):
@@ -156,3 +157,84 @@ def test_tf32_is_allowed_only_from_the_call_that_used_it(tmp_path, spoiled, pass
         for id, call in trace.calls.items()
     }
     assert tracediff.compare(reference, replace(trace, calls=calls)).passed is passes
+
+
+class Difference(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.b.load_state_dict({name: 1.02 * w for name, w in self.a.state_dict().items()})
+
+    def forward(self, x):
+        return self.a(x) - self.b(x)
+
+
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean()
+
+
+def cancelling_product(_):
+    first, second = nn.Linear(32, 32, bias=False), nn.Linear(32, 32, bias=False)
+    common = nn.functional.normalize(torch.randn(32, 1), dim=0)
+    first.weight.data = common @ torch.randn(1, 32) + 0.02 * first.weight.data
+    second.weight.data -= second.weight.data @ common @ common.T
+    return nn.Sequential(first, second)
+
+
+def cancelling_mean(x):
+    layer = nn.Linear(32, 32)
+    layer.bias.data += 1e-3 - layer(x).mean().detach()
+    return nn.Sequential(layer, Mean())
+
+
+@pytest.mark.parametrize("build", [lambda _: Difference(), cancelling_product, cancelling_mean])
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (-1, False)])
+def test_code_that_cancels_may_lose_precision_but_not_be_grossly_wrong(
+    tmp_path, build, factor, passes
+):
+    torch.manual_seed(0)
+    x = torch.randn(8, 32)
+    plant = partial(after, change=lambda y: factor * y + (factor < 0))
+    assert compared(tmp_path, plant, torch.bfloat16, build(x), [x]).passed is passes
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (3, "fail")])
+def test_a_relu_that_crosses_zero_may_turn_the_gradient_only_so_far(tmp_path, factor, verdict):
+    (x, y), near = batch(0), torch.eye(8, 64)
+    for name, nudge in (("a", -1e-8), ("b", 1e-8)):
+        model = classifier()
+        model[1] = nn.ReLU()
+        after(model[0], lambda h, nudge=nudge: h - h.detach() * near + nudge * near)
+        model[0].weight.register_hook(lambda g, name=name: g * (factor if name == "b" else 1))
+        with tracediff.record(tmp_path / name):
+            loss_on(model, x, y).backward()
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == verdict
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(0.9, "pass"), (0.5, "fail")])
+def test_momentum_may_be_kept_times_the_rate_but_not_decay_otherwise(tmp_path, kept, verdict):
+    class Velocity(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                state = self.state[weight]
+                state["momentum_buffer"] = (
+                    kept * state.get("momentum_buffer", 0) + 0.1 * weight.grad
+                )
+                weight -= state["momentum_buffer"]
+
+    traces = (
+        train(tmp_path / kind.__name__, steps=3, optimizer=kind, lr=0.1, momentum=0.9)
+        for kind in (torch.optim.SGD, Velocity)
+    )
+    assert tracediff.compare(*traces).verdict == verdict
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(0, "pass"), (0.01, "fail")])
+def test_a_gradient_that_should_be_zero_may_be_rounding_and_no_more(tmp_path, size, verdict):
+    for name, dtype in (("a", torch.float64), ("b", torch.float32)):
+        model = nn.Sequential(*classifier(), nn.BatchNorm1d(10)).to(dtype)
+        model[2].bias.register_hook(lambda g, name=name: g + size * (name == "b"))
+        with tracediff.record(tmp_path / name):
+            loss_on(model, *batch(0)).backward()
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == verdict
