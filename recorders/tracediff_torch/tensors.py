@@ -82,6 +82,9 @@ class TorchTensors(Tensors):
     def part(self, tensor: Any, index: tuple[slice, ...]) -> Any:
         return tensor.detach()[index]
 
+    def is_trained_in_place(self, tensor: Any) -> bool:
+        return bool(tensor.is_leaf and tensor.requires_grad)
+
     def write_into(self, tensor: Any, values: Any) -> None:
         tensor.data.copy_(values)
 

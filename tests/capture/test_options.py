@@ -91,5 +91,5 @@ def test_options_that_leave_nothing_are_an_error_that_says_why(record, options, 
 
 
 def test_a_program_that_calls_no_module_is_told_so(record):
-    with pytest.raises(tracediff.TracediffError, match="called no module"), record(no_dropout=True):
+    with pytest.raises(tracediff.TracediffError, match="called no model"), record(no_dropout=True):
         _model()

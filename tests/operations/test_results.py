@@ -1,5 +1,8 @@
 """What a program makes of its models' outputs."""
 
+import subprocess
+import sys
+
 import jax.numpy as jnp
 import mlx.core as mx
 import numpy as np
@@ -150,3 +153,50 @@ def test_a_result_after_training_inherits_the_drift(tmp_path, axis, verdict):
     reference = train(tmp_path / "a", at_end=predicting(-1))
     candidate = train(tmp_path / "b", dtype=torch.float64, at_end=predicting(axis))
     assert tracediff.compare(reference, candidate).verdict == verdict
+
+
+SCRIPT = """
+import sys, time
+import numpy as np, torch
+torch.manual_seed(0)
+model, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.randn(3, 5, 8)
+def timed():
+    start = time.perf_counter_ns()
+    model(x)
+    return time.perf_counter_ns() - start
+def embed():
+    states = model(x).numpy()
+    return states.max(1) if "helper" in sys.argv else states.mean(1)
+seconds = np.array([timed(), timed()]) / 1e9
+embedded = embed()
+h = model(x).numpy()
+noisy = h + np.random.default_rng().normal(size=h.shape)
+weights = np.ones(5) if "other way" in sys.argv else np.full(5, 0.2)
+pooled = h[:, 0] if "script" in sys.argv else np.einsum("btc,t->bc", h, weights)
+unit = pooled / np.linalg.norm(pooled, axis=-1, keepdims=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("argument", "name", "line"),
+    [("other way", None, 0), ("script", "unit", 18), ("helper", "embedded", 12)],
+)
+def test_what_numpy_makes_of_an_output_is_a_result(tmp_path, argument, name, line):
+    (script := tmp_path / "pool.py").write_text(SCRIPT)
+    for path, given in (("a", ""), ("b", argument)):
+        command = [
+            sys.executable,
+            "-m",
+            "tracediff",
+            "record",
+            "-o",
+            tmp_path / path,
+            script,
+            given,
+        ]
+        subprocess.run(command, check=True)
+    report = tracediff.compare(tmp_path / "a", tmp_path / "b").to_dict()
+    assert report["stages"]["results"]["paired"] == 2
+    blame = report["first_divergence"]
+    assert (blame and blame["candidate"]) == name
+    assert not blame or line in [place["line"] for place in blame["lines"]["candidate"][:3]]

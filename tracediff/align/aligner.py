@@ -5,6 +5,7 @@ from dataclasses import replace
 from tracediff.align.briefs import in_like_terms, keeps_briefs
 from tracediff.align.calls.matching import Anchors, CallMatcher
 from tracediff.align.calls.scopes import Scopes
+from tracediff.align.functions import without_stray_functions
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.leftovers import leftovers
 from tracediff.align.model import Alignment
@@ -34,7 +35,8 @@ _RESULTS_AGREE = 1e-3
 
 
 def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
-    reference, candidate = in_like_terms(*assembled(reference, candidate, config))
+    reference, candidate = without_stray_functions(*assembled(reference, candidate, config))
+    reference, candidate = in_like_terms(reference, candidate)
     ours, theirs = Side(_restaged(reference, config)), Side(_restaged(candidate, config))
     sampler, rules = Sampler(), HandRules(config.pairs)
     prefixes = Prefixes.between(_paths(ours), _paths(theirs))

@@ -77,6 +77,8 @@ class Parting:
     """In a step that is not kept in full, where the weights have drifted and no draw is seen."""
     tokens: tuple[View, View] | None = field(default=None, compare=False)
     """The two, as they were fed back."""
+    scores: Entry | None = field(default=None, compare=False)
+    """The reference's output that they were chosen from."""
 
     @property
     def is_near_tie(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tracediff.capture.calls.following import Calls
 from tracediff.capture.channel import Channel
+from tracediff.capture.functions.following import Functions
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.capture.training import Training
 from tracediff.trace.model import Role
@@ -15,10 +16,13 @@ from tracediff.trace.model import Role
 class FunctionalGradients:
     """Remembers which parameter each leaf of a differentiated tree is."""
 
-    def __init__(self, channel: Channel, calls: Calls, training: Training) -> None:
+    def __init__(
+        self, channel: Channel, calls: Calls, functions: Functions, training: Training
+    ) -> None:
         self.depth = 0
         """How many recorded differentiations the running code is inside."""
         self._channel, self._calls, self._training = channel, calls, training
+        self._functions = functions
         self._names: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
         self._by_slot: dict[str, list[Weight]] = {}
         self._seen: dict[tuple[str, tuple[int, ...]], Weight] = {}
@@ -93,6 +97,7 @@ class FunctionalGradients:
             self._calls.weight_listeners.append(used.extend)
             try:
                 result = function(*args, **kwargs)
+                self._functions.settle()
             finally:
                 self._calls.weight_listeners.remove(used.extend)
             loss = loss_of(result)

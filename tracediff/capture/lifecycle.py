@@ -177,7 +177,7 @@ def _why_nothing_was_recorded(session: Session) -> str | None:
             "no tensor was in the stages, steps and modules that were asked for. "
             "Check --stage, --steps and --exclude."
         )
-    ran = "called no module" if session.frameworks else "imported no framework that has a recorder"
+    ran = "called no model" if session.frameworks else "imported no framework that has a recorder"
     return (
         f"the program {ran}, and logged nothing. Call the model as `model(x)` in this process, "
         "or name tensors with `tracediff.log(name, tensor)`. If it spawns workers, use "

@@ -105,6 +105,10 @@ class Tensors(ABC):
         """`tensor[index]`, cheaply, and as something that `to_host` or NumPy can read."""
         raise NotImplementedError
 
+    def is_trained_in_place(self, tensor: Any) -> bool:
+        """Whether it is a weight that holds its own gradient, and stays the same object."""
+        return False
+
     def is_traced(self, tensor: Any) -> bool:
         """Whether it is a tracing compiler's placeholder."""
         return False

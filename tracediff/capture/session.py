@@ -11,6 +11,7 @@ from tracediff.capture.calls.following import Calls
 from tracediff.capture.calls.kernel_calls import KernelCalls
 from tracediff.capture.channel import Channel
 from tracediff.capture.functional import FunctionalGradients
+from tracediff.capture.functions.following import Functions
 from tracediff.capture.operations.following import Operations
 from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.options import Options
@@ -30,18 +31,21 @@ class Session(Channel):
         self.operations = Operations(self)
         self.calls = Calls(self, self.operations)
         self.kernels = KernelCalls(self.calls)
-        self.training = Training(self, self.calls.log, self.operations)
-        self.functional = FunctionalGradients(self, self.calls, self.training)
+        self.functions = Functions(self, self.calls, self.operations)
+        self.training = Training(self, self.calls.log, self.operations, self.functions)
+        self.functional = FunctionalGradients(self, self.calls, self.functions, self.training)
         self.injector = options.injector(self) if options.injector else None
         self._ignores_logs = False
 
     def finish(self) -> None:
         """Record what shows only once the program has ended."""
+        self.functions.settle()
         self.deliver(self.calls.log.finish, self.calls.models.weights())
         self.operations.finish()
 
     def begin_step(self) -> None:
         with self.guard:
+            self.functions.settle()
             self.deliver(self.steps.begin_step)
 
     @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 from tracediff.capture.calls.call_log import CallLog
 from tracediff.capture.calls.describe import simple_settings
 from tracediff.capture.channel import Channel
+from tracediff.capture.functions.following import Functions
 from tracediff.capture.injector import Replacements
 from tracediff.capture.operations.following import Operations
 from tracediff.capture.operations.node import Node
@@ -36,8 +37,10 @@ class State(StrEnum):
 class Training:
     """Where a method returns replacements, the program must go on with those."""
 
-    def __init__(self, channel: Channel, log: CallLog, operations: Operations) -> None:
-        self._operations = operations
+    def __init__(
+        self, channel: Channel, log: CallLog, operations: Operations, functions: Functions
+    ) -> None:
+        self._operations, self._functions = operations, functions
         self._channel, self._log, self._steps = channel, log, channel.steps
 
     @property
@@ -62,6 +65,7 @@ class Training:
 
     def begin_backward(self, loss: Any) -> None:
         """Report the value that is about to be differentiated. `end_backward` must follow."""
+        self._functions.settle()
         with self._channel.unobserved:
             losses = self._operations.traced([Leaf("", loss)])
         backward = self._operations.marked(BACKWARD, losses)

@@ -14,6 +14,7 @@ from tracediff.explain.detectors import (
     attention,
     dequantizers,
     given,
+    inputs,
     normalisations,
     operations,
     optimizers,
@@ -53,15 +54,17 @@ class Needs(IntEnum):
 
 # The narrower explanations come first.
 _DETECTORS: Sequence[tuple[Detector, Needs]] = (
+    (inputs.other_shape, Needs.NOTHING),
     (given.wrong_shape, Needs.NOTHING),
     (operations.sampling, Needs.NOTHING),
+    (operations.inner_value, Needs.NOTHING),
     (precision.non_finite, Needs.NOTHING),
     (training.missing_gradient, Needs.NOTHING),
     (settings.wrong_setting, Needs.NOTHING),
     (ranks.missing_reduction, Needs.A_SAMPLE),
     (ranks.summed_for_averaged, Needs.A_SAMPLE),
     (ranks.bias_on_every_rank, Needs.VALUES),
-    (given.different_inputs, Needs.SETTINGS),
+    (inputs.different_inputs, Needs.SETTINGS),
     (dequantizers.misread_bytes, Needs.VALUES),
     (optimizers.lost_update, Needs.A_SAMPLE),
     (optimizers.optimizer_settings, Needs.SETTINGS),
@@ -141,6 +144,7 @@ def _diagnosis(context: FaultContext) -> Diagnosis:
         ):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
         is_in_values = has_values and ruling.check.quantity not in ("eps", DROPOUT, SETTING)
+        is_in_values &= ruling.inner is None
         where = locate(context) if is_in_values else None
         return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(context) if has_values else ())
 

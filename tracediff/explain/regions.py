@@ -66,7 +66,7 @@ def region_of(
 ) -> tuple[Stretch | None, Stretch | None]:
     """None for a side whose operations were not recorded."""
     agreeing = [r.pair.entries for r in judgement.rulings if r.status.agrees]
-    starts = list(map(Graph.maker, graphs, ruling.pair.entries))
+    starts = ruling.inner or list(map(Graph.maker, graphs, ruling.pair.entries))
     ends = [
         {pair[side].made_by for pair in agreeing} - {entry.made_by}
         for side, entry in enumerate(ruling.pair.entries)
@@ -97,8 +97,8 @@ def region_of(
         vouched = {x for value in right for x in graph.behind(value, ends[side] - {value.id})}
         numbers = [number for x in behind[1 - side] for number in x.numbers.values()]
         lone = {x for x in own[side] if not all(_is_among(n, numbers) for n in x.numbers.values())}
-        is_omission = start in matched[side] or any(
-            pair[side].made_by == start.id for pair in agreeing
+        is_omission = not ruling.inner and (
+            start in matched[side] or any(pair[side].made_by == start.id for pair in agreeing)
         )
         return Stretch(graph, own[side], nearest, vouched - {start}, lone, is_omission)
 
@@ -114,6 +114,8 @@ def _is_among(number: float, others: Iterable[float]) -> bool:
 def _tolerance(ruling: Ruling) -> float:
     """The judge's allowance, or less where the difference itself is hardly more."""
     allowed = next((check.allowed for check in ruling.checks if check.quantity == ERROR), 1e-4)
+    if ruling.inner:
+        return min(allowed, ruling.check.observed / 3)
     if is_discrete(ruling.pair) or not ruling.pair.is_measurable:
         return 1e-4
     return min(allowed, max(ruling.measurement.relative_error, allowed) / 3)

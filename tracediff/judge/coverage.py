@@ -14,6 +14,7 @@ from tracediff.trace.model import CHANGED, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
+_BEHIND_OUTPUTS = (Stage.INPUTS, Stage.PARAMETERS, Stage.ACTIVATIONS)
 
 
 def gaps(
@@ -97,6 +98,14 @@ def _unrecorded(alignment: Alignment, selected: Collection[Stage]) -> Iterator[G
             yield Gap(f"neither trace has {stage}, which was asked for", Verdict.INCONCLUSIVE)
 
 
+def unshown_stages(alignment: Alignment) -> list[Stage]:
+    """What a server or a wrapped callable keeps to itself. Its outputs answer for that."""
+    if not any(pair.reference.entry.stage is Stage.LOGITS for pair in alignment.pairs):
+        return []
+    ours, theirs = ({e.stage for e in side} for side in (alignment.reference, alignment.candidate))
+    return [stage for stage in _BEHIND_OUTPUTS if stage in ours - theirs]
+
+
 def _missing_stages(
     alignment: Alignment, reference: Side, pairs: Sequence[Pair], lost: Sequence[Entry]
 ) -> Iterator[Gap]:
@@ -107,11 +116,13 @@ def _missing_stages(
 
     paired = {_moment(pair.reference.entry) for pair in pairs}
     offered = _moments(alignment.candidate)
+    unshown = unshown_stages(alignment)
     missing = [
         entry
         for entry in lost
         if _moment(entry) not in paired
         and not (entry.cached or entry.optional or is_evaluation(entry))
+        and (entry.stage not in unshown or entry.role is Role.NAMED)
         and not (alignment.candidate.is_partial and belongs_to_weight(entry))
         and (_moment(entry) not in offered or entry.stage in MUST_PAIR)
     ]

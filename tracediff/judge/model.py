@@ -9,6 +9,7 @@ from tracediff.align.model import Alignment, Pair, Unpaired
 from tracediff.config.tolerances import Tolerance
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Call, Entry
+from tracediff.trace.operations import Operation
 from tracediff.trace.stages import Stage
 
 
@@ -88,6 +89,8 @@ class Ruling:
     """Why a pass proves nothing."""
     catches: float | None = None
     """A relative error that would surely have failed. None for integers and given tolerances."""
+    inner: tuple[Operation, Operation] | None = None
+    """Where the difference shows, if that is only on the way to the pair."""
 
     @property
     def entry(self) -> Entry:

@@ -16,6 +16,7 @@ from tracediff.judge.rounding.noise import ERROR
 from tracediff.judge.rules import plain
 from tracediff.judge.rules.forward import ForwardRule
 from tracediff.judge.rules.gradients import GradientRule
+from tracediff.judge.rules.inner_values import InnerValues
 from tracediff.judge.rules.losses import LossRule
 from tracediff.judge.rules.named import NamedRule
 from tracediff.judge.rules.optimizer_settings import SettingRule
@@ -47,6 +48,7 @@ class PairJudge:
         self._stress: Rule = StressRule(index).assess
         self._result: Rule = ResultRule(index).assess
         self._quantized = QuantizedRule(index, propagation)
+        self._inner = InnerValues(index)
         self._rules: Mapping[Stage, Rule] = {
             Stage.INPUTS: forward.assess,
             Stage.PARAMETERS: weights.assess,
@@ -86,11 +88,16 @@ class PairJudge:
             excuse = ""
         blind = "" if tolerance.is_explicit else expected.blind
         checks = with_margin(checks, measured)
+        inner = None
+        if all(check.holds for check in checks) and not tolerance.is_explicit:
+            inner = self._inner.difference(pair, measured)
+            checks += [inner.check] if inner else []
         status, reason = _status(checks, expected.follows, excuse, doubt)
         catches = checks[0].allowed if checks[0].quantity == ERROR else None
         if checks[0].quantity == expected.checks[0].quantity:
             catches = expected.catches or catches
         ruling = Ruling(pair, measured, status, checks, reason, tolerance, blind, catches)
+        ruling = replace(ruling, inner=inner.operations) if inner else ruling
         continued = as_continued(ruling, self._index.alignment.candidate)
         self._propagation.add(ruling, continued)
         self._index.add(ruling, continued)

@@ -147,6 +147,10 @@ class Call:
         return self.kind == "kernel"
 
     @property
+    def is_function(self) -> bool:
+        return self.kind == "function"
+
+    @property
     def case(self) -> Settings:
         """The labels that `tracediff.case` gave to a root."""
         return {k.removeprefix(CASE): v for k, v in self.settings.items() if k.startswith(CASE)}

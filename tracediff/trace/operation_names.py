@@ -5,6 +5,8 @@ from functools import cache
 
 GIVEN, CALL, BACKWARD, UPDATE = "given", "call", "backward", "update"
 """No framework's: a tensor of unknown origin, a call whose inside was not seen, and training."""
+NUMPY = "numpy"
+"""All that NumPy did to make a result."""
 
 _OPERATOR = re.compile(r"__[ri]?(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor)__")
 _SYNONYMS = {
@@ -30,6 +32,12 @@ _SHARED = {word: name for name, words in _SYNONYMS.items() for word in words.spl
 COPIES = frozenset({"cast", "copy", "detach"})
 MOVES = COPIES | {"expand", "index", "reshape", "split", "transpose"}
 """They compute nothing."""
+_PRODUCT = re.compile("matmul|linear|addmm|baddbmm|einsum|tensordot|conv(?!ert)")
+
+
+def is_product(name: str) -> bool:
+    """Of matrices, or a convolution."""
+    return bool(_PRODUCT.search(name))
 
 
 @cache

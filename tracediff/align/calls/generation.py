@@ -14,7 +14,7 @@ from tracediff.measure.layouts import Slice
 from tracediff.measure.view import View
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
-from tracediff.trace.model import Call, Role
+from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.sketch import sketch_of
 
 
@@ -65,6 +65,10 @@ class TokenStream:
         entry, place = self.side.main_tensor(chunk.call, Role.INPUT), position - chunk.first
         assert entry is not None
         return View(entry).then(Slice(0, row, row + 1), Slice(1, place, place + 1))
+
+    def output(self, position: int) -> Entry | None:
+        chunk = next(chunk for chunk in self.chunks if chunk.new <= position < chunk.stop)
+        return self.side.main_tensor(chunk.call, Role.OUTPUT)
 
     def scores(self, row: int, position: int) -> Array | None:
         """The logits from which the token after `position` was chosen."""
@@ -159,4 +163,5 @@ def _parting(a: TokenStream, b: TokenStream, row: int, position: int) -> Parting
             margin = float(abs(ours[chosen[0]] - ours[chosen[1]]))
             noise = float(np.abs(ours - theirs)[list(chosen)].max())
     opening, tokens = a.chunks[0].call, (a.token(row, position), b.token(row, position))
-    return Parting(opening.step, position, row, *chosen, margin, noise, opening.brief, tokens)
+    place = opening.step, position, row
+    return Parting(*place, *chosen, margin, noise, opening.brief, tokens, a.output(position - 1))

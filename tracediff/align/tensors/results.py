@@ -12,10 +12,11 @@ from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side
 from tracediff.align.tensors.masks import real_in, spread_mask
 from tracediff.grouping import grouped
+from tracediff.measure.layouts import Reshape
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Entry, Role
-from tracediff.trace.operation_names import MOVES
+from tracediff.trace.operation_names import MOVES, NUMPY
 from tracediff.trace.operations import DRAW, Operation
 
 CHOSEN_TOKENS = "tokens chosen from logits that agree"
@@ -41,6 +42,8 @@ class _Result:
     @property
     def is_glance(self) -> bool:
         """Whether it is only some elements or a statistic, of which each script prints its own."""
+        if any(operation.name == NUMPY for operation in self.recipe):
+            return True  # For all that is known of it.
         if self.entry.size > 1:
             return all(operation.name in MOVES for operation in self.recipe)
         is_plain = all(x.name in MOVES or x.name in _STATISTICS for x in self.recipe)
@@ -78,8 +81,25 @@ class ResultPairer:
         if parting.noise is None or not parting.noise <= _QUIET_LOGITS:
             return None
         a, b = map(self._result, self._sides, (view.entry for view in parting.tokens))
-        is_judged = a.sources and b.sources and _draw_alike(a, b)
-        return Pair(*parting.tokens, CHOSEN_TOKENS) if is_judged else None
+        if a.sources and b.sources:
+            return Pair(*parting.tokens, CHOSEN_TOKENS) if _draw_alike(a, b) else None
+        ours, theirs = (self._choices(side, parting) for side in (0, 1))
+        for x, y in product(ours[-1:], theirs[-1:]):
+            if _draw_alike(x, y) and x.entry.size == y.entry.size:
+                views = (View(z.entry).then(Reshape((z.entry.size,))) for z in (x, y))
+                return Pair(next(views), next(views), CHOSEN_TOKENS)
+        return None
+
+    def _choices(self, side: int, parting: Parting) -> list[_Result]:
+        """A token that is fed back as a Python number has left the tensor that chose it behind."""
+        assert parting.tokens is not None
+        fed, token = parting.tokens[side].entry, parting.tokens[side].read().item()
+        chosen = (e for e in self._sides[side].trace if e.role is Role.RESULT)
+        alike = (
+            e for e in chosen if e.size == fed.shape[0] and e.read().flat[parting.row] == token
+        )
+        results = (self._result(self._sides[side], entry) for entry in (fed, *alike))
+        return [r for r in results if parting.scores in r.sources and r.entry.size == fed.shape[0]]
 
     def _counterparts(
         self, ours: Sequence[_Result], theirs: Sequence[_Result]

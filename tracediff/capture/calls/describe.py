@@ -16,7 +16,7 @@ _LONGEST_LIST = 8
 _MOST_CALLERS = 3
 _FRAMEWORKS = {
     *("torch", "mlx", "jax", "flax", "equinox", "optax", "jaxtyping", "einops"),
-    *("contextlib", "runpy", "importlib", "pluggy", "_pytest"),
+    *("pluggy", "_pytest", *sys.stdlib_module_names),
 }
 
 
@@ -93,6 +93,10 @@ def program_frames() -> Iterator[FrameType]:
             yield frame
 
 
+def is_of_program(frame: FrameType) -> bool:
+    return _owner(frame.f_globals.get("__name__")) is _Owner.PROGRAM
+
+
 def calling_line() -> str:
     return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in program_frames()), "")
 
@@ -116,11 +120,11 @@ def call_positions(function: Callable[..., Any]) -> list[tuple[str, int] | None]
     """The line that is calling a function, and the function's last, if those are the program's."""
     plain = inspect.unwrap(function)
     is_own = inspect.isfunction(plain) and _owner(plain.__module__) is _Owner.PROGRAM
-    return [next(iter(program_positions()), None), _last_line(plain.__code__) if is_own else None]
+    return [next(iter(program_positions()), None), last_line(plain.__code__) if is_own else None]
 
 
 @lru_cache(maxsize=4096)
-def _last_line(code: CodeType) -> tuple[str, int]:
+def last_line(code: CodeType) -> tuple[str, int]:
     return code.co_filename, max(line or 0 for *_, line in code.co_lines())
 
 

@@ -49,6 +49,8 @@ class Calls:
         self.models = Models()
         self.log = CallLog(channel.steps)
         self.weight_listeners: list[Callable[[Sequence[Weight]], None]] = []
+        self.before_joining: Callable[[], None] = lambda: None
+        """Called before a model's running method is watched, which takes the profiler's slot."""
         self._channel = channel
         self._thread = _Thread()
 
@@ -118,6 +120,8 @@ class Calls:
             inputs = operations.traced(self._leaves(kind, arguments, objects=not frames))
             weights = place.weights if frames else operations.traced(place.weights)
         parameters = [weight for weight in place.weights if weight.role is Role.PARAMETER]
+        positions = call_positions(kind.forward(module)) if operations.are_recorded else ()
+        called_at = place.origin and place.origin[0]
         site = Site(
             root=place.root,
             path=place.path,
@@ -127,8 +131,8 @@ class Calls:
             settings=simple_settings(kind.attributes(module))
             | simple_settings(arguments, prefix="argument.")
             | dict({} if frames else self._thread.case),
-            source=calling_line(),
-            positions=call_positions(kind.forward(module)) if operations.are_recorded else (),
+            source="{}:{}".format(*called_at) if called_at else calling_line(),
+            positions=place.origin or positions,
             precision=self._coarsest(
                 kind.precision() or kind.precision_of(module),
                 inputs if kind.are_kernels else parameters,
@@ -264,6 +268,8 @@ class Calls:
     def _place_of_outermost(self, kind: Modules, module: Any) -> Place | None:
         """None if the module turns out to be inside a call, which has then been entered."""
         owners = list(direct_calls.running_owners(kind, module))
+        if owners:
+            self.before_joining()
         model = self.models.owner_of(kind, owners[0][0] if owners else module)
         if model is None and owners:
             model = owners[0][0]
@@ -335,4 +341,6 @@ class Calls:
 def _kind_of_call(kind: Modules, module: Any, place: Place) -> str:
     if kind.are_kernels:
         return "kernel"
+    if place.origin:
+        return "function"
     return "anonymous" if place.tree and place.tree.is_helper(module) else "module"

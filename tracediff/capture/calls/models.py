@@ -2,8 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tracediff.capture.recorder import Modules
@@ -83,6 +83,7 @@ class Models:
     def __init__(self) -> None:
         self._known: list[_Known] = []
         self._labels: Counter[str] = Counter()
+        self._loose: dict[tuple[str, str], Weight] = {}
 
     def label(self, kind: Modules, model: Any) -> str:
         name = kind.type_name(model)
@@ -96,6 +97,10 @@ class Models:
         self._known.append(_Known(label, kind, weakref.ref(model)))
         return label
 
+    def add_loose(self, weights: Sequence[Weight]) -> None:
+        """The weights of a model that is no object."""
+        self._loose |= {(w.root, w.name): replace(w, value=weakref.ref(w.value)) for w in weights}
+
     def owner_of(self, kind: Modules, module: Any) -> Any | None:
         """The known model that a module is part of."""
         for known, model in self._alive():
@@ -105,7 +110,9 @@ class Models:
 
     def weights(self) -> list[Weight]:
         """Every known model's parameters and buffers, as they are now."""
-        return [w for known, m in self._alive() for w in weights_in(known.kind, m, known.label)]
+        own = [w for known, m in self._alive() for w in weights_in(known.kind, m, known.label)]
+        loose = (replace(weight, value=weight.value()) for weight in self._loose.values())
+        return own + [weight for weight in loose if weight.value is not None]
 
     def _alive(self) -> list[tuple[_Known, Any]]:
         # Each is held from here on: a collection may run at any moment.

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracediff.capture.calls.models import ModuleTree
+from tracediff.capture.operations.node import Position
 from tracediff.capture.tensors.leaves import Weight
+
+Origin = tuple[Position | None, Position | None]
+"""The line that makes a call, and the one that returns from it."""
 
 
 @dataclass(frozen=True)
@@ -15,3 +19,5 @@ class Place:
     path: str
     weights: Sequence[Weight]
     tree: ModuleTree | None = None
+    origin: Origin | None = None
+    """Of a plain function, which is recorded only after it has run."""

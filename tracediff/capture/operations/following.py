@@ -1,17 +1,21 @@
 """Follows a framework's operations, as its recorder reports them."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
-from tracediff.capture.calls.describe import program_positions, simple_settings
+import numpy as np
+
+from tracediff.capture.calls.describe import program_frames, program_positions, simple_settings
 from tracediff.capture.channel import Channel
 from tracediff.capture.operations import results
 from tracediff.capture.operations.node import Makers, Node, Position
+from tracediff.capture.operations.numpy_results import numpy_results
 from tracediff.capture.operations.operation_log import Sent, sent
 from tracediff.capture.operations.results import Result, Results
 from tracediff.capture.recorder import Tensors, UnreadableError
@@ -19,14 +23,15 @@ from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.dtypes import HostTensor, dtype_named
 from tracediff.trace.model import Role, Settings
-from tracediff.trace.operation_names import CALL, GIVEN, MOVES, shared_name
+from tracediff.trace.operation_names import CALL, GIVEN, MOVES, NUMPY, shared_name
 from tracediff.trace.operations import DRAW, sample_index
 from tracediff.trace.stages import Stage
 
 _Item = TypeVar("_Item", Leaf, Weight)
 
-_LONGEST_CHAIN = 512
+_LONGEST_CHAIN, _LONGEST_IN_FUNCTION = 512, 16384
 _MOST_BEHIND, _MOST_BEHIND_BRIEFLY = 4096, 16
+_LAST_RUNS = 64
 _MOST_TENSORS = 200_000
 _SAMPLES_BETWEEN_RUNS = 4096
 _LARGEST_BETWEEN_RUNS = 1 << 22
@@ -47,10 +52,15 @@ class Operations:
         options = channel.options
         is_wanted = options.lines and options.stages & {Stage.ACTIVATIONS, Stage.RESULTS}
         self.are_recorded = bool(is_wanted) and channel.ranks == 1 and not channel.is_replay
+        self.listener: Callable[[str, Sequence[Any], str | None], None] | None = None
+        """It is given the name, arguments and draw of each operation outside a call."""
+        self.are_in_function = False
+        """Whether a function is running that may turn out to be a model."""
         self._channel, self._steps = channel, channel.steps
         self._makers, self._results, self._thread = Makers(), Results(), _Thread()
         self._spare_samples = _SAMPLES_BETWEEN_RUNS
-        self._has_run_a_model = False
+        self._last_outputs: deque[Node] = deque(maxlen=_LAST_RUNS)
+        self._calling_lines: set[Position] = set()
         channel.patches.on_undo(self._makers.clear)
 
     @property
@@ -78,6 +88,8 @@ class Operations:
             return
         with self._channel.guard, self._channel.unobserved:
             operands, scalars = _arguments(tensors, args, kwargs)
+            if self.listener and not self._is_inside:
+                self.listener(shared_name(name), [*operands, *args], draw)
             scalars |= {} if draw is None else {DRAW: draw}
             self._add(tensors, shared_name(name), operands, scalars, made)
 
@@ -125,7 +137,12 @@ class Operations:
         made = [leaf.node for leaf in traced if leaf.node and not leaf.cached]
         thread.latest = made[0] if made and thread.calls else None
         if not thread.calls:
-            self._spare_samples, self._has_run_a_model = _SAMPLES_BETWEEN_RUNS, True
+            self._spare_samples = _SAMPLES_BETWEEN_RUNS
+            self._last_outputs += [node for node in made if node.shape][:1] or made[:1]
+            # The innermost of each file, since a function that calls it may return anything.
+            lines = {f.f_code.co_filename: f.f_lineno for f in reversed([*program_frames()])}
+            self._calling_lines.update(lines.items())
+            self._results.use(made)
             for node in made:
                 node.follows_model = True
         return traced
@@ -144,12 +161,25 @@ class Operations:
 
     def finish(self) -> None:
         wanted = Stage.RESULTS in self._channel.options.stages
-        for result in self._results.at_the_end(self._makers) if wanted else ():
-            value = result.value if result.is_on_host else self._copy_on_host(result.value)
-            if value is not None:
-                behind = sent([result.node], _MOST_BEHIND)
-                self._channel.deliver(partial(self._add_result, result, value), behind)
+        for result in self._final_results() if wanted else ():
+            behind = sent([result.node], _MOST_BEHIND)
+            self._channel.deliver(partial(self._add_result, result, result.value), behind)
         self._channel.deliver(self._steps.operations.flush)
+
+    def _final_results(self) -> list[Result]:
+        found = list(self._results.at_the_end(self._makers))
+        for result in (result for result in found if not result.is_on_host):
+            result.value = self._copy_on_host(result.value)
+        found = [result for result in found if result.value is not None]
+        for name, array, lines in numpy_results(self._calling_lines):
+            twins = [r for r in found if np.array_equal(r.value.values(), array)]
+            for twin in twins:  # Only its last step was NumPy's.
+                twin.name = twin.name or name
+            if not twins and array.size <= results.LARGEST:
+                node = Node(NUMPY, [*self._last_outputs], {}, lines, array.shape, array.dtype.name)
+                node.sample = array[sample_index(array.shape)]
+                found.append(Result(node, self._steps.step.number, HostTensor.of(array), name=name))
+        return found
 
     @property
     def _is_inside(self) -> bool:
@@ -174,9 +204,10 @@ class Operations:
         if follows and name not in MOVES:
             self._results.use(nodes)
         depth = 1 + max((node.depth for node in nodes), default=0)
-        kept = nodes if depth < _LONGEST_CHAIN else [n if n.is_sent else None for n in nodes]
+        longest = _LONGEST_IN_FUNCTION if self.are_in_function else _LONGEST_CHAIN
+        kept = nodes if depth < longest else [n if n.is_sent else None for n in nodes]
         for tensor in (x for x in made if tensors.is_tensor(x) and tensors.can_sample(x)):
-            node = Node(name, kept, scalars, positions, depth=depth % _LONGEST_CHAIN)
+            node = Node(name, kept, scalars, positions, depth=depth * (depth < longest))
             node.follows_model = follows
             self._thread.latest = self._describe(node, tensors, tensor)
             if follows and prod(node.shape) <= results.LARGEST and not tensors.is_traced(tensor):
@@ -193,7 +224,7 @@ class Operations:
 
     def _output_with_bits_of(self, tensors: Tensors, tensor: Any) -> Node | None:
         """What comes out of jit or grad is another object than the one that the model returned."""
-        if self._is_inside or tensors.is_traced(tensor) or not self._has_run_a_model:
+        if self._is_inside or tensors.is_traced(tensor) or not self._last_outputs:
             return None
         self._channel.deliver(lambda: None)  # Compiled code may still be handing its values over.
         outputs = self._steps.step.outputs.get(shape := tuple(tensor.shape))
@@ -229,8 +260,10 @@ class Operations:
         return node
 
     def _wants_sample(self, node: Node, *, is_traced: bool) -> bool:
-        if self._is_inside or is_traced:
-            return self._is_inside and self._thread.calls[-1]
+        if self._is_inside:
+            return self._thread.calls[-1]
+        if is_traced:
+            return self.are_in_function
         self._spare_samples -= 1
         is_small = prod(node.shape) <= _LARGEST_BETWEEN_RUNS and self._spare_samples > 0
         return is_small and (node.follows_model or self._steps.step.in_full)

@@ -1,11 +1,10 @@
-"""Causes that lie in what the model was given: its inputs and its weights."""
+"""Causes that lie in the shapes and weights that the model was given."""
 
 import numpy as np
 
 from tracediff.align.model import weight_key
 from tracediff.align.side import belongs_to_weight, owner_key
 from tracediff.explain.context import Cause, FaultContext, relative_error
-from tracediff.explain.detectors import arithmetic, rearrangements
 from tracediff.judge.rounding.noise import scale_error
 from tracediff.measure.sketches.samples import known_values
 from tracediff.measure.view import View
@@ -19,27 +18,7 @@ _UNRELATED = 0.2
 def wrong_shape(context: FaultContext) -> Cause | None:
     if context.ruling.check.quantity != "shape":
         return None
-    if context.entry.stage is Stage.INPUTS:
-        return Cause(
-            "inputs", "the two sides were given different inputs", str(context.ruling.check)
-        )
     return Cause("shape", "the shapes differ", str(context.ruling.check))
-
-
-def different_inputs(context: FaultContext) -> Cause | None:
-    if context.entry.stage is not Stage.INPUTS:
-        return None
-    if context.ruling.pair.is_sketched:
-        return Cause(
-            "inputs", "the two sides were given different inputs", str(context.ruling.check)
-        )
-    how = rearrangements.shifted(context) or arithmetic.factor_or_offset(context)
-    unequal = (
-        f"{context.ruling.measurement.outside:,} of {context.entry.size:,} elements are unequal"
-    )
-    return Cause(
-        "inputs", "the two sides were given different inputs", how.evidence if how else unequal
-    )
 
 
 def swapped_weight(context: FaultContext) -> Cause | None:

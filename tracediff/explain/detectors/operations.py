@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tracediff.align.tensors.results import CHOSEN_TOKENS
 from tracediff.explain.context import Cause, FaultContext
+from tracediff.judge.rules.inner_values import SCORES
 from tracediff.text import listed
 from tracediff.trace.operation_names import CALL, MOVES
 from tracediff.trace.operations import Operation
@@ -19,6 +20,24 @@ def sampling(context: FaultContext) -> Cause | None:
         return None
     evidence = "the logits agree, there is no near tie, and any random draws were the same"
     return Cause("sampling", "the code that chooses a token from the logits", evidence)
+
+
+def inner_value(context: FaultContext) -> Cause | None:
+    """The tensor itself shows only rounding, so no pattern in it means anything."""
+    if (inner := context.ruling.inner) is None:
+        return None
+    ours, theirs = (operation.scalars for operation in inner)
+    if context.ruling.check.quantity == SCORES:
+        text = "the scores that the softmax is given: their positions or their scale"
+        return other_operations(context) or Cause("softmax", text, str(context.ruling.check))
+    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    new, old = (
+        listed(f"{k}=" * (not k.isdigit()) + str(side.get(k, "its default")) for k in keys)
+        for side in (theirs, ours)
+    )
+    return Cause(
+        "argument", f"{inner[1].name} is given {new}, not {old}", str(context.ruling.check)
+    )
 
 
 def other_operations(context: FaultContext) -> Cause | None:

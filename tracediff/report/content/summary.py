@@ -6,6 +6,7 @@ from pathlib import PureWindowsPath
 from tracediff.align.model import Alignment
 from tracediff.explain.lines import BlamedLine, BlamedLines
 from tracediff.grouping import grouped
+from tracediff.judge.coverage import unshown_stages
 from tracediff.judge.model import Fault, Ruling, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
@@ -94,6 +95,8 @@ def _place(line: BlamedLine) -> str:
 
 def _reach(findings: Findings) -> Iterator[Line]:
     """Flags and counts are left out, which a library makes to steer its own loops."""
+    if unshown := unshown_stages(findings.judgement.alignment):
+        yield Line("reach", f"judged by its outputs: the candidate lacks {listed(unshown)}")
     lone = (
         item
         for item in findings.judgement.unpaired
