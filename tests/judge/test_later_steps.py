@@ -146,8 +146,9 @@ def test_a_large_result_is_compared_by_its_fingerprint(tmp_path, spoiled_row):
     assert outcome(tmp_path / "a", tmp_path / "b") == expected
 
 
-def test_a_long_chaotic_training_passes_while_its_mean_loss_agrees(tmp_path):
-    rule = torch.randn(16, 10, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_long_chaotic_training_passes_while_its_mean_loss_agrees(tmp_path, seed):
+    rule = torch.randn(16, 10, generator=torch.Generator().manual_seed(seed))
 
     def data(step):
         x, _ = batch(step)

@@ -1,6 +1,6 @@
 """The result of aligning two traces."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -115,6 +115,8 @@ class Alignment:
     partings: Sequence[Parting]
     shortfalls: Sequence[Shortfall]
     warnings: Sequence[str]
+    spare_runs: Collection[Call] = ()
+    """The reference's runs that need no twin: on filler, a token ahead, or an evaluation."""
     keeps_briefs: bool = False
     """Whether both sides kept their models' inputs and results in every step."""
 

@@ -106,6 +106,8 @@ class Ledger:
             return State.COVERED, ""
         if self._side.is_evaluation(call) and call.root in {root for root, _ in self._seen_modules}:
             return State.UNUSED, ""
+        if call in self._alignment.spare_runs and module_key(call) in self._seen_modules:
+            return State.UNUSED, ""
         runs = [run for run in self._side.roots(call.step) if module_key(run) == module_key(call)]
         has_partner = any(call is ours for ours, _, _ in self._alignment.calls)
         if call is runs[-1] and self._seen_runs.intersection(runs) and not has_partner:

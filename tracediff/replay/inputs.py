@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracediff.align.calls.generation import TokenStream
+import numpy as np
+
 from tracediff.align.model import Alignment
 from tracediff.align.side import Side, module_key
+from tracediff.align.twins.histories import Histories
+from tracediff.align.twins.runs import Run
 from tracediff.grouping import grouped
 from tracediff.replay.feeds import Feed, can_be_fed, plain_values
 from tracediff.trace.dtypes import Array, dtype_named
@@ -65,23 +68,33 @@ def _tokens(alignment: Alignment) -> Iterator[tuple[Key, Feed]]:
     sides = Side(alignment.reference), Side(alignment.candidate)
     roots = [(a, b) for a, b, _ in alignment.calls if a.parent is None and b.parent is None]
     for (a, b), *_ in grouped(roots, lambda calls: (calls[1].step, module_key(calls[1]))).values():
-        ours, theirs = map(_stream, sides, (a, b))
-        if ours and theirs and theirs.is_incremental and len(ours.tokens) == len(theirs.tokens):
-            yield from _chunks(ours, theirs, sides[1])
+        ours, theirs = map(_histories, sides, (a, b))
+        if ours.tokens and theirs.is_generation:
+            yield from _chunks(ours, theirs)
 
 
-def _stream(side: Side, call: Call) -> TokenStream | None:
-    calls = [c for c in side.roots(call.step) if module_key(c) == module_key(call)]
-    return TokenStream.of(side, calls)
+def _histories(side: Side, call: Call) -> Histories:
+    calls = (c for c in side.roots(call.step) if module_key(c) == module_key(call))
+    return Histories([Run(side, call) for call in calls], skips_padding=False)
 
 
-def _chunks(ours: TokenStream, theirs: TokenStream, side: Side) -> Iterator[tuple[Key, Feed]]:
-    prompts = ours.chunks[0].stop, theirs.chunks[0].stop
-    shared = min(prompts)
-    is_other_prompt = (ours.tokens[:, :shared] != theirs.tokens[:, :shared]).any()
-    offset = prompts[0] - prompts[1] if is_other_prompt and ours.is_incremental else 0
-    for chunk in theirs.chunks:
-        entry = side.main_tensor(chunk.call, Role.INPUT)
-        first, stop = chunk.first and chunk.first + offset, chunk.stop + offset
-        if entry and stop <= ours.tokens.shape[1]:
-            yield key_of(entry), Feed(ours.tokens[:, first:stop])
+def _chunks(ours: Histories, theirs: Histories) -> Iterator[tuple[Key, Feed]]:
+    """Only where each side has one batch of texts, which it feeds row by row."""
+    a, b = (
+        {(token.row.index, token.depth): token.value for token in side.tokens}
+        for side in (ours, theirs)
+    )
+    prompts = [side.tokens[0].row.run.shape for side in (ours, theirs)]
+    openings = {
+        token.row.run for side in (ours, theirs) for token in side.tokens if not token.depth
+    }
+    if len(openings) > 2 or prompts[0][0] != prompts[1][0]:
+        return
+    rows, shared = range(prompts[0][0]), min(prompts[0][1], prompts[1][1])
+    is_other_prompt = any(a[row, n] != b[row, n] for row in rows for n in range(shared))
+    offset = prompts[0][1] - prompts[1][1] if is_other_prompt and ours.is_generation else 0
+    for run, (*_, last) in grouped(theirs.tokens, lambda token: token.row.run).items():
+        first = last.depth - last.place
+        depths = range(first and first + offset, last.depth + 1 + offset)
+        if run.given and all((row, depth) in a for row in rows for depth in depths):
+            yield key_of(run.given), Feed(np.array([[a[row, n] for n in depths] for row in rows]))

@@ -64,7 +64,7 @@ class CallMatcher:
         self._kernels = FusedMatcher(anchors.reference, anchors.candidate, pairer)
 
     def match(self, scope: Scope) -> list[CallPair]:
-        if scope.window.has_parted or scope.reference[0].brief or scope.candidate[0].brief:
+        if scope.is_opaque or scope.reference[0].brief or scope.candidate[0].brief:
             roots = scope.reference[0], scope.candidate[0]
             return [CallPair(*roots, scope.window, "the model itself", is_opaque=True)]
         anchors = self._anchors

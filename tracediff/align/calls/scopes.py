@@ -1,20 +1,22 @@
 """Decides which root calls of a step are to be compared with which, and over which positions."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, product
+from itertools import product
 
-from tracediff.align.calls.batches import Batch, common_window
-from tracediff.align.calls.generation import Generation, TokenStream
 from tracediff.align.calls.kernels import lone_kernels, same_cases
-from tracediff.align.calls.runs import paired_evaluations
-from tracediff.align.calls.windows import WHOLE, Crop, Window
+from tracediff.align.calls.windows import Window
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.model import Parting, Shortfall
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import ModuleKey, Side, module_key
 from tracediff.align.tensors.masks import real_positions
+from tracediff.align.twins.histories import Histories
+from tracediff.align.twins.pairing import twins_of
+from tracediff.align.twins.runs import Run
+from tracediff.align.twins.windows import windows_of
 from tracediff.config.settings import MaskRule
 from tracediff.grouping import grouped
 from tracediff.text import counted
@@ -23,6 +25,8 @@ from tracediff.trace.model import Call, Role
 from tracediff.trace.stages import Stage
 
 _PADDING = re.compile("attention_mask|pad", re.IGNORECASE)
+_MOST_PARTS = 32
+"""Of a batch whose rows lie all over the other side. Its later parts pair by their results."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Scope:
     reference: Sequence[Call]
     candidate: Sequence[Call]
     window: Window
+    is_opaque: bool = False
 
 
 class Scopes:
@@ -47,6 +52,7 @@ class Scopes:
         self._sampler = sampler
         self.partings: list[Parting] = []
         self.shortfalls: list[Shortfall] = []
+        self.spare_runs: set[Call] = set()
         self._sides = reference, candidate
         self._same_model = same_model
         self._same_module: dict[ModuleKey, ModuleKey] = {}
@@ -103,8 +109,7 @@ class Scopes:
         return found[0] if len(found) == 1 else None
 
     def _decodes(self, side: int, calls: Sequence[Call]) -> bool:
-        stream = TokenStream.of(self._sides[side], calls)
-        return stream is not None and stream.is_incremental
+        return Histories(self._runs(side, calls), skips_padding=False).is_generation
 
     def _fewer_runs(
         self, ours: Mapping[ModuleKey, list[Call]], theirs: Mapping[ModuleKey, list[Call]]
@@ -159,65 +164,21 @@ class Scopes:
                 self.shortfalls.append(Shortfall(references[0], lacking))
 
     def _of_case(self, ours: Sequence[Call], theirs: Sequence[Call]) -> Iterator[Scope]:
-        if len(ours) == len(theirs) or not all(side.trained_runs for side in self._sides):
-            yield from self._of_runs(ours, theirs, may_differ=False)
-            return
-        # Either side may evaluate when it likes, but each must train on the same data.
-        for is_evaluation in (False, True):
-            a, b = (
-                [call for call in calls if side.is_evaluation(call) == is_evaluation]
-                for side, calls in zip(self._sides, (ours, theirs), strict=True)
-            )
-            yield from self._of_runs(a, b, may_differ=is_evaluation) if a and b else ()
+        has_loss = ours[0].step in self._steps_with_a_loss
+        a, b = self._runs(0, ours), self._runs(1, theirs)
+        twins = twins_of(a, b, self._sampler, has_loss=has_loss)
+        self.partings += twins.partings
+        self.shortfalls += twins.shortfalls
+        windows = windows_of(twins, has_loss=has_loss)
+        if not (twins.partings or twins.shortfalls):
+            self.spare_runs |= set(ours) - {run.call for run, _, _ in windows}
+        parts: Counter[Run] = Counter()
+        for run, other, window in windows:
+            parts[run] += not all(rows.is_whole for rows in window.rows)
+            yield Scope([run.call], [other.call], window, is_opaque=parts[run] > _MOST_PARTS)
 
-    def _of_runs(
-        self, ours: Sequence[Call], theirs: Sequence[Call], *, may_differ: bool
-    ) -> Iterator[Scope]:
-        is_uneven = len(ours) != len(theirs)
-        if generation := Generation.between(self._sides, ours, theirs):
-            self.partings += generation.partings
-            self.shortfalls += [] if may_differ else filter(None, [generation.shortfall()])
-            yield from (Scope([a], [b], window) for a, b, window in generation.windows(self._mask))
-        elif is_uneven and (batches := self._micro_batches(ours, theirs)):
-            yield from batches
-        elif is_uneven and may_differ:
-            pairs = paired_evaluations(self._sides, ours, theirs, self._sampler)
-            yield from (Scope([a], [b], self._window(a, b)) for a, b in pairs)
-        else:
-            if missing := ours[len(theirs) :]:
-                lacking = f"{counted(len(missing), 'call')} of {missing[0].root}"
-                self.shortfalls.append(Shortfall(missing[0], lacking))
-            for a, b in zip(ours, theirs, strict=False):
-                yield Scope([a], [b], self._window(a, b))
-
-    def _micro_batches(self, ours: Sequence[Call], theirs: Sequence[Call]) -> list[Scope]:
-        """The same batch, split into different numbers of calls."""
-        spans = []
-        for side, calls in zip(self._sides, (ours, theirs), strict=True):
-            inputs = [side.main_tensor(call, Role.INPUT) for call in calls]
-            sizes = [entry.shape[0] if entry and entry.shape else 0 for entry in inputs]
-            spans.append(list(zip(calls, accumulate(sizes), sizes, strict=True)))
-        if spans[0][-1][1] != spans[1][-1][1]:
-            return []
-        scopes = []
-        for a, end_a, size_a in spans[0]:
-            for b, end_b, size_b in spans[1]:
-                first_a, first_b = end_a - size_a, end_b - size_b
-                start, stop = max(first_a, first_b), min(end_a, end_b)
-                if start < stop:
-                    rows = (
-                        Crop(size_a, start - first_a, stop - first_a),
-                        Crop(size_b, start - first_b, stop - first_b),
-                    )
-                    scopes.append(Scope([a], [b], self._window(a, b, rows)))
-        return scopes
-
-    def _window(self, ours: Call, theirs: Call, rows: tuple[Crop, Crop] = (WHOLE, WHOLE)) -> Window:
-        a, b = (
-            Batch(side.main_tensor(call, Role.INPUT), self._real(n, call), rows[n])
-            for n, (side, call) in enumerate(zip(self._sides, (ours, theirs), strict=True))
-        )
-        return common_window(a, b, has_loss=ours.step in self._steps_with_a_loss)
+    def _runs(self, side: int, calls: Sequence[Call]) -> list[Run]:
+        return [Run(self._sides[side], call, self._real(side, call)) for call in calls]
 
     def _real(self, side: int, call: Call) -> Array | None:
         main = self._sides[side].main_tensor(call, Role.INPUT)

@@ -36,10 +36,21 @@ class Crop:
             split = Reshape((self.batch, self.length, *view.shape[1:]))
             yield view.then(split, Slice(1, self.start, self.stop))
 
+    def rows_of(self, view: View) -> Iterator[View]:
+        """The same for a batch, whose axis is the first or comes after that of time."""
+        if self.is_whole:
+            yield view
+            return
+        for axis in (axis for axis, length in enumerate(view.shape[:2]) if length == self.length):
+            yield view.then(Slice(axis, self.start, self.stop))
+
     def last_views(self, view: View) -> Iterator[View]:
         """The same for the last position, which is all that some models compute logits for."""
         if self.length > 1 and self.length in view.shape:
             yield from Crop(self.length, self.stop - 1, self.stop).views(view)
+        elif len(view.shape) == 3 and self.length - self.stop < view.shape[1] < self.length:
+            last = self.stop - self.length + view.shape[1]  # It has only the last few.
+            yield view.then(Slice(1, last - 1, last)) if view.shape[1] > 1 else view
         elif self.stop == self.length:
             yield view
 
@@ -55,8 +66,8 @@ class Window:
     """True at the real tokens within the window, if there is padding."""
     drops_padding_only: bool = False
     follows_tokens: bool = False
-    has_parted: bool = False
-    """Whether `real` also leaves out rows in which the two sides chose other tokens."""
+    is_packed: bool = False
+    """Whether a side's row holds several documents."""
     rows: tuple[Crop, Crop] = (WHOLE, WHOLE)
     """The part of each side's batch, where the two split it differently."""
 
@@ -66,10 +77,10 @@ class Window:
 
     def options(self, reference: View, candidate: View) -> Iterator[list[tuple[View, View]]]:
         """Ways to crop two tensors, in groups: a later group is for when no earlier one fits."""
-        batches = list(product(self.rows[0].views(reference), self.rows[1].views(candidate)))
+        batches = list(product(self.rows[0].rows_of(reference), self.rows[1].rows_of(candidate)))
         ours, theirs = self.reference, self.candidate
         yield [both for a, b in batches for both in product(ours.views(a), theirs.views(b))]
         if self.drops_padding_only:
             yield batches  # Pooled results have no sequence axis.
         elif self.follows_tokens:
-            yield list(product(ours.last_views(reference), theirs.last_views(candidate)))
+            yield [x for a, b in batches for x in product(ours.last_views(a), theirs.last_views(b))]

@@ -106,7 +106,8 @@ def _as_padding_mask(entry: Entry, tokens: Entry | None) -> Array | None:
         readings = [values == 1]
     else:
         readings = [values == 1, values == 0]
-    readings = list(filter(_is_padding, readings))
+    # A row of nothing but padding fills a batch, but could also be a real one read the wrong way.
+    readings = [r for r in readings if _is_padding(r) and (len(readings) == 1 or r.any(1).all())]
     if confirmed := [real for real in readings if _is_constant_outside(tokens, real)]:
         return confirmed[0]
     if not (_CONVENTION.search(name) or _LIKE_PADDING.search(name)):
@@ -119,7 +120,7 @@ def _is_padding(real: Array) -> bool:
     """Padding leaves each row one run of tokens, which starts at one end."""
     is_one_run = (np.count_nonzero(np.diff(real, axis=1), axis=1) <= 1).all()
     is_causal = len(real) > 1 and np.array_equal(real, np.tri(len(real), dtype=bool))
-    return bool(is_one_run and real.any(axis=1).all() and not is_causal)
+    return bool(is_one_run and real.any() and not is_causal)
 
 
 def _is_constant_outside(tokens: Entry | None, real: Array) -> bool:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from tracediff.align.layouts.conventions import Conventions
 from tracediff.align.model import Pair
 from tracediff.align.tensors.boundaries import Placed
@@ -28,8 +30,9 @@ def place(drafts: Sequence[Draft], reference: Trace, candidate: Trace) -> list[P
         entry = draft.reference.entry
         real = None if is_mask(entry) or entry in unpadded else draft.calls.window.real
         keep = spread_mask(real, draft.reference.shape)
-        if draft.calls.window.has_parted and keep is None:
-            continue  # The rows that went their own way could not be left out.
+        if draft.calls.window.is_packed and is_model_input(draft) and "label" in entry.slot:
+            # Nothing predicts a document's first token, and only a packed row must say so.
+            keep = (np.arange(draft.reference.shape[-1]) > 0) & (True if keep is None else keep)
         pair = Pair(
             draft.reference, fit.candidate if fit else draft.candidate, draft.calls.evidence, keep
         )

@@ -11,6 +11,7 @@ from tracediff.align.model import Pair, Parting
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side
 from tracediff.align.tensors.masks import real_in, spread_mask
+from tracediff.align.tensors.row_order import has_moved, is_reordered, row_by_row
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Reshape
 from tracediff.measure.view import View
@@ -50,6 +51,12 @@ class _Result:
         return is_plain or dtype_named(self.entry.dtype).is_exact
 
     @property
+    def is_gathered(self) -> bool:
+        """Whether its rows may have been put in an order of their own."""
+        last = self.recipe[-1] if self.recipe else None
+        return bool(last and (last.name == NUMPY or (last.name == "index" and last.operands[1:])))
+
+    @property
     def names(self) -> set[str]:
         """Its variable, and the statement that made it."""
         statement = self.recipe[-1].lines[0].text if self.recipe and self.recipe[-1].lines else ""
@@ -69,7 +76,9 @@ class ResultPairer:
         ours, theirs = map(self._results, self._sides)
         found = list(self._counterparts(ours, theirs))
         taken = {result for a, b, _ in found for result in (a, b)}
-        yield from (self._pair(a.entry, b.entry, a.sources, why) for a, b, why in found)
+        for a, b, why in found:
+            is_put_back = a.is_gathered or b.is_gathered
+            yield from self._pairs(a.entry, b.entry, a.sources, why, is_in_order=is_put_back)
         yield from _other_lengths(*([r for r in side if r not in taken] for side in (ours, theirs)))
         for side, (own, others) in enumerate(((ours, theirs), (theirs, ours))):
             yield from self._with_outputs(side, [r for r in own if r not in taken], others)
@@ -85,7 +94,7 @@ class ResultPairer:
             return Pair(*parting.tokens, CHOSEN_TOKENS) if _draw_alike(a, b) else None
         ours, theirs = (self._choices(side, parting) for side in (0, 1))
         for x, y in product(ours[-1:], theirs[-1:]):
-            if _draw_alike(x, y) and x.entry.size == y.entry.size:
+            if _draw_alike(x, y) and x.entry.size == y.entry.size and not self._are_equal(x, y):
                 views = (View(z.entry).then(Reshape((z.entry.size,))) for z in (x, y))
                 return Pair(next(views), next(views), CHOSEN_TOKENS)
         return None
@@ -95,9 +104,7 @@ class ResultPairer:
         assert parting.tokens is not None
         fed, token = parting.tokens[side].entry, parting.tokens[side].read().item()
         chosen = (e for e in self._sides[side].trace if e.role is Role.RESULT)
-        alike = (
-            e for e in chosen if e.size == fed.shape[0] and e.read().flat[parting.row] == token
-        )
+        alike = (e for e in chosen if e.size == fed.shape[0] and token in e.read())
         results = (self._result(self._sides[side], entry) for entry in (fed, *alike))
         return [r for r in results if parting.scores in r.sources and r.entry.size == fed.shape[0]]
 
@@ -139,10 +146,33 @@ class ResultPairer:
             ]
             if len(outputs) == 1:
                 a, b = (outputs[0], result.entry) if side else (result.entry, outputs[0])
-                yield self._pair(a, b, result.sources, "a result that the other model returns")
+                yield from self._pairs(
+                    a, b, result.sources, "a result that the other model returns"
+                )
 
     def _are_equal(self, a: _Result, b: _Result) -> bool:
         return self._sampler.nearest(View(a.entry), View(b.entry)) <= _EQUAL
+
+    def _pairs(
+        self,
+        ours: Entry,
+        theirs: Entry,
+        sources: frozenset[Entry],
+        why: str,
+        *,
+        is_in_order: bool = False,
+    ) -> Iterator[Pair]:
+        """Where the models took their rows in other orders, a result may still be in that order."""
+        whole = self._pair(ours, theirs, sources, why)
+        parts = [pair for pair in self._outputs if pair.reference.entry in sources]
+        if self._sampler.distance(whole.reference, whole.candidate) <= _EQUAL or is_in_order:
+            yield whole
+        elif any(
+            has_moved(pair, 1) and ours.shape[:2] == pair.entries[0].shape[:2] for pair in parts
+        ):
+            return  # It has padding in other places, and what it holds there is anyone's guess.
+        else:
+            yield from (is_reordered(parts) and list(row_by_row(whole))) or [whole]
 
     def _pair(self, ours: Entry, theirs: Entry, sources: frozenset[Entry], why: str) -> Pair:
         masks = (real_in(p.keep) for p in self._outputs if p.reference.entry in sources)
@@ -157,7 +187,10 @@ class ResultPairer:
         results = (self._result(side, entry) for entry in entries if entry.size)
         whole = (r for r in results if r.sources and not any(map(side.graph.is_cut, r.recipe)))
         alike = grouped(whole, lambda result: (result.sources, result.entry.checksum))
-        return [first for first, *_ in alike.values()]
+        found = [first for first, *_ in alike.values()]
+        # Rows that were put back in order are no result in the order that they had before.
+        earlier = {(x.id, r.entry.shape) for r in found if r.is_gathered for x in r.recipe[:-1]}
+        return [r for r in found if (r.entry.made_by, r.entry.shape) not in earlier]
 
     def _result(self, side: Side, entry: Entry) -> _Result:
         outputs: Mapping[int, Entry] = side.outputs_by_maker

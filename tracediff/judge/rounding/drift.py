@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import pairwise
+from statistics import pstdev
 
 from tracediff.align.model import weight_key
 from tracediff.align.side import owner_key
@@ -54,7 +55,10 @@ class Drift:
         return min(max(_GROWTH * seen, _LEAST_IN_LOSS), most) if step else 0.0
 
     def in_mean_loss(self) -> float:
-        return _gap(sum(a for a, _ in self._recent), sum(b for _, b in self._recent))
+        """Less twice its standard error, since parted runs win and lose batches by chance."""
+        gaps = [math.copysign(_gap(a, b), a - b) for a, b in self._recent]
+        by_chance = 2 * pstdev(gaps) / math.sqrt(_WINDOW) if len(gaps) == _WINDOW else 0.0
+        return _gap(sum(a for a, _ in self._recent), sum(b for _, b in self._recent)) - by_chance
 
     def in_results(self, step: int) -> float:
         return self._in_results.before(step)

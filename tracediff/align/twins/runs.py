@@ -1,0 +1,128 @@
+"""A run of a model as the rows that it was given, and the links between two sides' rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from tracediff.align.model import Parting, Shortfall
+from tracediff.align.side import Side
+from tracediff.align.tensors.masks import is_mask
+from tracediff.measure.layouts import Slice
+from tracediff.measure.view import View
+from tracediff.trace.dtypes import Array, dtype_named
+from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.sketch import sketch_of
+
+_POSITIONS = re.compile(r"position|^pos(_ids?)?$", re.IGNORECASE)
+_SEGMENTS = re.compile(r"segment|document|doc_id|seq_idx", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    side: Side
+    call: Call
+    mask: Array | None = None
+    """True at the real tokens, if there is padding. With a cache it may cover earlier ones too."""
+
+    @cached_property
+    def given(self) -> Entry | None:
+        return self.side.main_tensor(self.call, Role.INPUT)
+
+    @cached_property
+    def output(self) -> Entry | None:
+        return self.side.main_tensor(self.call, Role.OUTPUT)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.given.shape if self.given else ()
+
+    @property
+    def rows(self) -> list["Row"]:
+        return [Row(self, index) for index in range(self.shape[0] if self.shape else 0)]
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it has rows that can be read, and that its output has too."""
+        if not (self.given and self.given.size and self.shape and self.output):
+            return False
+        is_sketch = sketch_of(self.given) is not None
+        return not is_sketch and (self.shape[0] == 1 or self.shape[0] in self.output.shape[:2])
+
+    @cached_property
+    def tokens(self) -> Array | None:
+        entry = self.given
+        if not entry or len(entry.shape) != 2 or dtype_named(entry.dtype).kind != "integer":
+            return None
+        return None if sketch_of(entry) or not entry.size else entry.read().astype(np.int64)
+
+    @cached_property
+    def real(self) -> Array:
+        mask, (rows, length) = self.mask, self.shape[:2]
+        fits = mask is not None and len(mask) == rows and mask.shape[1] >= length
+        return mask[:, -length:] if mask is not None and fits else np.ones((rows, length), bool)
+
+    @cached_property
+    def context(self) -> Entry | None:
+        """The largest other input that each row is computed from, such as an encoder's output."""
+        others = (e for e in self.inputs if e is not self.given and not (e.cached or is_mask(e)))
+        floats = (e for e in others if not (dtype_named(e.dtype).is_exact or sketch_of(e)))
+        own = (e for e in floats if e.size and e.shape[:1] == self.shape[:1])
+        return max(own, key=lambda entry: entry.size, default=None)
+
+    @cached_property
+    def starts(self) -> Array:
+        """True where a packed row goes on to another document."""
+        found = np.zeros(self.shape, bool)
+        for entry in (e for e in self.inputs if e.shape == self.shape and not sketch_of(e)):
+            if _POSITIONS.search(entry.slot):
+                found[:, 1:] |= np.diff(entry.read().astype(np.int64)) <= 0
+            elif _SEGMENTS.search(entry.slot):
+                found[:, 1:] |= np.diff(entry.read().astype(np.int64)) != 0
+        return found
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.side.is_evaluation(self.call)
+
+    @property
+    def inputs(self) -> Sequence[Entry]:
+        return self.side.tensors(self.call, Role.INPUT)
+
+
+@dataclass(frozen=True)
+class Row:
+    run: Run
+    index: int
+
+    def of(self, entry: Entry) -> View:
+        return View(entry).then(Slice(0, self.index, self.index + 1))
+
+    def documents(self) -> Iterator[range]:
+        """The places of each stretch of real tokens that is a text of its own."""
+        real = self.run.real[self.index]
+        ends = np.flatnonzero((real[1:] != real[:-1]) | self.run.starts[self.index, 1:]) + 1
+        return (range(a, b) for a, b in pairwise([0, *ends.tolist(), len(real)]) if real[a])
+
+
+@dataclass(frozen=True)
+class Link:
+    """Two rows that are twins: whole, or at some places, which lie `shift` later in theirs."""
+
+    ours: Row
+    theirs: Row
+    places: range | None = None
+    shift: int = 0
+
+
+@dataclass
+class Twins:
+    links: list[Link] = field(default_factory=list)
+    whole_runs: list[tuple[Run, Run]] = field(default_factory=list)
+    """Those that pair as they are."""
+    partings: list[Parting] = field(default_factory=list)
+    shortfalls: list[Shortfall] = field(default_factory=list)
+    is_generation: bool = False
