@@ -1,6 +1,12 @@
 """Everything that is hooked once mlx.core is imported."""
 
-from tracediff.recorder import Session
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from tracediff.recorder import FORMATS, Session, dtype_named
 from tracediff_mlx.compiled import hook_compile
 from tracediff_mlx.gradients import hook_gradients
 from tracediff_mlx.operations import hook_operations
@@ -14,3 +20,14 @@ def install(session: Session) -> None:
     hook_gradients(session)
     if session.operations.are_recorded:
         hook_operations(session, tensors)
+    session.patches.wrap(mx, "quantize", partial(_quantize, session))
+
+
+def _quantize(session: Session, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Inside a module, what is quantised is an activation, as for a quantised cache."""
+    given = dict(zip(("w", "group_size", "bits", "mode"), args, strict=False)) | kwargs
+    if form := FORMATS.get(given.get("mode", "affine")):
+        session.calls.quantizes(form.bits, form.block or 0, dtype_named(form.element).eps)
+    else:
+        session.calls.quantizes(given.get("bits") or 4, given.get("group_size") or 64)
+    return original(*args, **kwargs)

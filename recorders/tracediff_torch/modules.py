@@ -17,6 +17,7 @@ from tracediff.recorder import Modules, Role, Session, frames
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.operations import OperationWatcher
 from tracediff_torch.precision import uses_tf32
+from tracediff_torch.quantized import input_format, packed_weights
 from tracediff_torch.tensors import overwrite
 
 _DEVICES = ("cuda", "cpu", "mps", "xla")
@@ -40,6 +41,8 @@ class TorchModules(Modules):
             for name, tensor in tensors.items():
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
                     yield name, self.earlier_values.get(id(tensor), tensor), role
+        packed = ((name, tensor) for name, tensor in packed_weights(module) if tensor is not None)
+        yield from ((name, tensor, Role.PARAMETER) for name, tensor in packed)
 
     def attributes(self, module: Any) -> Mapping[str, Any]:
         return dict(vars(module))
@@ -94,7 +97,11 @@ def hook_modules(
         inner = kind.unwrapped(module)
         if inner is session.calls.innermost:  # Its wrapper is being recorded in its name.
             return forward(*args, **kwargs)
+        if session.calls.innermost is None and _is_observer(inner):
+            return forward(*args, **kwargs)
         _prepare(session, inner, args, kwargs)
+        if form := input_format(inner):
+            forward = partial(_quantizing, session, form, forward)
         with watcher.around(inner):
             return session.calls.run(kind, inner, forward, args, kwargs)
 
@@ -117,6 +124,18 @@ def hook_modules(
             set_eval_frame(compiler)
 
     session.patches.set(nn.Module, "__call__", call)
+
+
+def _is_observer(module: Any) -> bool:
+    """Outside a model, one only measures a weight that is being quantised."""
+    return type(module).__module__ == "torch.ao.quantization.observer"
+
+
+def _quantizing(
+    session: Session, form: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    session.calls.quantizes(*form)
+    return forward(*args, **kwargs)
 
 
 def _is_compiled_graph(module: Any) -> bool:

@@ -1,10 +1,11 @@
 """Recognises the quantised tensors of torch and of torchao, without importing torchao."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from tracediff.recorder import Quantized
+from tracediff.recorder import Quantized, dtype_named
 
 _MX_FORMATS = {"float4_e2m1fn_x2": "mxfp4", "float8_e4m3fn": "mxfp8", "float8_e5m2": "mxfp8_e5m2"}
 _SCALED_FORMATS = {
@@ -29,6 +30,41 @@ def as_quantized(tensor: Any) -> Quantized | None:
     zero_points = getattr(tensor, "zero_point", None)
     return Quantized(
         name, tensor.qdata, tensor.scale, zero_points=zero_points, block=tensor.block_size
+    )
+
+
+def packed_weights(module: Any) -> Iterator[tuple[str, Any]]:
+    """Those of torch's own quantised layers, which are no parameters."""
+    if not type(module).__module__.startswith("torch.ao.nn.") or "Packed" in type(module).__name__:
+        return
+    if hasattr(module, "get_weight"):  # A recurrent layer.
+        yield from (module.get_weight() | module.get_bias()).items()
+    elif hasattr(module, "_weight_bias"):
+        yield from zip(("weight", "bias"), module._weight_bias(), strict=True)
+
+
+def input_format(module: Any) -> tuple[int, int, float | None] | None:
+    """The bits, block and eps to which a layer quantises its input, if it does."""
+    if ".quantized.dynamic." in type(module).__module__ and "Packed" not in type(module).__name__:
+        dtype = getattr(getattr(module, "_packed_params", module), "dtype", None)
+        # It keeps a bit spare against overflow, and for float16 rounds only its weights.
+        return (16, 0, dtype_named("float16").eps) if dtype == torch.float16 else (7, 0, None)
+    weight = module._parameters.get("weight") if type(module._parameters) is dict else None
+    if not is_torchao(weight):
+        return None
+    if getattr(weight, "activation_quantization", None):
+        return 8, -1, None
+    if (given := getattr(weight, "act_quant_kwargs", None)) is None:
+        return None
+    if type(weight).__name__ == "Int8Tensor":
+        by_row = type(given.granularity).__name__ == "PerRow"
+        return 8 - getattr(given, "reduce_range", False), -by_row, None
+    element = getattr(given, "float8_dtype", None) or getattr(given, "elem_dtype", "float4")
+    is_narrow = _name(element).startswith("float4")
+    return (
+        4 if is_narrow else 8,
+        0,
+        dtype_named("float4_e2m1fn" if is_narrow else _name(element)).eps,
     )
 
 

@@ -15,6 +15,8 @@ from tracediff.measure.view import View
 from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
+LOSS = "loss"
+_SAME_FACTOR = 0.02
 _OF_CALLS = (Role.INPUT, Role.OUTPUT, Role.OUTPUT_GRADIENT, Role.STRESS)
 
 
@@ -26,6 +28,8 @@ class Blame:
 
     def fault(self, ruling: Ruling) -> Fault:
         ours, theirs = ruling.pair.entries
+        if ours.role is Role.GRADIENT and self._is_loss_misweighed(ruling):
+            return Fault(ruling, LOSS, LOSS)
         if belongs_to_weight(ours):
             return Fault(ruling, ours.path, theirs.path, agreeing=self._causes(ruling))
         if ours.role not in _OF_CALLS or theirs.role not in _OF_CALLS:
@@ -53,6 +57,23 @@ class Blame:
             source=running.source,
             origin=None if origin is ruling else origin,
         )
+
+    def _is_loss_misweighed(self, ruling: Ruling) -> bool:
+        """Whether all the gradients of a step with micro-batches are off by one factor."""
+        step = ruling.entry.step
+        counts = (sum((e.role, e.step) == (Role.LOSS, step) for e in t) for t in self._traces)
+        if max(counts) < 2 or any(trace.ranks > 1 for trace in self._traces):
+            return False
+        gradients = [
+            measured
+            for pair, measured in self._index.measured.items()
+            if (pair.reference.entry.role, pair.reference.entry.step) == (Role.GRADIENT, step)
+            if len(pair.reference.shape) > 1 and measured.reference_size
+        ]
+        factors = [m.candidate_size / m.reference_size for m in gradients]
+        is_parallel = all((m.cosine or 0) > 1 - _SAME_FACTOR**2 * 4 for m in gradients)
+        is_one = len(factors) > 1 and max(factors) < (1 + _SAME_FACTOR) * min(factors)
+        return is_parallel and is_one and abs(factors[0] - 1) > 5 * _SAME_FACTOR
 
     def _causes(self, ruling: Ruling) -> list[Ruling]:
         earlier = self._index.of_weight(ruling.pair, *Stage)

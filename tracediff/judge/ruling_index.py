@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import ModuleKey, Side, belongs_to_weight, owner_key
@@ -39,7 +40,13 @@ class RulingIndex:
         self._by_weight: dict[object, list[Ruling]] = defaultdict(list)
         outputs = (pair for pair in measured if pair.reference.entry.role is Role.OUTPUT)
         self.outputs_by_call = grouped(outputs, lambda pair: pair.reference.entry.call)
+        inputs = (pair for pair in measured if pair.reference.entry.role is Role.INPUT)
+        self.inputs_by_call = grouped(inputs, lambda pair: pair.reference.entry.call)
         self._by_module = grouped(measured, _module_moment)
+
+    @cached_property
+    def sides(self) -> tuple[Side, Side]:
+        return self.reference, Side(self.alignment.candidate)
 
     def add(self, made: Ruling, ruling: Ruling) -> None:
         """`ruling` is what later ones go by. It differs from the one `made` only in a replay."""

@@ -31,11 +31,16 @@ def implied_error(packed: Packed) -> ImpliedError:
     if form.is_float:
         error = _OF_A_STEP * dtype_named(form.element).eps
         return ImpliedError(error, error)
+    return implied_by_range(values, block, form.bits, holds_zero=form.offset == "zero_points")
+
+
+def implied_by_range(values: Array, block: Shape, bits: int, *, holds_zero: bool) -> ImpliedError:
+    """For even steps between the ends of each block."""
     highest, lowest = (by_block(pick, values, block) for pick in (np.fmax, np.fmin))
-    if form.offset == "zero_points":  # Its range holds zero, and may be symmetric about it.
+    if holds_zero:  # Its range may then be symmetric about zero.
         highest = np.fmax(highest, -lowest)
         lowest = -highest
-    steps = (highest - lowest).astype(np.float64) / (2**form.bits - 1)
+    steps = (highest - lowest).astype(np.float64) / (2**bits - 1)
     errors = np.sqrt(np.mean(steps**2, axis=-1) / 12)
     for axis, (size, step) in enumerate(zip(values.shape[:-1], block, strict=False)):
         errors = errors.take(np.arange(size) // step, axis)

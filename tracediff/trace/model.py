@@ -19,6 +19,8 @@ CASE, LAUNCH = "case.", "launch."
 """The prefixes of the settings that label a call's case, and that say how a kernel was run."""
 RAN_ON = f"{LAUNCH}on"
 """The setting that tells a simulator from a device."""
+QUANTIZES = "quantizes."
+"""The prefix of the settings that say how a call quantises its activations."""
 CHANGED = "changed."
 """The prefix of the slot of an argument that its call changed."""
 

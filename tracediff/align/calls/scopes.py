@@ -80,7 +80,7 @@ class Scopes:
             partners = [other for other in theirs if self._are_partners(key, other)]
             if len(partners) == 1 and sum(self._are_partners(k, partners[0]) for k in ours) == 1:
                 yield from self._of_model(ours.pop(key), theirs.pop(partners[0]))
-        if decoders := self._uneven_decoders(ours, theirs):
+        if decoders := self._decoders(ours, theirs):
             yield from self._of_model(ours.pop(decoders[0]), theirs.pop(decoders[1]))
         if any(calls[0].brief for side in (ours, theirs) for calls in side.values()):
             yield from self._of_known_modules(ours, theirs)
@@ -96,17 +96,22 @@ class Scopes:
         if ours.parent is None and theirs.parent is None:
             self._same_module.setdefault(module_key(ours), module_key(theirs))
 
-    def _uneven_decoders(
+    def _decoders(
         self, ours: Mapping[ModuleKey, list[Call]], theirs: Mapping[ModuleKey, list[Call]]
     ) -> tuple[ModuleKey, ModuleKey] | None:
-        """A decoder beside its encoder, which one side runs for more tokens than the other."""
+        """A decoder beside its encoder, however each side reaches the two."""
         found = [
             (a, b)
             for a, b in product(ours, theirs)
-            if (a[0], b[0]) in self._same_model and len(ours[a]) != len(theirs[b])
+            if (a[0], b[0]) in self._same_model
+            if self._width(0, ours[a][0]) == self._width(1, theirs[b][0])
             if all(map(self._decodes, (0, 1), (ours[a], theirs[b])))
         ]
         return found[0] if len(found) == 1 else None
+
+    def _width(self, side: int, call: Call) -> tuple[int, ...]:
+        output = self._sides[side].main_tensor(call, Role.OUTPUT)
+        return (output.fingerprint_of or output.shape)[-1:] if output else ()
 
     def _decodes(self, side: int, calls: Sequence[Call]) -> bool:
         return Histories(self._runs(side, calls), skips_padding=False).is_generation

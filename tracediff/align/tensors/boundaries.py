@@ -12,6 +12,7 @@ import numpy as np
 
 from tracediff.align.model import OTHER_QUANTITY, Pair
 from tracediff.align.names import without_numbers
+from tracediff.align.sampling import UNRELATED
 from tracediff.align.side import Side, module_key
 from tracediff.align.tensors.gates import is_muted
 from tracediff.align.tensors.masks import is_mask
@@ -117,6 +118,8 @@ class _Finder:
         if item.calls.is_root:
             if item.role is Role.INPUT and is_mask(ours) and self._results_heal(item, ours.call):
                 return "the two sides encode this mask differently, and the results agree"
+            if item.role is Role.OUTPUT and self._is_another_result(item):
+                return f"{OTHER_QUANTITY}: it has another name, and is known as another tensor"
             return None
         if not item.pair.is_measurable:
             if not self._shapes_recover(item):
@@ -138,6 +141,19 @@ class _Finder:
         if item.eps < _ROUNDING_FLOOR and self._results_vouch(item, parent):
             return f"{OTHER_QUANTITY}: the module's boundary differs, and its parent agrees"
         return None
+
+    def _is_another_result(self, item: Placed) -> bool:
+        """Beside a result that they share, two models may each return something of their own."""
+        ours, theirs = item.pair.entries
+        names = [entry.slot for entry in (ours, theirs) if entry.slot.isidentifier()]
+        beside = self._outputs[item.calls.reference.id]
+        has_shared = any(
+            o.distance <= _GROSS and not o.pair.reference.dtype.is_exact for o in beside
+        )
+        views = item.pair.reference, item.pair.candidate
+        alike = (o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)])
+        is_known = any(other.distance <= _GROSS for other in alike)
+        return len(set(names)) == 2 and has_shared and is_known and item.distance > UNRELATED
 
     def _is_same_run(self, *items: Placed) -> bool:
         trace = self._reference.trace

@@ -134,7 +134,8 @@ class ResultPairer:
         """One side's model may do what the other side's script does."""
         busy, other = {result.sources for result in others if not result.is_glance}, 1 - side
         for result, *rivals in grouped((r for r in lone if not r.is_glance), _form).values():
-            if rivals or result.sources in busy or _draws(result):
+            is_gathered = all(x.name in (*MOVES, "stack", "concatenate") for x in result.recipe)
+            if rivals or is_gathered or result.sources in busy or _draws(result):
                 continue
             pairs = (pair for pair in self._outputs if pair.reference.entry in result.sources)
             runs = {pair.entries[other].call for pair in pairs}

@@ -75,13 +75,20 @@ def document_twins(
         if not rivals:
             wanting[own.row] = own.is_filler and wanting.get(own.row, True)
             continue
-        twin = min(rivals, key=lambda d: (contexts.get(d.row) != contexts.get(own.row), d in taken))
+        twin = min(rivals, key=lambda d: (_unlikeness(own.row, d.row, contexts), d in taken))
         if twin in taken:
             wanting.setdefault(own.row, True)
         taken.add(twin)
         shift = twin.places.start - own.places.start
         links.append(Link(own.row, twin.row, own.places[: len(twin.places)], shift))
     return RowTwins.of(links, wanting, {d.row: d.is_filler for d in b if d not in taken})
+
+
+def _unlikeness(ours: Row, theirs: Row, contexts: Mapping[Row, int]) -> tuple[bool, bool]:
+    """Of two rows with one main input. A side may evaluate on what it then trains on."""
+    return contexts.get(ours) != contexts.get(
+        theirs
+    ), ours.run.is_evaluation != theirs.run.is_evaluation
 
 
 def _documents(run: Run, has_loss: bool) -> Iterator[_Document]:
@@ -113,7 +120,8 @@ def value_twins(
         return RowTwins([], a, b)
     summary = cache(_order_statistics)
     statistics = np.array([summary(row) for row in b])
-    links, taken, wanting = [], set(), {}
+    links, taken = [], set()
+    wanting: dict[Row, bool] = {}
 
     def is_constant(row: Row) -> bool:
         return math.prod(row.run.shape[1:]) > 1 and not np.ptp(summary(row))
@@ -121,8 +129,7 @@ def value_twins(
     for own in a:
         gaps = np.abs(statistics - summary(own)).sum(1)
         near = np.flatnonzero(gaps <= tolerance * np.abs(summary(own)).sum()).tolist()
-        context = contexts.get(own)
-        near.sort(key=lambda n: (contexts.get(b[n]) != context, b[n] in taken, gaps[n]))
+        near.sort(key=lambda n: (_unlikeness(own, b[n], contexts), b[n] in taken, gaps[n]))
         rivals = (b[n] for n in near[:_MOST_RIVALS])
         if twin := next((row for row in rivals if _gap(own, row, sampler) <= tolerance), None):
             wanting |= {own: True} if twin in taken else {}

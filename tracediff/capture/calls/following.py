@@ -21,7 +21,7 @@ from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves, replace_
 from tracediff.capture.tensors.plain import as_array, is_plain
 from tracediff.text import dotted
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import CASE, Call, Role, Settings
+from tracediff.trace.model import CASE, QUANTIZES, Call, Role, Settings
 
 
 @dataclass
@@ -192,6 +192,15 @@ class Calls:
         """Report settings of the running call that are no attribute or argument of its module."""
         add = partial(self.log.add_settings, threading.get_ident(), simple_settings(settings))
         self._channel.deliver(add)
+
+    def quantizes(self, bits: int, block: int, eps: float | None = None) -> None:
+        """Report that the running call quantises its activations, or what it keeps in a cache.
+
+        `block` neighbours share a scale: 0 for a whole tensor, -1 for a row. A float has an `eps`.
+        """
+        if self._thread.frames:
+            given = {"bits": bits, "block": block, "eps": eps}
+            self.add_settings(**{QUANTIZES + key: value for key, value in given.items()})
 
     def drew(self) -> bool:
         """Whether a random number was drawn since this was last asked."""

@@ -54,6 +54,8 @@ def missing_weight(context: FaultContext) -> Cause | None:
     if context.fault.calls is None:
         return None
     alignment = context.judgement.alignment
+    if not alignment.weights:
+        return None  # A side that shows no weights lacks none in particular.
     compared = {call for ours, theirs, _ in alignment.calls for call in (ours, theirs)}
     for side, call in zip(("reference", "candidate"), context.fault.calls, strict=True):
         children = (c for c in getattr(alignment, side).calls.values() if c.parent == call.id)

@@ -53,6 +53,41 @@ def optimizer_settings(context: FaultContext) -> Cause | None:
     return Cause("optimizer", f"the optimizer's settings: {names}", evidence)
 
 
+def clipping(context: FaultContext) -> Cause | None:
+    """One side's gradient counts for less, by what brings the norm of all to a round number."""
+    step = context.entry.step - (context.entry.stage is Stage.PARAMETERS)
+    own = (
+        r for r in context.operands() if (r.entry.stage, r.entry.step) == (Stage.GRADIENTS, step)
+    )
+    run = context.judgement.alignment.reference.optimizer_run(context.entry.path, step)
+    if (gradient := next((elements_of(r.pair)[0] for r in own), None)) is None or run is None:
+        return None
+    moves, beta, rate = _moves(context), run.settings.get("beta1"), run.settings.get("lr")
+    ours, theirs = moves[1:] if moves else context.values
+    if moves and isinstance(rate, float):
+        share = -rate
+    elif context.entry.slot == "first_moment" and isinstance(beta, float):
+        share = 1 - beta
+    else:
+        share = float(context.entry.slot == "momentum")
+    if not share or gradient.shape != ours.shape:
+        return None
+    lost = float(fitted_factor(share * gradient, theirs - ours))
+    rest = np.linalg.norm(theirs - ours - lost * share * gradient) / np.linalg.norm(theirs - ours)
+    everything = {
+        r.entry.checksum: r.measurement.reference_size * math.sqrt(r.measurement.elements)
+        for r in context.judgement.rulings
+        if (r.entry.role, r.entry.step) == (Role.GRADIENT, step)
+    }
+    norm = math.hypot(*everything.values())
+    limit = norm * (1 - abs(lost))
+    if not (rest < 0.1 and limit > 0 and math.isclose(limit, float(f"{limit:.2g}"), rel_tol=1e-3)):
+        return None
+    side = "candidate" if lost < 0 else "reference"
+    evidence = f"the gradients' norm is {norm:.3g}, and only the {side} clips it to {limit:.2g}"
+    return Cause("optimizer", "gradient clipping on one side", evidence)
+
+
 def fitted_update(context: FaultContext) -> Cause | None:
     """Fits the candidate's update as a multiple of the reference's, plus one of the weight."""
     if (moves := _moves(context)) is None or _is_statistic(context):

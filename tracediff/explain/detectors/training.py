@@ -2,6 +2,7 @@
 
 from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.explain.detectors.arithmetic import figure
+from tracediff.judge.blame import LOSS
 from tracediff.judge.rules.gradients import ABSENT
 from tracediff.judge.ruling_index import weight_identity
 from tracediff.trace.stages import Stage
@@ -29,6 +30,15 @@ def accumulated_gradient(context: FaultContext) -> Cause | None:
         evidence = "candidate = reference + the gradient of the step before"
         return Cause("accumulation", "gradients are not zeroed between steps", evidence)
     return None
+
+
+def undivided_loss(context: FaultContext) -> Cause | None:
+    if context.entry.stage is not Stage.GRADIENTS or context.fault.reference != LOSS:
+        return None
+    measured = context.ruling.measurement
+    factor = figure(measured.candidate_size / measured.reference_size)
+    text = "the share of each micro-batch's loss, as when it is divided only after backward"
+    return Cause("reduction", text, f"every gradient is {factor} x the reference's")
 
 
 def loss_reduction(context: FaultContext) -> Cause | None:

@@ -16,6 +16,9 @@ from tracediff.measure.sketches.samples import known_values
 from tracediff.trace.model import Entry, Role
 
 STORED_DIFFERENTLY = "it is stored in another form, and what is computed from it agrees"
+BEHIND_A_DIFFERENCE = "it may be stored in another form, and its input already differs"
+_WRONG = 2
+"""In units of the root of eps, which is far beyond any rounding."""
 _LEAST = 0.02
 _GROSS = 0.3
 _SAMPLE = 4096
@@ -26,18 +29,23 @@ def excuse(pair: Pair, measured: Measurement, index: RulingIndex) -> str:
         return ""
     if pair.candidate.entry.fed:
         return ""  # What agrees was computed from the reference's weight.
+
+    def agrees(other: Pair) -> bool:
+        rounding = min(
+            after_many_calls(index.precisions.of(other)).typical, measured.typical_row / 8
+        )
+        return other.is_measurable and index.measured[other].worst_row <= rounding
+
     results = list(_first_results(pair, index))
-    agree = (
-        result.is_measurable
-        and index.measured[result].worst_row
-        <= min(after_many_calls(index.precisions.of(result)).typical, measured.typical_row / 8)
-        for result in results
+    if results and all(map(agrees, results)):
+        is_function = measured.typical_row >= _GROSS and _is_monotonic(pair)
+        return STORED_DIFFERENTLY * (is_function or _has_lone_neighbours(pair, index.alignment))
+    # What is computed from it is still judged, so a fault cannot pass this way.
+    given = index.inputs_by_call.get(results[0].reference.entry.call, ()) if results else ()
+    is_behind = any(
+        index.measured[x].typical_row > _WRONG * index.precisions.of(x) ** 0.5 for x in given[:1]
     )
-    if not (results and all(agree)):
-        return ""
-    is_folded = _has_lone_neighbours(pair, index.alignment)
-    is_function = measured.typical_row >= _GROSS and _is_monotonic(pair)
-    return STORED_DIFFERENTLY if is_folded or is_function else ""
+    return BEHIND_A_DIFFERENCE * (is_behind and _has_lone_neighbours(pair, index.alignment))
 
 
 def _has_lone_neighbours(pair: Pair, alignment: Alignment) -> bool:

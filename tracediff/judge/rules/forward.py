@@ -5,6 +5,7 @@ from tracediff.judge.excuses import near_ties
 from tracediff.judge.excuses.draws import Draws
 from tracediff.judge.model import Assessment, Check, Status
 from tracediff.judge.propagation import ErrorPropagation, Sources
+from tracediff.judge.quantized.activations import cost_of, quantizing_calls
 from tracediff.judge.quantized.pair import is_quantized
 from tracediff.judge.rounding import conditioning
 from tracediff.judge.rounding.drift import Drift
@@ -23,13 +24,13 @@ from tracediff.judge.rules.plain import is_discrete
 from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
+from tracediff.trace.operation_names import MOVES
 from tracediff.trace.stages import Stage
 
 _NEAR_THE_LIMIT = 0.4
 _MOST_MAGNIFIED = Noise(0.5, 2, 0.1)
 _FEW = 8
 """So few elements may cancel altogether, and be left with nothing but error."""
-_PREPROCESSING = 1e-5
 _CARRIED = Noise(2, 2, 0)
 """What a call may make of error beyond the budget. A bias does not grow by chance."""
 _MOST_ADDED = Noise(0.5, 2, 0.5)
@@ -47,7 +48,8 @@ class ForwardRule:
         self._drift = drift
         self._draws = Draws(index)
         self._settings = ModuleSettings(index.alignment)
-        self._is_quantized = any(map(is_quantized, index.measured))
+        self._quantizing = quantizing_calls(index.alignment)
+        self._is_quantized = bool(self._quantizing) or any(map(is_quantized, index.measured))
         self._budget = Noise()
         """The error that rounding and its other known sources account for. No call may widen it."""
 
@@ -95,9 +97,13 @@ class ForwardRule:
     def _allowance(self, pair: Pair, measured: Measurement, sources: Sources) -> Noise:
         entry, eps = pair.reference.entry, self._index.precisions.of(pair)
         own = sources.of_weights | Noise.even(_bias_error(sources, measured))
+        if (call := sources.scope.call) and call in self._quantizing:
+            own |= cost_of(self._quantizing[call], sources.scope.rulings)
         self._budget |= budget_for(eps) | own
         if entry.stage is Stage.INPUTS and not sources.noise.typical:
-            return _as_given(pair)
+            is_near = measured.worst_row <= _as_given(pair).typical
+            is_worked_out = not is_near and self._is_computed(pair)
+            return _as_given(pair) | after_one_call(Noise(), stored_eps(pair)) * is_worked_out
         given = sources.noise | own
         if self._is_quantized:
             allowed = after_quantized_call(given, eps) & _MOST_ADDED + given
@@ -112,6 +118,15 @@ class ForwardRule:
         if not (entry.step or self._index.has_excuses) and (most := baseline.at_most(pair, eps)):
             widened &= most
         return widened | baseline.at_least(pair, eps)
+
+    def _is_computed(self, pair: Pair) -> bool:
+        """Whether a side made an input in its own, perhaps narrow, type."""
+        for side, entry in zip(self._index.sides, pair.entries, strict=True):
+            made = side.graph.maker(entry)
+            recipe = side.graph.behind(made, ()) if made else []
+            if any(x.operands and x.name not in MOVES and x.dtype == entry.dtype for x in recipe):
+                return True
+        return False
 
     def _widened(
         self, allowed: Noise, pair: Pair, measured: Measurement, sources: Sources
@@ -149,9 +164,10 @@ class ForwardRule:
 
 
 def _as_given(pair: Pair) -> Noise:
-    """A fingerprint is rounded once more, and its rows are short."""
+    """An input may come of long work in float32, as a spectrogram does, and is then rounded."""
+    # A fingerprint is rounded once more, and its rows are short.
     again = Noise(2, 4, 2) if pair.reference.entry.fingerprint_of else Noise.even(1)
-    return again * max(stored_eps(pair), _PREPROCESSING)
+    return again * (after_many_calls(FLOAT32_EPS) | Noise.even(stored_eps(pair)))
 
 
 def _bias_error(sources: Sources, measured: Measurement) -> float:

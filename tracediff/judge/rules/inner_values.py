@@ -12,7 +12,6 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.align.side import Side
 from tracediff.judge.model import Check
 from tracediff.judge.rounding.precision import is_low
 from tracediff.judge.ruling_index import RulingIndex
@@ -44,8 +43,8 @@ class InnerValues:
         self._index = index
 
     @cached_property
-    def _graphs(self) -> tuple[Graph, Graph]:
-        return self._index.reference.graph, Side(self._index.alignment.candidate).graph
+    def _graphs(self) -> list[Graph]:
+        return [side.graph for side in self._index.sides]
 
     @cached_property
     def _compared(self) -> list[set[int | None]]:

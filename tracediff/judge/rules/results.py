@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.align.side import Side
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.rounding.noise import ERROR, Noise, after_many_calls, after_one_call
 from tracediff.judge.rounding.precision import FLOAT32_EPS
@@ -38,10 +37,6 @@ class ResultRule:
         self._index = index
 
     @cached_property
-    def _sides(self) -> tuple[Side, Side]:
-        return self._index.reference, Side(self._index.alignment.candidate)
-
-    @cached_property
     def _judged(self) -> list[dict[int | None, Ruling]]:
         """For each side, the rulings by the operation that made their tensor. Results come last."""
         rulings = [ruling for ruling in self._index.rulings if not ruling.pair.is_of_results]
@@ -51,7 +46,7 @@ class ResultRule:
 
     def assess(self, pair: Pair, measured: Measurement) -> Assessment:
         own = int(pair.reference.entry.role is not Role.RESULT)
-        graph, entry = self._sides[own].graph, pair.entries[own]
+        graph, entry = self._index.sides[own].graph, pair.entries[own]
         judged = self._judged[own]
         maker = graph.maker(entry)
         recipe = graph.behind(maker, judged) if maker else []
@@ -78,7 +73,7 @@ class ResultRule:
     def _eps_on_the_way(self, pair: Pair) -> list[float]:
         """Either side may go through a narrower type than its result has."""
         found = []
-        for side, entry in zip(self._sides, pair.entries, strict=True):
+        for side, entry in zip(self._index.sides, pair.entries, strict=True):
             if maker := side.graph.maker(entry):
                 found += side.graph.behind(maker, side.root_tensors_by_maker)
         return [dtype_named(operation.dtype).eps for operation in found]

@@ -10,6 +10,7 @@ from tracediff.judge.coverage import unshown_stages
 from tracediff.judge.model import Fault, Ruling, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
+from tracediff.report.figures.quantization_cost import loss_to_quantization
 from tracediff.report.figures.sensitivity import Sensitivity
 from tracediff.report.findings import Divergence, Findings
 from tracediff.text import counted, listed
@@ -122,6 +123,10 @@ def _lead(findings: Findings) -> Iterator[Line]:
     for found in findings.predictions:
         figures = f"KL {found.kl:.2g}, top-1 {found.top1:.1%} of {counted(found.rows, 'row')}"
         yield Line("predicts", f"{found.name}: {figures}")
+    if findings.verdict is Verdict.PASS and (loss := loss_to_quantization(judgement)):
+        layers = listed(f"{name} ({error:.1e})" for name, error in loss.layers)
+        most = f"; most is added by {layers}" * bool(loss.layers)
+        yield Line("loses", f"{loss.result} is off by {loss.error:.1e}{most}")
     for side, places in findings.kernels_ran_on.items():
         yield Line("ran on", f"{' and '.join(places)} (the {side}'s kernels)")
     for gap in judgement.gaps[0 if findings.divergences else 1 :]:

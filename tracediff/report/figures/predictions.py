@@ -10,7 +10,7 @@ from tracediff.judge.quantized.pair import QuantizedPair, is_quantized
 from tracediff.judge.rounding.noise import ERROR
 from tracediff.measure.distributions import kl_divergence
 from tracediff.measure.engine import same_argmax
-from tracediff.trace.model import Role
+from tracediff.trace.model import QUANTIZES, Role
 from tracediff.trace.stages import Stage
 
 _WIDE_ALLOWANCE = 0.25
@@ -28,7 +28,10 @@ class Predictions:
 
 def differs_in_quantization(judgement: Judgement) -> bool:
     weights = (p for p in judgement.alignment.pairs if p.reference.entry.stage is Stage.PARAMETERS)
-    return any(is_quantized(pair) and not _share_a_format(pair) for pair in weights)
+    has_lossy_weights = any(is_quantized(pair) and not _share_a_format(pair) for pair in weights)
+    traces = judgement.alignment.reference, judgement.alignment.candidate
+    ours, theirs = ({c.settings.get(QUANTIZES + "bits") for c in t.calls.values()} for t in traces)
+    return has_lossy_weights or bool((ours ^ theirs) - {None})
 
 
 def _share_a_format(pair: Pair) -> bool:

@@ -1,0 +1,64 @@
+"""Causes in a weight that a port has worked out for itself."""
+
+import numpy as np
+
+from tracediff.align.model import weight_key
+from tracediff.align.side import belongs_to_weight, owner_key
+from tracediff.explain.context import Cause, FaultContext, relative_error
+from tracediff.explain.detectors.arithmetic import fitted_factor
+from tracediff.grouping import grouped
+from tracediff.measure.floats import finite_floats
+from tracediff.trace.model import Entry
+from tracediff.trace.stages import Stage
+
+_SAME_EPS = 0.05
+
+
+def folded_eps(context: FaultContext) -> Cause | None:
+    """A norm folds into the layer before it as a factor of gain / sqrt(variance + eps)."""
+    if context.entry.stage is not Stage.PARAMETERS or context.values[0].ndim < 2:
+        return None
+    ours, theirs = context.values
+    factors = fitted_factor(ours, theirs, tuple(range(1, ours.ndim)))
+    if not context.is_explained_by(factors * ours):
+        return None
+    trace = context.judgement.alignment.reference
+    lone = (e for e in _lone_weights(context, "reference") if e.shape == ours.shape[:1])
+    for owner, weights in grouped(lone, lambda entry: owner_key(weight_key(entry))).items():
+        gain = next((e for e in weights if e.path.endswith(("weight", "scale"))), None)
+        variance = next((e for e in weights if "var" in e.path.rpartition(".")[2]), None)
+        calls = (c for c in trace.calls.values() if (c.root, c.path) == owner)
+        own = next((c.settings.get("eps", c.settings.get("epsilon")) for c in calls), None)
+        if gain and variance and isinstance(own, float):
+            implied = (finite_floats(gain.read()) / factors.ravel()) ** 2 - variance.read()
+            eps = float(np.median(implied))
+            is_one_value = np.median(np.abs(implied - eps)) <= _SAME_EPS * abs(eps - own)
+            if is_one_value and abs(eps - own) > _SAME_EPS * own:
+                evidence = (
+                    f"{owner[1]} is folded in with an eps of {max(eps, 0):.2g}, not {own:.2g}"
+                )
+                return Cause("eps", "a different eps in a folded normalisation", evidence)
+    return None
+
+
+def other_table(context: FaultContext) -> Cause | None:
+    """One side may load a fixed table, such as of positions, that the other computes."""
+    if context.fault.calls is None:
+        return None
+    ours, theirs = (
+        [e for e in _lone_weights(context, side) if e.path.startswith(call.path) and e.shape[1:]]
+        for side, call in zip(("reference", "candidate"), context.fault.calls, strict=True)
+    )
+    for a, b in ((a, b) for a in ours for b in theirs if a.size == b.size):
+        error = relative_error(finite_floats(a.read()), finite_floats(b.read()).reshape(a.shape))
+        if a.shape[-1] == b.shape[-1] and context.allowed < error < 1.2:
+            evidence = f"the candidate's {b.name} is the reference's {a.name}, off by {error:.1e}"
+            return Cause(
+                "weights", "a fixed table, such as of positions, has other values", evidence
+            )
+    return None
+
+
+def _lone_weights(context: FaultContext, side: str) -> list[Entry]:
+    lone = (item.entry for item in context.judgement.unpaired if item.side == side)
+    return [e for e in lone if belongs_to_weight(e) and e.stage is Stage.PARAMETERS and not e.step]
