@@ -3,7 +3,14 @@
 import pytest
 import torch
 from torch import nn
-from transformers import DataCollatorWithFlattening, DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    BartConfig,
+    BartForConditionalGeneration,
+    DataCollatorWithFlattening,
+    DynamicCache,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 import tracediff
 
@@ -251,3 +258,42 @@ def test_a_batch_of_prompts_against_each_alone(compared):
 
     assert compared(together, apart) == PASS
     assert set(compared(together, spoiled(apart))) == {"model.layers.1.mlp.up_proj"}
+
+
+def test_prompts_that_are_padded_with_no_mask(compared):
+    def together(model):
+        """As a server does, whose cache knows each prompt's length."""
+        ids = padded(TEXTS[:2])["input_ids"]
+        cache, mask = model(ids).cache, torch.cat([ids > 0, torch.ones(2, 1, dtype=bool)], 1)
+        places = {"attention_mask": mask, "position_ids": torch.tensor([[6], [4]])}
+        model(torch.tensor([[3], [4]]), cache=cache, **places)
+
+    def apart(model):
+        for text, token in zip(TEXTS, (3, 4), strict=False):
+            model(torch.tensor([[token]]), cache=model(torch.tensor([text])).cache)
+
+    assert compared(together, apart) == PASS
+
+
+def test_a_draft_model_is_no_part_of_its_target(compared):
+    draft = llama()
+    for weight in draft.parameters():
+        weight.data += torch.randn_like(weight) / 10
+    assert compared(generating(), generating(assistant_model=draft, eos_token_id=2))[0] == "pass"
+
+
+def test_beams_of_several_sources(compared):
+    sources = torch.tensor([[0, 5, 9, 23, 2], [0, 17, 12, 8, 2]])
+
+    def bart():
+        torch.manual_seed(0)
+        sizes = {"encoder_layers": 1, "decoder_layers": 2, "d_model": 32, "init_std": 0.2}
+        return BartForConditionalGeneration(BartConfig(vocab_size=40, **sizes)).eval()
+
+    def together(model):
+        model.generate(sources, num_beams=2, max_new_tokens=4, use_cache=False)
+
+    def apart(model):
+        return [model.generate(row[None], num_beams=2, max_new_tokens=4) for row in sources]
+
+    assert compared(together, apart, bart) == PASS

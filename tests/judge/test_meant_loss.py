@@ -105,3 +105,16 @@ def test_an_input_that_each_side_computes_may_differ_by_rounding(tmp_path):
     assert tracediff.compare(ours, run(tmp_path / "b", mlp(), spectrogram(torch.float32))).passed
     wrong = run(tmp_path / "c", mlp(), spectrogram(torch.float32, 101))
     assert tracediff.compare(ours, wrong).first_divergence.stage == "inputs"
+
+
+def test_a_fault_cannot_raise_its_own_allowance_from_token_to_token(tmp_path):
+    def run(path, factors):
+        model = QUANTIZERS["dynamic"](mlp()) if factors else mlp()
+        after(model[4], lambda y: y * factors.pop(0) if factors else y)
+        with tracediff.record(path):
+            for row in GIVEN:
+                model(row)
+        return path
+
+    creeping = run(tmp_path / "b", [1.05, 1.15, 1.4, 2.0])
+    assert tracediff.compare(run(tmp_path / "a", []), creeping).first_divergence.reference == "4"

@@ -1,5 +1,7 @@
 """Aligns two traces: weights first, then calls, their tensors, and whatever has only a name."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracediff.align.briefs import in_like_terms, keeps_briefs
@@ -8,7 +10,7 @@ from tracediff.align.calls.scopes import Scopes
 from tracediff.align.functions import without_stray_functions
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.leftovers import leftovers
-from tracediff.align.model import Alignment
+from tracediff.align.model import Alignment, Pair
 from tracediff.align.names import Prefixes
 from tracediff.align.ranks.assembly import assembled
 from tracediff.align.sampling import Sampler
@@ -32,6 +34,7 @@ from tracediff.trace.stages import Stage
 
 _FOLLOW_AN_OUTPUT = (Role.OUTPUT_GRADIENT, Role.STRESS)
 _RESULTS_AGREE = 1e-3
+_LEAST_SHARE = 0.02
 
 
 def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
@@ -48,8 +51,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
 
     trusted_names = prefixes if names_hold(links, prefixes) else None
     anchors = Anchors(ours, theirs, layouts.weights, layouts.shuffles, trusted_names, rules)
-    same_model = {(a.root, b.root) for a, b in (pair.entries for pair in layouts.weights)}
-    scopes = Scopes(ours, theirs, same_model, config.mask, rules, sampler)
+    scopes = Scopes(ours, theirs, _same_models(layouts.weights), config.mask, rules, sampler)
     pairer = TensorPairer(ours, theirs, sampler)
     matcher = CallMatcher(anchors, pairer)
     steps = sorted({call.step for call in ours.children.get(None, ())})
@@ -98,6 +100,15 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
         spare_runs=scopes.spare_runs,
         keeps_briefs=keeps_briefs(reference) and keeps_briefs(candidate),
     )
+
+
+def _same_models(weights: Sequence[Pair]) -> set[tuple[str, str]]:
+    """Any two models of one kind share a few constants, as a draft model does with its target."""
+    shared: Counter[tuple[str, str]] = Counter()
+    for pair in weights:
+        shared[pair.reference.entry.root, pair.candidate.entry.root] += pair.reference.size
+    most = {ours: size for (ours, _), size in reversed(shared.most_common())}
+    return {roots for roots, size in shared.items() if size >= _LEAST_SHARE * most[roots[0]]}
 
 
 def _restaged(trace: Trace, config: Config) -> Trace:

@@ -16,7 +16,7 @@ from tracediff.judge.rounding.noise import Noise
 from tracediff.judge.rules.plain import is_discrete
 from tracediff.judge.ruling_index import RulingIndex, pooled_error
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Call, Role
+from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.stages import Stage
 
 _BACKWARD = (Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES)
@@ -32,8 +32,14 @@ class Scope:
     rulings: list[Ruling] = field(default_factory=list)
     noise: Noise = field(default_factory=Noise)
     difference: Ruling | None = None
+    _before_last: Noise = field(default_factory=Noise)
+
+    def noise_for(self, entry: Entry) -> Noise:
+        """A tensor that is compared in parts is not computed from its own earlier parts."""
+        return self._before_last if self.rulings and self.rulings[-1].entry is entry else self.noise
 
     def add(self, ruling: Ruling, noise: Noise) -> None:
+        self._before_last = self.noise_for(ruling.entry)
         self.rulings.append(ruling)
         self.noise |= noise
         if not ruling.status.agrees:
@@ -64,6 +70,7 @@ class ErrorPropagation:
         self._weights: dict[tuple[int, ModuleKey | None], list[Ruling]] = defaultdict(list)
         # A module may keep tensors from its earlier calls, as attention does in a cache.
         self._remembered: dict[ModuleKey, Noise] = defaultdict(Noise)
+        self._is_lossy = index.is_quantized
         self._reached = -1
         self._weights_of = cache(self._find_weights)
         # Where a sketch hides some of what the code had in hand, so is the error in that.
@@ -77,12 +84,12 @@ class ErrorPropagation:
         entry = pair.reference.entry
         scope = self.scope_of(pair)
         weights, their_noise = self._weights_of(scope.call)
-        noise, difference = scope.noise | their_noise, scope.difference
+        noise, difference = scope.noise_for(entry) | their_noise, scope.difference
         if scope.call is not None:
             noise |= self._remembered[module_key(scope.call)]
             if entry.role is Role.OUTPUT and self._has_hidden_inputs(pair):
                 outer = self._around(scope.call)
-                noise, difference = noise | outer.noise, difference or outer.difference
+                noise, difference = noise | outer.noise_for(entry), difference or outer.difference
         difference = difference or next((w for w in weights if not w.status.agrees), None)
         return Sources(scope, weights, noise, difference, self._unseen(pair, scope), their_noise)
 
@@ -115,7 +122,8 @@ class ErrorPropagation:
         own.add(inner, noises[0])
         if own.call is not None and entry.role is not Role.NAMED:
             self._around(own.call).add(outer, noises[1])
-            if not own.call.is_kernel:
+            # Quantisation's error has no ceiling, so a module's own would raise its next allowance.
+            if not (own.call.is_kernel or (self._is_lossy and entry.role is Role.OUTPUT)):
                 self._remembered[module_key(own.call)] |= noises[0]
             self._reached = max(self._reached, self._position(made.pair))
 

@@ -10,6 +10,8 @@ from tracediff.align.side import ModuleKey, Side, belongs_to_weight, owner_key
 from tracediff.grouping import grouped
 from tracediff.judge.excuses.experts import WITHIN_THE_BLOCK
 from tracediff.judge.model import Ruling, Status
+from tracediff.judge.quantized.activations import quantizing_calls
+from tracediff.judge.quantized.pair import is_quantized
 from tracediff.judge.rounding.baseline import Baseline
 from tracediff.judge.rounding.precision import Precisions
 from tracediff.measure.measurement import Measurement
@@ -32,6 +34,8 @@ class RulingIndex:
         self.measured = measured
         self.baseline = baseline
         self.precisions = Precisions(alignment)
+        self.quantizing = quantizing_calls(alignment)
+        self.is_quantized = bool(self.quantizing) or any(map(is_quantized, measured))
         self.rulings: list[Ruling] = []
         self.faulty: list[Ruling] = []
         self.first_difference: Ruling | None = None

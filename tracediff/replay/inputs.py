@@ -75,7 +75,7 @@ def _tokens(alignment: Alignment) -> Iterator[tuple[Key, Feed]]:
 
 def _histories(side: Side, call: Call) -> Histories:
     calls = (c for c in side.roots(call.step) if module_key(c) == module_key(call))
-    return Histories([Run(side, call) for call in calls], skips_padding=False)
+    return Histories([Run(side, call) for call in calls])
 
 
 def _chunks(ours: Histories, theirs: Histories) -> Iterator[tuple[Key, Feed]]:

@@ -114,7 +114,7 @@ class Scopes:
         return (output.fingerprint_of or output.shape)[-1:] if output else ()
 
     def _decodes(self, side: int, calls: Sequence[Call]) -> bool:
-        return Histories(self._runs(side, calls), skips_padding=False).is_generation
+        return Histories(self._runs(side, calls)).is_generation
 
     def _fewer_runs(
         self, ours: Mapping[ModuleKey, list[Call]], theirs: Mapping[ModuleKey, list[Call]]

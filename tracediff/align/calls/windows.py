@@ -36,13 +36,15 @@ class Crop:
             split = Reshape((self.batch, self.length, *view.shape[1:]))
             yield view.then(split, Slice(1, self.start, self.stop))
 
-    def rows_of(self, view: View) -> Iterator[View]:
+    def rows_of(self, view: View, time: "Crop") -> Iterator[View]:
         """The same for a batch, whose axis is the first or comes after that of time."""
         if self.is_whole:
             yield view
             return
-        for axis in (axis for axis, length in enumerate(view.shape[:2]) if length == self.length):
-            yield view.then(Slice(axis, self.start, self.stop))
+        axes = [axis for axis, length in enumerate(view.shape[:2]) if length == self.length]
+        yield from (view.then(Slice(axis, self.start, self.stop)) for axis in axes)
+        if len(axes) == 1 and time.length == self.length:
+            yield view  # That axis may be of time, in a tensor that all rows share.
 
     def last_views(self, view: View) -> Iterator[View]:
         """The same for the last position, which is all that some models compute logits for."""
@@ -77,8 +79,9 @@ class Window:
 
     def options(self, reference: View, candidate: View) -> Iterator[list[tuple[View, View]]]:
         """Ways to crop two tensors, in groups: a later group is for when no earlier one fits."""
-        batches = list(product(self.rows[0].rows_of(reference), self.rows[1].rows_of(candidate)))
         ours, theirs = self.reference, self.candidate
+        rows = self.rows[0].rows_of(reference, ours), self.rows[1].rows_of(candidate, theirs)
+        batches = list(product(*rows))
         yield [both for a, b in batches for both in product(ours.views(a), theirs.views(b))]
         if self.drops_padding_only:
             yield batches  # Pooled results have no sequence axis.

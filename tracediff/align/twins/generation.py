@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from tracediff.align.model import Parting, Shortfall
-from tracediff.align.twins.histories import Histories, Token
+from tracediff.align.twins.histories import Histories, Padding, Token
 from tracediff.align.twins.runs import Link, Row, Run, Twins
 from tracediff.grouping import grouped
 from tracediff.text import counted
@@ -16,13 +16,15 @@ def generation_twins(
     ours: Sequence[Run], theirs: Sequence[Run], contexts: Mapping[Row, int]
 ) -> Twins | None:
     """None unless a side generates. Where the prompts differ, tokens pair by their place."""
-    for skips_padding, known in ((True, contexts), (False, {})):
-        a, b = (Histories(runs, skips_padding=skips_padding) for runs in (ours, theirs))
+    for padding in Padding:
+        a, b = (Histories(runs, padding) for runs in (ours, theirs))
         if not (a.tokens and b.tokens and (a.is_generation or b.is_generation)):
             return None
-        if (found := _Matching(a, b, known).twins()) is not None:
+        if (
+            found := _Matching(a, b, {} if padding is Padding.KEPT else contexts).twins()
+        ) is not None:
             return found
-    return _Matching(a, b, None).twins() or Twins(whole_runs=list(zip(ours, theirs, strict=False)))
+    return _Matching(Histories(ours), Histories(theirs), None).twins()
 
 
 class _Matching:

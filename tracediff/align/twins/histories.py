@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -11,6 +12,16 @@ from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import CHANGED, Entry, Role
 from tracediff.trace.sketch import sketch_of
+
+
+class Padding(Enum):
+    """Which of a run's tokens are left out of its texts."""
+
+    MASKED = auto()
+    KEPT = auto()
+    RIGHT = auto()
+    """With no mask, as where only the cache knows each prompt's length."""
+    LEFT = auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -55,10 +66,10 @@ class Token:
 class Histories:
     """All the tokens of one side. Beams and drafts make a tree of them."""
 
-    def __init__(self, runs: Sequence[Run], *, skips_padding: bool) -> None:
+    def __init__(self, runs: Sequence[Run], padding: Padding = Padding.KEPT) -> None:
         self.tokens: list[Token] = []
         self.is_generation = self.has_beams = False
-        self._skips_padding = skips_padding
+        self._padding = padding
         self._previous: Run | None = None
         self._ends: list[Token | None] = []
         for run in runs if all(run.tokens is not None for run in runs) else ():
@@ -83,8 +94,14 @@ class Histories:
         self._previous, self._ends = run, ends
 
     def _places(self, row: Row) -> list[int]:
-        real = row.run.real[row.index]
-        return np.flatnonzero(real | (not self._skips_padding)).tolist()
+        run, real = row.run, row.run.real[row.index] | (self._padding is Padding.KEPT)
+        assert run.tokens is not None
+        if self._padding in (Padding.RIGHT, Padding.LEFT) and min(run.shape) > 1:
+            step = -1 if self._padding is Padding.RIGHT else 1
+            tokens = run.tokens[:, ::step]
+            pad = next(iter(tokens[tokens[:, 0] == tokens[:, 1], 0]), 0)
+            real = real & np.logical_or.accumulate(tokens[row.index] != pad)[::step]
+        return np.flatnonzero(real).tolist()
 
     def _continued(self, run: Run) -> list[tuple[Token | None, int]]:
         """For each row, the token that it goes on from, and how many it is given once more."""
@@ -96,12 +113,19 @@ class Histories:
                 return [(_taken_back(ends[row], count), 0) for row, count in origins]
         elif grown := self._grown(run):
             return grown
-        elif run.shape[1] > 1 or not any(end and end.depth for end in ends):
+        elif run.shape[1] > 1 or not self._may_hide_a_cache(previous):
             return [(None, 0)] * len(run.rows)
         ends = ends * len(run.rows) if len(ends) == 1 else ends
         return [
             (end, 0) for end in (ends if len(ends) == len(run.rows) else [None] * len(run.rows))
         ]
+
+    def _may_hide_a_cache(self, previous: Run) -> bool:
+        """Whether a lone token goes on from the last run, though no cache is seen to be given."""
+        shows_cache = any(e.cached for e in previous.side.tensors(previous.call, Role.OUTPUT))
+        ends = list(filter(None, self._ends))
+        was_given_all = any(not end.is_opening and end.place >= end.depth for end in ends)
+        return any(end.depth for end in ends) and not (shows_cache or was_given_all)
 
     def _grown(self, run: Run) -> list[tuple[Token | None, int]]:
         """With no cache, each row is one of the last run's with more tokens."""
@@ -113,7 +137,8 @@ class Histories:
             fitting = [n for n, t in enumerate(texts) if t and own[: len(t)] == t != own]
             if not fitting:
                 return []
-            end = self._ends[row.index if row.index in fitting else fitting[0]]
+            ends = (self._ends[n] for n in sorted(fitting, key=lambda n: n != row.index))
+            end = next((x for x in ends if x and x.row.has_context_of(row)), self._ends[fitting[0]])
             found.append((end, end.depth + 1 if end else 0))
         return found
 

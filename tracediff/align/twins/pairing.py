@@ -28,9 +28,7 @@ def twins_of(
     in_order = Twins(whole_runs=list(zip(ours, theirs, strict=False)))
     are_as_many = len(ours) == len(theirs)
     if are_as_many and all(_is_same_input(a, b, sampler) for a, b in in_order.whole_runs):
-        in_order.is_generation = (
-            len(ours) > 1 and Histories(ours, skips_padding=False).is_generation
-        )
+        in_order.is_generation = len(ours) > 1 and Histories(ours).is_generation
         return in_order
     known = cache(partial(contexts, runs, sampler))
     are_tokens = all(run.tokens is not None for run in runs)

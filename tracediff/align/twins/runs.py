@@ -101,6 +101,13 @@ class Row:
     def of(self, entry: Entry) -> View:
         return View(entry).then(Slice(0, self.index, self.index + 1))
 
+    def has_context_of(self, other: "Row") -> bool:
+        """Whether two rows of one side were given the very same."""
+        entries = self.run.context, other.run.context
+        if entries[0] is None or entries[1] is None:
+            return True
+        return np.array_equal(self.of(entries[0]).read(), other.of(entries[1]).read())
+
     def documents(self) -> Iterator[range]:
         """The places of each stretch of real tokens that is a text of its own."""
         real = self.run.real[self.index]

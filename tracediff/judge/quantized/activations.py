@@ -12,6 +12,7 @@ from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.quantization_error import implied_by_range
 from tracediff.measure.view import View
 from tracediff.trace.model import QUANTIZES, Call, Settings
+from tracediff.trace.sketch import sketch_of
 
 _NEAREST = 6
 _OF_A_STEP = 0.25
@@ -35,10 +36,11 @@ def cost_of(settings: Settings, in_hand: Iterable[Ruling]) -> Noise:
         return Noise.even(_OF_A_STEP * eps)
     cost = Noise()
     floats = [
-        View(ruling.entry)
+        View(entry)
         for ruling in in_hand
-        if ruling.status.agrees and ruling.entry.shape and not ruling.entry.cached
-        if not (ruling.pair.reference.dtype.is_exact or ruling.pair.is_sketched)
+        if ruling.status.agrees and not ruling.pair.reference.dtype.is_exact
+        for entry in [entry for entry in ruling.pair.entries if not sketch_of(entry)][:1]
+        if entry.shape and not entry.cached
     ]
     for view in floats[-_NEAREST:]:
         if view.size and isinstance(bits, int) and 1 < bits <= 16:

@@ -5,8 +5,7 @@ from tracediff.judge.excuses import near_ties
 from tracediff.judge.excuses.draws import Draws
 from tracediff.judge.model import Assessment, Check, Status
 from tracediff.judge.propagation import ErrorPropagation, Sources
-from tracediff.judge.quantized.activations import cost_of, quantizing_calls
-from tracediff.judge.quantized.pair import is_quantized
+from tracediff.judge.quantized.activations import cost_of
 from tracediff.judge.rounding import conditioning
 from tracediff.judge.rounding.drift import Drift
 from tracediff.judge.rounding.noise import (
@@ -48,8 +47,6 @@ class ForwardRule:
         self._drift = drift
         self._draws = Draws(index)
         self._settings = ModuleSettings(index.alignment)
-        self._quantizing = quantizing_calls(index.alignment)
-        self._is_quantized = bool(self._quantizing) or any(map(is_quantized, index.measured))
         self._budget = Noise()
         """The error that rounding and its other known sources account for. No call may widen it."""
 
@@ -97,15 +94,15 @@ class ForwardRule:
     def _allowance(self, pair: Pair, measured: Measurement, sources: Sources) -> Noise:
         entry, eps = pair.reference.entry, self._index.precisions.of(pair)
         own = sources.of_weights | Noise.even(_bias_error(sources, measured))
-        if (call := sources.scope.call) and call in self._quantizing:
-            own |= cost_of(self._quantizing[call], sources.scope.rulings)
+        if (call := sources.scope.call) and call in self._index.quantizing:
+            own |= cost_of(self._index.quantizing[call], sources.scope.rulings)
         self._budget |= budget_for(eps) | own
         if entry.stage is Stage.INPUTS and not sources.noise.typical:
             is_near = measured.worst_row <= _as_given(pair).typical
             is_worked_out = not is_near and self._is_computed(pair)
             return _as_given(pair) | after_one_call(Noise(), stored_eps(pair)) * is_worked_out
         given = sources.noise | own
-        if self._is_quantized:
+        if self._index.is_quantized:
             allowed = after_quantized_call(given, eps) & _MOST_ADDED + given
         else:
             allowed = after_one_call(given & self._budget, eps) | given * _CARRIED
@@ -148,7 +145,7 @@ class ForwardRule:
         if (
             pair.reference.entry.stage is not Stage.LOGITS
             or measured.elements < _FEW
-            or self._is_quantized
+            or self._index.is_quantized
         ):
             return False
         budget = self._budget.typical

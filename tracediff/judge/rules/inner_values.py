@@ -55,6 +55,8 @@ class InnerValues:
         is_in_doubt = is_low(eps) and measured.error_size and not self._index.has_excuses
         if not is_in_doubt or self._index.first_difference:
             return None
+        if any(view.size != view.entry.size for view in (pair.reference, pair.candidate)):
+            return None  # The two runs hold other rows or places beside these.
         ours, theirs = map(Graph.maker, self._graphs, pair.entries)
         if not (ours and theirs):
             return None
