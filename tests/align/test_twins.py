@@ -118,6 +118,20 @@ def test_a_text_that_is_left_out_or_changed(compared):
     assert set(compared(batches([0, 0]), batches([0, 2]))) == {"input_ids"}
 
 
+def test_a_second_end_of_text_is_no_padding(compared):
+    ours, theirs = ([1, 5, 9, 2, *more] for more in ([], [2]))
+    found = compared(*(lambda model, t=t: model(torch.tensor([t])) for t in (ours, theirs)))
+    assert set(found) == {"input_ids"}
+
+
+@pytest.mark.parametrize("temperature", [1, 2])
+def test_a_result_is_compared_at_its_real_tokens(compared, temperature):
+    def scores(left, divisor):
+        return lambda model: (model(**padded(TEXTS, left=left)).logits / divisor).log_softmax(-1)
+
+    assert (compared(scores(False, 1), scores(True, temperature)) == PASS) is (temperature == 1)
+
+
 def images(*groups, finish=lambda y: y):
     return lambda model: finish(torch.cat([model(IMAGES[list(g)]) for g in groups]))
 
@@ -147,6 +161,7 @@ def test_a_result_may_stay_in_the_order_of_its_batch_but_not_be_put_back_wrongly
         (torch.tanh, True),
         (lambda y: y.tanh()[order.argsort()], True),
         (lambda y: y.tanh()[order], False),
+        (lambda y: y.index_select(0, order).tanh(), False),
         (torch.sigmoid, False),
     ):
         assert (compared(plain, images(order.tolist(), finish=finish), convnet) == PASS) is is_right

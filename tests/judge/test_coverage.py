@@ -124,3 +124,13 @@ def test_a_dropped_result_is_named_unless_it_was_compared_on_the_way(tmp_path):
     assert report.passed
     assert "were not compared: extra" in str(report)
     assert not tracediff.compare(pooled, candidate, strict=True).passed
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_a_candidate_that_shows_only_its_output_is_judged_by_that(tmp_path, factor):
+    reply = net()(tokens()).detach() * factor
+    with tracediff.record(tmp_path / "b"):
+        tracediff.kernel(lambda given: reply, name="server")(tokens())
+    report = tracediff.compare(run(tmp_path / "a", net(), tokens()), tmp_path / "b")
+    assert report.verdict == ("pass" if factor == 1 else "fail")
+    assert ("the candidate lacks parameters, activations" in str(report)) is report.passed

@@ -268,6 +268,27 @@ def test_a_part_may_run_under_a_transformation(tmp_path, reference, transform):
         assert tracediff.compare(reference, path).verdict == verdict
 
 
+class Wrapped(Model):
+    def forward(self, tokens):
+        return super().forward(tokens - 1).log_softmax(-1)
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", "jit"])
+def test_a_wrapper_is_model_or_script_as_the_other_side_has_it(tmp_path, reference, framework):
+    xp = FRAMEWORKS[framework]
+    forward, params = as_tree(xp, 1.0)
+    log_softmax = torch.log_softmax if framework == "torch" else lambda *a: jax.nn.log_softmax(*a)
+
+    def predict(params, tokens):
+        return log_softmax(forward(params, tokens - 1), -1)
+
+    path = recorded(tmp_path / "b", lambda: xp.compiled(predict)(params, xp.array(TOKENS + 1)))
+    inside = recorded(tmp_path / "inside", lambda: Wrapped()(torch.tensor(TOKENS + 1)))
+    outside = recorded(tmp_path / "outside", lambda: Model()(torch.tensor(TOKENS)).log_softmax(-1))
+    verdicts = [tracediff.compare(ours, path).verdict for ours in (inside, outside, reference)]
+    assert verdicts == ["pass", "pass", "fail"]
+
+
 def test_a_helper_before_a_module_is_no_model(tmp_path, reference):
     def features(x, weight):
         return x @ weight

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tracediff.align.briefs import in_like_terms, keeps_briefs
 from tracediff.align.calls.matching import Anchors, CallMatcher
 from tracediff.align.calls.scopes import Scopes
-from tracediff.align.functions import without_stray_functions
+from tracediff.align.functions import with_functions_settled
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.leftovers import leftovers
 from tracediff.align.model import Alignment, Pair
@@ -38,7 +38,7 @@ _LEAST_SHARE = 0.02
 
 
 def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
-    reference, candidate = without_stray_functions(*assembled(reference, candidate, config))
+    reference, candidate = with_functions_settled(*assembled(reference, candidate, config))
     reference, candidate = in_like_terms(reference, candidate)
     ours, theirs = Side(_restaged(reference, config)), Side(_restaged(candidate, config))
     sampler, rules = Sampler(), HandRules(config.pairs)

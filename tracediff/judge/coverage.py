@@ -14,7 +14,6 @@ from tracediff.trace.model import CHANGED, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
-_BEHIND_OUTPUTS = (Stage.INPUTS, Stage.PARAMETERS, Stage.ACTIVATIONS)
 
 
 def gaps(
@@ -103,7 +102,11 @@ def unshown_stages(alignment: Alignment) -> list[Stage]:
     if not any(pair.reference.entry.stage is Stage.LOGITS for pair in alignment.pairs):
         return []
     ours, theirs = ({e.stage for e in side} for side in (alignment.reference, alignment.candidate))
-    return [stage for stage in _BEHIND_OUTPUTS if stage in ours - theirs]
+    calls = [call for call in alignment.candidate.calls.values() if not call.is_kernel]
+    is_opaque = all(call.parent is None for call in calls)
+    could_hide = dict.fromkeys([Stage.PARAMETERS, Stage.ACTIVATIONS], is_opaque)
+    could_hide[Stage.INPUTS] = all(call.is_function for call in calls)  # It may take plain lists.
+    return [stage for stage in Stage if stage in ours - theirs and could_hide.get(stage)]
 
 
 def _missing_stages(

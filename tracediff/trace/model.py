@@ -21,6 +21,8 @@ RAN_ON = f"{LAUNCH}on"
 """The setting that tells a simulator from a device."""
 QUANTIZES = "quantizes."
 """The prefix of the settings that say how a call quantises its activations."""
+WRAPPER = "(wrapper)"
+"""The slot of what the function around a plain function's run was given, or returned."""
 CHANGED = "changed."
 """The prefix of the slot of an argument that its call changed."""
 

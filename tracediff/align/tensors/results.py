@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from statistics import fmean
 
 import numpy as np
 
 from tracediff.align.model import Pair, Parting
-from tracediff.align.sampling import Sampler
+from tracediff.align.sampling import Sampler, as_plain_floats
 from tracediff.align.side import Side
 from tracediff.align.tensors.masks import real_in, spread_mask
-from tracediff.align.tensors.row_order import has_moved, is_reordered, row_by_row
+from tracediff.align.tensors.row_order import like_their_sources
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Reshape
 from tracediff.measure.view import View
@@ -19,6 +20,7 @@ from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Entry, Role
 from tracediff.trace.operation_names import MOVES, NUMPY
 from tracediff.trace.operations import DRAW, Operation
+from tracediff.trace.sketch import sketch_of
 
 CHOSEN_TOKENS = "tokens chosen from logits that agree"
 
@@ -54,7 +56,7 @@ class _Result:
     def is_gathered(self) -> bool:
         """Whether its rows may have been put in an order of their own."""
         last = self.recipe[-1] if self.recipe else None
-        return bool(last and (last.name == NUMPY or (last.name == "index" and last.operands[1:])))
+        return bool(last and last.name == "index" and last.operands[1:])
 
     @property
     def names(self) -> set[str]:
@@ -77,8 +79,7 @@ class ResultPairer:
         found = list(self._counterparts(ours, theirs))
         taken = {result for a, b, _ in found for result in (a, b)}
         for a, b, why in found:
-            is_put_back = a.is_gathered or b.is_gathered
-            yield from self._pairs(a.entry, b.entry, a.sources, why, is_in_order=is_put_back)
+            yield from self._pairs(a.entry, b.entry, a.sources, why)
         yield from _other_lengths(*([r for r in side if r not in taken] for side in (ours, theirs)))
         for side, (own, others) in enumerate(((ours, theirs), (theirs, ours))):
             yield from self._with_outputs(side, [r for r in own if r not in taken], others)
@@ -154,26 +155,25 @@ class ResultPairer:
     def _are_equal(self, a: _Result, b: _Result) -> bool:
         return self._sampler.nearest(View(a.entry), View(b.entry)) <= _EQUAL
 
-    def _pairs(
-        self,
-        ours: Entry,
-        theirs: Entry,
-        sources: frozenset[Entry],
-        why: str,
-        *,
-        is_in_order: bool = False,
-    ) -> Iterator[Pair]:
-        """Where the models took their rows in other orders, a result may still be in that order."""
+    def _pairs(self, ours: Entry, theirs: Entry, sources: frozenset[Entry], why: str) -> list[Pair]:
+        """Where the models had their rows in other places, a result may still have them there."""
         whole = self._pair(ours, theirs, sources, why)
-        parts = [pair for pair in self._outputs if pair.reference.entry in sources]
-        if self._sampler.distance(whole.reference, whole.candidate) <= _EQUAL or is_in_order:
-            yield whole
-        elif any(
-            has_moved(pair, 1) and ours.shape[:2] == pair.entries[0].shape[:2] for pair in parts
-        ):
-            return  # It has padding in other places, and what it holds there is anyone's guess.
-        else:
-            yield from (is_reordered(parts) and list(row_by_row(whole))) or [whole]
+        outputs = [pair for pair in self._outputs if pair.reference.entry in sources]
+        parts = list(like_their_sources((ours, theirs), outputs, why))
+        if all(part.reference.layout == part.candidate.layout for part in parts):
+            return [whole]
+        if not all(part.is_measurable for part in parts) or self._distance([whole]) <= _EQUAL:
+            return [whole]
+        if ours.shape[:1] == ours.shape[1:] and _is_symmetric(ours) and _is_symmetric(theirs):
+            return []  # Each row's likeness to each other has moved along both axes.
+        return min([whole], parts, key=self._distance)
+
+    def _distance(self, pairs: Sequence[Pair]) -> float:
+        measurable = (pair for pair in pairs if pair.is_measurable)
+        gaps = [
+            self._sampler.distance(p.reference, p.candidate, real_in(p.keep)) for p in measurable
+        ]
+        return fmean(gaps) if gaps else 2.0
 
     def _pair(self, ours: Entry, theirs: Entry, sources: frozenset[Entry], why: str) -> Pair:
         masks = (real_in(p.keep) for p in self._outputs if p.reference.entry in sources)
@@ -202,6 +202,11 @@ class ResultPairer:
         ends = side.root_tensors_by_maker.keys() - {maker.id} | outputs.keys()
         recipe = [x for x in side.graph.behind(maker, ends) if x.id not in ends]
         return _Result(entry, sources, recipe)
+
+
+def _is_symmetric(entry: Entry) -> bool:
+    values = as_plain_floats(entry.read()) if not sketch_of(entry) else np.eye(1)
+    return values.shape == values.T.shape and np.allclose(values, values.T, 0.02, 1e-5)
 
 
 def _form(result: _Result) -> object:

@@ -1,45 +1,45 @@
-"""Pairs the rows of two results whose models were given their rows in other orders."""
+"""Pairs two results as the outputs behind them pair, where those lie in other rows or places."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-
-import numpy as np
+from itertools import accumulate
 
 from tracediff.align.model import Pair
-from tracediff.align.sampling import as_plain_floats
+from tracediff.align.tensors.masks import real_in, spread_mask
 from tracediff.measure.layouts import Slice
 from tracediff.measure.view import View
-
-_MOST_ROWS = 2048
-
-
-def has_moved(pair: Pair, axis: int) -> bool:
-    return _start(pair.reference, axis) != _start(pair.candidate, axis)
+from tracediff.trace.model import Entry
 
 
-def is_reordered(outputs: Sequence[Pair]) -> bool:
-    places = sorted(
-        tuple((view.entry.call or 0, _start(view, 0)) for view in (pair.reference, pair.candidate))
-        for pair in outputs
+def like_their_sources(
+    results: tuple[Entry, Entry], outputs: Sequence[Pair], evidence: str
+) -> Iterator[Pair]:
+    """Nothing, unless each result has a row for each row of its side's outputs."""
+    offsets = []
+    for side, result in enumerate(results):
+        sources = sorted({pair.entries[side] for pair in outputs}, key=lambda entry: entry.id)
+        ends = list(
+            accumulate((entry.shape[0] if entry.shape else 0 for entry in sources), initial=0)
+        )
+        if not result.shape or result.shape[0] != ends[-1] or not all(e.shape for e in sources):
+            return
+        offsets.append(dict(zip(sources, ends, strict=False)))
+    has_places = all(
+        len(result.shape) > 1 and {entry.shape[1:2] for entry in own} == {result.shape[1:2]}
+        for result, own in zip(results, offsets, strict=True)
     )
-    theirs = [place for _, place in places]
-    return theirs != sorted(theirs)
+    for pair in outputs:
+        ours, theirs = (
+            _part(result, source, own[source.entry], has_places=has_places)
+            for result, source, own in zip(
+                results, (pair.reference, pair.candidate), offsets, strict=True
+            )
+        )
+        real = real_in(pair.keep) if has_places else None
+        yield Pair(ours, theirs, evidence, spread_mask(real, ours.shape))
 
 
-def row_by_row(whole: Pair) -> Iterator[Pair]:
-    """Each row with the nearest that is still free."""
-    count = whole.reference.shape[0] if whole.reference.shape else 0
-    if not (whole.is_measurable and 1 < count <= _MOST_ROWS) or whole.is_sketched:
-        return
-    views = whole.reference, whole.candidate
-    ours, theirs = (as_plain_floats(view.read()).reshape(count, -1) for view in views)
-    gaps = np.square(theirs).sum(1) - 2 * ours @ theirs.T
-    for row in range(count):
-        twin = int(gaps[row].argmin())
-        gaps[:, twin] = np.inf
-        a, b = (view.then(Slice(0, n, n + 1)) for view, n in zip(views, (row, twin), strict=True))
-        yield replace(whole, reference=a, candidate=b, keep=None)
-
-
-def _start(view: View, axis: int) -> int:
-    return sum(step.start for step in view.layout if isinstance(step, Slice) and step.axis == axis)
+def _part(result: Entry, source: View, offset: int, *, has_places: bool) -> View:
+    slices = {step.axis: step for step in reversed(source.layout) if isinstance(step, Slice)}
+    rows = slices.get(0, Slice(0, 0, source.entry.shape[0]))
+    part = View(result).then(Slice(0, offset + rows.start, offset + rows.stop))
+    return part.then(slices[1]) if has_places and 1 in slices else part

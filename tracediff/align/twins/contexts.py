@@ -6,7 +6,7 @@ from tracediff.align.sampling import Sampler
 from tracediff.align.twins.runs import Row, Run
 from tracediff.measure.view import View
 
-_SAME, _MOST = 0.05, 64
+SAME_CONTEXT, _MOST = 0.05, 64
 
 
 def contexts(runs: Sequence[Run], sampler: Sampler) -> Mapping[Row, int]:
@@ -18,7 +18,9 @@ def contexts(runs: Sequence[Run], sampler: Sampler) -> Mapping[Row, int]:
             return {}
         for row in run.rows:
             own = row.of(run.context)
-            alike = (n for n, view in enumerate(known) if sampler.nearest(view, own) <= _SAME)
+            alike = (
+                n for n, view in enumerate(known) if sampler.nearest(view, own) <= SAME_CONTEXT
+            )
             found[row] = next(alike, len(known))
             known += [own] * (found[row] == len(known))
             if len(known) > _MOST:

@@ -125,11 +125,14 @@ class Histories:
         shows_cache = any(e.cached for e in previous.side.tensors(previous.call, Role.OUTPUT))
         ends = list(filter(None, self._ends))
         was_given_all = any(not end.is_opening and end.place >= end.depth for end in ends)
-        return any(end.depth for end in ends) and not (shows_cache or was_given_all)
+        is_decoding = any(end.depth for end in ends) and _predicts_tokens(previous)
+        return is_decoding and not (shows_cache or was_given_all)
 
     def _grown(self, run: Run) -> list[tuple[Token | None, int]]:
         """With no cache, each row is one of the last run's with more tokens."""
         assert run.tokens is not None
+        if not _predicts_tokens(run):
+            return []
         texts = [end and [token.value for token in end.history()][::-1] for end in self._ends]
         found: list[tuple[Token | None, int]] = []
         for row in run.rows:
@@ -150,6 +153,14 @@ class Histories:
             if scores is not None and scores.argmax() == first.value:
                 for token in rest:
                     token.is_draft = True
+
+
+def _predicts_tokens(run: Run) -> bool:
+    """Whether it has an output for each place, or is wide enough to score each of its tokens."""
+    shape = run.output and (run.output.fingerprint_of or run.output.shape)
+    return bool(
+        shape and run.tokens is not None and (len(shape) > 2 or shape[-1] > run.tokens.max())
+    )
 
 
 def _taken_back(end: Token | None, count: int) -> Token | None:

@@ -1,5 +1,6 @@
 """Pairs the runs of one model: by content where that fits, and what is left by order."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tracediff.align.model import Shortfall
 from tracediff.align.sampling import Sampler
-from tracediff.align.twins.contexts import contexts
+from tracediff.align.twins.contexts import SAME_CONTEXT, contexts
 from tracediff.align.twins.generation import generation_twins
 from tracediff.align.twins.histories import Histories
 from tracediff.align.twins.rows import RowTwins, document_twins, value_twins
@@ -32,8 +33,7 @@ def twins_of(
         return in_order
     known = cache(partial(contexts, runs, sampler))
     are_tokens = all(run.tokens is not None for run in runs)
-    if are_tokens and (generation := generation_twins(ours, theirs, known())):
-        return generation
+    has_cache = any(entry.cached for run in runs for entry in run.inputs)
 
     def rows_of(a: Sequence[Run], b: Sequence[Run]) -> RowTwins:
         if not all(run.is_batch for run in runs):
@@ -45,8 +45,11 @@ def twins_of(
         return value_twins(a, b, known(), sampler, max(_COPIED, eps) if are_as_many else _COMPUTED)
 
     found = rows_of(ours, theirs)
-    if found.links and not found.lone:
+    generation = generation_twins(ours, theirs, known()) if are_tokens else None
+    if found.links and not found.lone and not (generation and (has_cache or _is_clean(generation))):
         return Twins(found.links)
+    if generation:
+        return generation
     parts = [[[r for r in side if r.is_evaluation == e] for side in (ours, theirs)] for e in (0, 1)]
     trains = all(side[0].side.trained_runs for side in (ours, theirs))
     is_alike = all(a.is_evaluation == b.is_evaluation for a, b in in_order.whole_runs)
@@ -65,7 +68,20 @@ def twins_of(
     return twins
 
 
+def _is_clean(generation: Twins) -> bool:
+    """Or else separate texts, one of which begins like another, may have been taken for one."""
+    tokens = ((link, link.places or range(0)) for link in generation.links)
+    return not (generation.partings or generation.shortfalls) and all(
+        np.array_equal(link.ours.tokens[places], link.theirs.tokens[np.add(places, link.shift)])
+        for link, places in tokens
+    )
+
+
 def _is_same_input(ours: Run, theirs: Run, sampler: Sampler) -> bool:
+    if ours.context and theirs.context:
+        gap = sampler.nearest(View(ours.context), View(theirs.context))
+        if SAME_CONTEXT < gap < math.inf:
+            return False
     if ours.tokens is not None and theirs.tokens is not None:
         return np.array_equal(ours.tokens, theirs.tokens)
     if not (ours.given and theirs.given and ours.is_batch and theirs.is_batch):

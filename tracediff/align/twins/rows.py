@@ -10,6 +10,7 @@ import numpy as np
 
 from tracediff.align.sampling import Sampler, as_plain_floats
 from tracediff.align.twins.runs import Link, Row, Run
+from tracediff.grouping import grouped
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.trace.dtypes import Array
 
@@ -30,24 +31,33 @@ class RowTwins:
     def of(
         cls, links: list[Link], wanting: Mapping[Row, bool], spare: Mapping[Row, bool]
     ) -> "RowTwins":
-        """Each row comes with whether it is mere filler: a constant, or a copy of another.
+        """Each row comes with whether it is mere filler: a copy, or a constant at a batch's end.
 
         Filler needs no twin, unless the other side has data in its place.
         """
         data = [row for row, is_filler in spare.items() if not (is_filler and links)]
         linked = {link.theirs.run for link in links}
         is_let_off = links and not any(row.run in linked for row in data)
-        lone = [row for row, is_filler in wanting.items() if not (is_filler and is_let_off)]
+        copies = {link.ours for link in links}
+
+        def fills(row: Row) -> bool:
+            return row in copies or all(wanting.get(last) for last in row.run.rows[row.index :])
+
+        lone = [
+            row
+            for row, is_filler in wanting.items()
+            if not (is_filler and is_let_off and fills(row))
+        ]
         return cls(links, lone, data)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Document:
     row: Row
     places: range
     text: bytes
-    needed: int
-    """How many of its tokens are of any consequence."""
+    enough: Sequence[int]
+    """The shorter lengths that hold all its tokens of any consequence."""
 
     def beginning(self, length: int) -> bytes:
         return self.text[: length * len(self.text) // len(self.places)]
@@ -64,12 +74,12 @@ def document_twins(
     by_text, by_beginning = defaultdict(list), defaultdict(list)
     for document in b:
         by_text[document.text].append(document)
-        for length in range(document.needed, len(document.places)):
+        for length in document.enough:
             by_beginning[document.beginning(length)].append(document)
     links, taken = [], set()
     wanting: dict[Row, bool] = {}
     for own in a:
-        shorter = map(own.beginning, reversed(range(own.needed, len(own.places))))
+        shorter = map(own.beginning, reversed(own.enough))
         rivals = [*by_text[own.text], *by_beginning[own.text]]
         rivals += (other for text in shorter for other in by_text.get(text, ()))
         if not rivals:
@@ -102,9 +112,11 @@ def _documents(run: Run, has_loss: bool) -> Iterator[_Document]:
             is_padded = places.stop == run.shape[1] > 1 and tokens[-1] in pads
             others = np.flatnonzero(tokens != tokens[-1])
             needed = int(others[-1]) + 1 if is_padded and others.size else len(tokens)
+            # One token more in every row is no padding, but a second end-of-text.
+            most = len(tokens) - 1 - (set(run.tokens[:, -1].tolist()) <= pads)
             # A loss on the next token uses no prediction from the last, so a port need not feed it.
-            needed = max(min(needed, len(tokens) - has_loss), 1)
-            yield _Document(row, places, tokens.tobytes(), needed)
+            enough = [*range(needed, most + 1), *[len(tokens) - 1] * has_loss]
+            yield _Document(row, places, tokens.tobytes(), [length for length in enough if length])
 
 
 def value_twins(
@@ -119,6 +131,7 @@ def value_twins(
     if is_large or max(len(a), len(b)) > _MOST_ROWS:
         return RowTwins([], a, b)
     summary = cache(_order_statistics)
+    same_bits = grouped(range(len(b)), lambda n: _bits(b[n]))
     statistics = np.array([summary(row) for row in b])
     links, taken = [], set()
     wanting: dict[Row, bool] = {}
@@ -129,6 +142,7 @@ def value_twins(
     for own in a:
         gaps = np.abs(statistics - summary(own)).sum(1)
         near = np.flatnonzero(gaps <= tolerance * np.abs(summary(own)).sum()).tolist()
+        near = same_bits.get(_bits(own), near)
         near.sort(key=lambda n: (_unlikeness(own, b[n], contexts), b[n] in taken, gaps[n]))
         rivals = (b[n] for n in near[:_MOST_RIVALS])
         if twin := next((row for row in rivals if _gap(own, row, sampler) <= tolerance), None):
@@ -145,6 +159,10 @@ def _real_values(row: Row) -> Array:
     assert run.given is not None
     values = as_plain_floats(row.of(run.given).read()[0])
     return values if run.mask is None or not values.ndim else values[run.real[row.index]]
+
+
+def _bits(row: Row) -> int:
+    return hash(_real_values(row).tobytes())
 
 
 def _order_statistics(row: Row) -> Array:

@@ -69,9 +69,11 @@ class Run:
     def context(self) -> Entry | None:
         """The largest other input that each row is computed from, such as an encoder's output."""
         others = (e for e in self.inputs if e is not self.given and not (e.cached or is_mask(e)))
-        floats = (e for e in others if not (dtype_named(e.dtype).is_exact or sketch_of(e)))
-        own = (e for e in floats if e.size and e.shape[:1] == self.shape[:1])
-        return max(own, key=lambda entry: entry.size, default=None)
+        telling = (e for e in others if not (sketch_of(e) or _POSITIONS.search(e.slot)))
+        own = (
+            e for e in telling if e.size and e.shape[:1] == self.shape[:1] and e.slot != "labels"
+        )
+        return max(own, key=lambda e: (not dtype_named(e.dtype).is_exact, e.size), default=None)
 
     @cached_property
     def starts(self) -> Array:
@@ -97,6 +99,11 @@ class Run:
 class Row:
     run: Run
     index: int
+
+    @property
+    def tokens(self) -> Array:
+        assert self.run.tokens is not None
+        return np.asarray(self.run.tokens[self.index])
 
     def of(self, entry: Entry) -> View:
         return View(entry).then(Slice(0, self.index, self.index + 1))

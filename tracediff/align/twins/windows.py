@@ -49,7 +49,10 @@ def _joined(links: Sequence[Link]) -> Iterator[Link]:
     is_twin = np.zeros(len(ours), bool)
     for link in links:
         is_twin[list(link.places or ())] = True
-    is_shared = is_twin[start:stop] | ~(ours[start:stop] | theirs[start + shift : stop + shift])
+    own, other = slice(start, stop), slice(start + shift, stop + shift)
+    is_same = first.ours.tokens[own] == first.theirs.tokens[other]  # One side may have no mask.
+    is_padding = np.where(is_same, ~(ours[own] & theirs[other]), ~(ours[own] | theirs[other]))
+    is_shared = is_twin[own] | is_padding
     for is_inside, run in groupby(range(start, stop), lambda place: is_shared[place - start]):
         if is_inside and is_twin[places := list(run)].any():
             yield Link(first.ours, first.theirs, range(places[0], places[-1] + 1), shift)

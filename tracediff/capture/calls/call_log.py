@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracediff.capture.calls.kept import KeptResults
@@ -12,7 +12,7 @@ from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.step_writer import Snapshot, StepWriter
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.text import dotted, listed
-from tracediff.trace.model import CHANGED, Call, Entry, Role, Settings
+from tracediff.trace.model import CHANGED, WRAPPER, Call, Entry, Role, Settings
 from tracediff.trace.stages import Stage
 
 _FIRST_RUNS, _LATER_RUNS = 8, 2
@@ -54,6 +54,7 @@ class CallLog:
         self._steps = steps
         self._kept = KeptResults()
         self._stacks: dict[int, list[_OpenCall]] = defaultdict(list)
+        self._last_run: Call | None = None
         self._drew = False
         self._has_modules = False
         self._awaiting_gradient: dict[tuple[Site, str], list[Entry]] = {}
@@ -120,6 +121,7 @@ class CallLog:
             precision=site.precision,
             brief=is_brief,
         )
+        self._last_run = self._last_run if stack else call
         selected = steps.options.keeps_depth(len(stack)) and steps.options.keeps_path(path)
         opened = _OpenCall(site, call, keeps_tensors=selected or not stack)
         stack.append(opened)
@@ -157,6 +159,24 @@ class CallLog:
             if self._steps.options.activation_grads:
                 self._watched[site.type, leaf.slot, entry.checksum] = entry
         self._add_changed_arguments(opened, opened.call, outputs, arguments)
+
+    def add_wrapper(
+        self, behind: Sequence[Sent], given: Sequence[Leaf], made: Sequence[Leaf]
+    ) -> None:
+        """To the last run of a model."""
+        steps, call = self._steps, self._last_run
+        steps.add_operations(behind)
+        for role, stage, leaves in (
+            (Role.INPUT, Stage.INPUTS, given),
+            (Role.OUTPUT, Stage.LOGITS, made),
+        ):
+            for leaf in leaves:
+                if (
+                    call
+                    and call.step == steps.step.number
+                    and (snapshot := steps.snapshot(leaf.value))
+                ):
+                    self._add(WRAPPER, stage, snapshot, call, role, replace(leaf, slot=WRAPPER))
 
     def abort(self, site: Site) -> None:
         self._close(site)

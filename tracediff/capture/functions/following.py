@@ -48,7 +48,7 @@ class Functions:
         for run in self._running.values() if threading.get_ident() == self._thread else ():
             if any(part.multiplies for part in run.parts):
                 parts, run.parts, run.used, run.multiplies = run.parts, [], {}, False
-                self._record(parts)
+                run.ran = [*run.ran, *self._record(parts)][:2]
 
     def _on_weights(self, weights: Sequence[Weight]) -> None:
         if weights and not self._is_recording and self._operations.listener:
@@ -66,7 +66,7 @@ class Functions:
         given = set(map(id, arguments))
         reach = (leaf.value for outer in self._running.values() for leaf in outer.weights)
         used = {id(weight): tuple(weight.shape) for weight in reach if id(weight) in given}
-        if self._finished and not used:
+        if self._finished and self._finished.used.keys().isdisjoint(used):
             self.settle()
         self._finished = None
         run.used |= used
@@ -113,8 +113,13 @@ class Functions:
         self._running[frame] = self._run_of(frame)
 
     def _on_return(self, frame: FrameType, result: Any) -> None:
+        if self._finished in self._running[frame].parts:
+            self.settle()
         run = self._running.pop(frame)
         run.result, run.drew_last, self._drew = self._kept(result), self._drew, False
+        is_wrapper = len(run.ran) == 1 and run.weights and not run.multiplies
+        if is_wrapper and self._can_read(run.ran[0]):
+            self._record_wrapper(run, run.ran[0])
         if not (self._running and self._channel.is_open):
             self._record([run])
             self._let_go()
@@ -139,6 +144,8 @@ class Functions:
     def _run_of(self, frame: FrameType) -> Run:
         arguments = variables.arguments_of(frame)
         weights = variables.weights_among(arguments, self._channel)
+        if len(weights) == len(arguments) > 1:  # One of them must be data.
+            del weights[min(reversed(weights), key=lambda name: len(weights[name]))]
         data = {name: value for name, value in arguments.items() if name not in weights}
         weights = weights or variables.weights_among(
             variables.surroundings_of(frame), self._channel
@@ -156,24 +163,43 @@ class Functions:
                 self._operations.stand_in(copy, leaf.value)
         return replace_leaves(value, copies)
 
-    def _record(self, runs: Iterable[Run]) -> None:
+    def _record_wrapper(self, wrapper: Run, model: Run) -> None:
+        """Only one that keeps the shape of the model's output can be more of that model."""
+        is_tensor = self._channel.is_tensor
+        given, made, inner_given, inner_made = (
+            self._operations.traced(find_leaves(value, is_tensor)[:1])
+            for value in (wrapper.data, wrapper.result, model.data, model.result)
+        )
+        if made and inner_made and made[0].value.shape == inner_made[0].value.shape:
+            given, made = (
+                own if own and inner and own[0].node is not inner[0].node else []
+                for own, inner in ((given, inner_given), (made, inner_made))
+            )
+            behind = self._operations.behind([*given, *made])
+            self._channel.deliver(self._calls.log.add_wrapper, behind, given, made)
+
+    def _record(self, runs: Iterable[Run]) -> list[Run]:
+        models = [model for run in runs for model in run.models()]
         self._is_recording = True
         try:
-            for model in (model for run in runs for model in run.models()):
+            for model in models:
                 self._drop_stale(model)
                 if model.result is not None:
                     self._calls.models.add_loose(self._in_place(self._kind.record(model)))
                     self._has_recorded = True
         finally:
             self._is_recording = False
+        return models
 
     def _drop_stale(self, run: Run) -> None:
-        """What ran under a transformation that has ended can no longer be read."""
-        leaves = find_leaves([run.data, run.result], self._channel.is_tensor)
-        if any(t.is_stale(leaf.value) for leaf in leaves for t in self._channel.frameworks):
-            run.result = None
+        run.result = run.result if self._can_read(run) else None
         for part in run.parts:
             self._drop_stale(part)
+
+    def _can_read(self, run: Run) -> bool:
+        """Not what ran under a transformation that has ended."""
+        leaves = find_leaves([run.data, run.result], self._channel.is_tensor)
+        return not any(t.is_stale(leaf.value) for leaf in leaves for t in self._channel.frameworks)
 
     def _in_place(self, weights: Sequence[Weight]) -> list[Weight]:
         owners = ((weight, self._channel.framework_of(weight.value)) for weight in weights)

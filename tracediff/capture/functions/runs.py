@@ -30,6 +30,8 @@ class Run:
     """Whether it does more than pick or move weights."""
     multiplies: bool = False
     """Whether it has a product of matrices or a convolution, as every model does."""
+    ran: list["Run"] = field(default_factory=list)
+    """The first models that it has run, once they are recorded."""
     drew_before: bool = False
     drew_last: bool = False
     """Whether a random number was drawn since its last part returned."""

@@ -38,7 +38,11 @@ def numpy_results(calls: Collection[Position]) -> Iterator[tuple[str, Any, list[
     for (file, scope), variables in scopes.items():
         lines = {line for own, line in calls if own == file}
         arrays = {name: value for name, value in variables.items() if _is_float_array(value)}
-        for name, made in _last_values(file, lines).get(scope, {}).items() if arrays else ():
+        for name, made in (
+            _last_values(file, lines, variables.keys() - arrays.keys()).get(scope, {}).items()
+            if arrays
+            else ()
+        ):
             if name in arrays and made.is_computed:
                 yield name, arrays[name], [(file, line) for line in made.lines]
 
@@ -47,7 +51,9 @@ def _is_float_array(value: object) -> bool:
     return type(value) is np.ndarray and value.dtype.kind == "f" and value.size > 1
 
 
-def _last_values(file: str, calls: Collection[int]) -> Mapping[str, Mapping[str, _Made]]:
+def _last_values(
+    file: str, calls: Collection[int], others: Collection[str]
+) -> Mapping[str, Mapping[str, _Made]]:
     try:
         module = ast.parse("".join(linecache.getlines(file) if calls else ()))
     except (SyntaxError, ValueError):  # It was edited since, or is a notebook's cell.
@@ -56,7 +62,7 @@ def _last_values(file: str, calls: Collection[int]) -> Mapping[str, Mapping[str,
     found = {}
     scopes = {x.name: x.body for x in ast.walk(module) if isinstance(x, ast.FunctionDef)}
     for name, body in (scopes | {_SCRIPT: module.body}).items():
-        flow = _Flow(calls, functions)
+        flow = _Flow(calls, functions, others)
         flow.follow(body)
         found[name] = {key: made for key, made in flow.made.items() if key not in flow.used}
         functions |= {name: flow.returned} if flow.returned else {}
@@ -66,11 +72,14 @@ def _last_values(file: str, calls: Collection[int]) -> Mapping[str, Mapping[str,
 class _Flow:
     """Which variables of one function descend from a model's output, statement by statement."""
 
-    def __init__(self, calls: Collection[int], functions: Mapping[str, _Made]) -> None:
+    def __init__(
+        self, calls: Collection[int], functions: Mapping[str, _Made], others: Collection[str]
+    ) -> None:
+        """`others` are variables that hold no float array, and so stand in for no result."""
         self.made: dict[str, _Made] = dict(functions)
         self.used: set[str] = set()
         self.returned: _Made | None = None
-        self._calls = calls
+        self._calls, self._others = calls, others
 
     def follow(self, statements: Sequence[ast.AST], *, is_branch: bool = False) -> None:
         for statement in statements:
@@ -89,7 +98,7 @@ class _Flow:
 
     def _assign(self, targets: Sequence[ast.AST], statement: ast.stmt, *, may_keep: bool) -> None:
         names, made = _variables(*targets), self._value_of(statement)
-        if made and made.is_computed:
+        if made and made.is_computed and not names.issubset(self._others):
             self.used |= _variables(statement) & self.made.keys()
         self.used -= names
         for name in names:
