@@ -29,6 +29,7 @@ _USUAL_GAIN = 2
 """What the ordinary allowance already covers."""
 _MOST_GAIN = 1000
 _NEAREST = _FEW_CALLS = 4
+_SPARSE = 0.35
 
 
 def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
@@ -47,6 +48,7 @@ def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
         _products(pair, measured, operands, sources) / _USUAL_GAIN,
         _scores(pair, operands) / _USUAL_GAIN,
         _difference(pair, measured, alike) / _USUAL_GAIN,
+        _rectification(pair, measured, alike) / _USUAL_GAIN,
         _centring(operands[-1]) / _USUAL_GAIN,
     )
     return min(max(1.0, *estimates), _MOST_GAIN)
@@ -127,6 +129,16 @@ def _difference(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> f
         if remainder and math.isclose(remainder, measured.reference_size, rel_tol=0.5):
             return a.measurement.reference_size / measured.reference_size
     return 1.0
+
+
+def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -> float:
+    """What a ReLU lets through of a mostly negative input is small, but has the input's error."""
+    if not alike or pair.reference.size > LARGEST_READ:
+        return 1.0
+    values = np.abs(known_values(pair.reference)[0].real.astype(np.float64))
+    live = float(np.mean(values > 0.1 * measured.reference_size))
+    given = alike[-1].measurement.reference_size
+    return given / measured.reference_size if live < _SPARSE else 1.0
 
 
 def _centring(operand: Ruling) -> float:

@@ -72,7 +72,9 @@ def after_one_call(given: Noise, eps: float) -> Noise:
     """The most that one call may make of the error in what it was given."""
     if eps > BFLOAT16_EPS:
         return after_one_call(given, BFLOAT16_EPS) | _NARROW_ROUNDING * eps
-    return (given | least_noise(eps)) * (Noise(5, 8, 5) if is_low(eps) else Noise(16, 24, 16))
+    # A bias adds up where other error multiplies, and bfloat16 has no margin to spare.
+    in_half = Noise(5, 8, 2.5 if eps == BFLOAT16_EPS else 5)
+    return (given | least_noise(eps)) * (in_half if is_low(eps) else Noise(16, 24, 16))
 
 
 def after_quantized_call(given: Noise, eps: float) -> Noise:
