@@ -171,7 +171,7 @@ def cases() -> Iterator[Case]:
                 text(".flatten())\n", ".flatten(), label_smoothing=0.1)\n"),
                 "loss",
                 "loss",
-                [],
+                ["argument"],
                 held_out=True,
             ),
             Fault(
