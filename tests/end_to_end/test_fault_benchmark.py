@@ -27,6 +27,9 @@ QUICK = (
     "seq2seq/[bchns]*/float32",
     "fine-tune*",
     "detector*/bfloat16",
+    "resnet50/correct/bfloat16",
+    "loop-[als]*/correct/bfloat16",
+    "converted-[fp]*",
 )
 CASES = [case for case in all_cases() if any(fnmatchcase(case.name, glob) for glob in QUICK)]
 

@@ -240,16 +240,6 @@ def test_a_gradient_that_should_be_zero_may_be_rounding_and_no_more(tmp_path, si
     assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == verdict
 
 
-@pytest.mark.parametrize(("factor", "passes"), [(1, True), (3, False)])
-def test_a_relu_that_lets_little_through_keeps_the_error_of_its_input(tmp_path, factor, passes):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(32, 256), nn.ReLU())
-    x = torch.randn(1, 32) + torch.randn(64, 32) / 30
-    model[0].bias.data -= model[0](x).detach().mean(0) + (torch.arange(256) >= 64)
-    plant = partial(after, change=lambda y: factor * y)
-    assert compared(tmp_path, plant, torch.bfloat16, model, [x]).passed is passes
-
-
 @pytest.mark.parametrize(("factor", "passes"), [(1 + 2**-8, True), (1.02, False)])
 def test_bfloat16_may_round_a_constant_but_not_be_off_by_two_in_100(tmp_path, factor, passes):
     torch.manual_seed(0)

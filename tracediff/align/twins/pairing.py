@@ -50,7 +50,6 @@ def twins_of(
         return Twins(found.links)
     if generation:
         return generation
-    parts = [[[r for r in side if r.is_evaluation == e] for side in (ours, theirs)] for e in (0, 1)]
     trains = all(side[0].side.trained_runs for side in (ours, theirs))
     is_alike = all(a.is_evaluation == b.is_evaluation for a, b in in_order.whole_runs)
     if are_as_many and (is_alike or not trains):
@@ -59,7 +58,8 @@ def twins_of(
         return _with_the_rest(found, ours, theirs, may_differ=False)
     # Either side may evaluate when it likes, but each must train on the same data.
     twins = Twins()
-    for may_differ, (a, b) in zip((False, True), parts, strict=True):
+    for may_differ in (False, True):
+        a, b = ([run for run in side if run.is_evaluation == may_differ] for side in (ours, theirs))
         if a and b:
             own = _with_the_rest(rows_of(a, b), a, b, may_differ=may_differ)
             twins.links += own.links
