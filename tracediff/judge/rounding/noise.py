@@ -12,6 +12,7 @@ ERROR = "error"
 WORST_ROW = "worst row's error"
 FEWEST_FOR_SCALE = 64
 _LEAST_QUANTIZED = 1e-3
+_ONE_ELEMENT = 0.4
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,11 @@ def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Che
         Check(WORST_ROW, measured.worst_row, allowed.worst),
     ]
     if measured.elements >= FEWEST_FOR_SCALE:
-        checks.append(scale_check(allowed.scale, measured))
+        # One huge element can be most of a tensor's size, and its error is then no bias.
+        is_one = measured.max_abs > _ONE_ELEMENT * measured.error_size * math.sqrt(
+            measured.elements
+        )
+        checks.append(scale_check(allowed.scale * (2 if is_one else 1), measured))
     return checks
 
 
