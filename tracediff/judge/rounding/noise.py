@@ -12,7 +12,6 @@ ERROR = "error"
 WORST_ROW = "worst row's error"
 FEWEST_FOR_SCALE = 64
 _LEAST_QUANTIZED = 1e-3
-_ONE_ELEMENT = 0.4
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,7 @@ def after_one_call(given: Noise, eps: float) -> Noise:
     """The most that one call may make of the error in what it was given."""
     if eps > BFLOAT16_EPS:
         return after_one_call(given, BFLOAT16_EPS) | _NARROW_ROUNDING * eps
-    # A bias adds up where other error multiplies, and bfloat16 has no margin to spare.
-    in_half = Noise(5, 8, 2.5 if eps == BFLOAT16_EPS else 5)
-    return (given | least_noise(eps)) * (in_half if is_low(eps) else Noise(16, 24, 16))
+    return (given | least_noise(eps)) * (Noise(5, 8, 5) if is_low(eps) else Noise(16, 24, 16))
 
 
 def after_quantized_call(given: Noise, eps: float) -> Noise:
@@ -114,11 +111,7 @@ def checks_within(allowed: Noise, pair: Pair, measured: Measurement) -> list[Che
         Check(WORST_ROW, measured.worst_row, allowed.worst),
     ]
     if measured.elements >= FEWEST_FOR_SCALE:
-        # One huge element can be most of a tensor's size, and its error is then no bias.
-        is_one = measured.max_abs > _ONE_ELEMENT * measured.error_size * math.sqrt(
-            measured.elements
-        )
-        checks.append(scale_check(allowed.scale * (2 if is_one else 1), measured))
+        checks.append(scale_check(allowed.scale, measured))
     return checks
 
 

@@ -17,7 +17,7 @@ from tracediff.judge.rounding.noise import (
     budget_for,
     checks_within,
 )
-from tracediff.judge.rounding.precision import FLOAT32_EPS, is_low, stored_eps
+from tracediff.judge.rounding.precision import BFLOAT16_EPS, FLOAT32_EPS, is_low, stored_eps
 from tracediff.judge.rules.module_settings import ModuleSettings
 from tracediff.judge.rules.plain import is_discrete
 from tracediff.judge.ruling_index import RulingIndex
@@ -32,6 +32,9 @@ _FEW = 8
 """So few elements may cancel altogether, and be left with nothing but error."""
 _CARRIED = Noise(2, 2, 0)
 """What a call may make of error beyond the budget. A bias does not grow by chance."""
+_IN_BFLOAT16 = Noise(1, 1, 0.5)
+"""A bias adds up where other error multiplies, and this type has no margin to spare."""
+_ONE_ELEMENT = 0.4
 _MOST_ADDED = Noise(0.5, 2, 0.5)
 _MOST_BUDGETS, _MOST_JUDGED = 200, 0.5
 _HAS_GROWN = (
@@ -106,6 +109,8 @@ class ForwardRule:
             allowed = after_quantized_call(given, eps) & _MOST_ADDED + given
         else:
             allowed = after_one_call(given & self._budget, eps) | given * _CARRIED
+            if eps == BFLOAT16_EPS and _has_even_error(pair, measured):
+                allowed *= _IN_BFLOAT16
             allowed &= _MOST_ADDED + given
         widened = self._widened(allowed, pair, measured, sources)
         if not all(check.holds for check in checks_within(allowed, pair, measured)):
@@ -158,6 +163,12 @@ class ForwardRule:
         alignment = self._index.alignment
         calls = alignment.reference.calls[ours.call], alignment.candidate.calls[theirs.call]
         return [] if self._index.is_brief(pair) else list(self._settings.checks(*calls))
+
+
+def _has_even_error(pair: Pair, measured: Measurement) -> bool:
+    """One huge element can be most of a tensor's size, and its error is then no bias."""
+    whole = measured.error_size * measured.elements**0.5
+    return not pair.is_sketched and measured.max_abs <= _ONE_ELEMENT * whole
 
 
 def _as_given(pair: Pair) -> Noise:
