@@ -33,7 +33,9 @@ def cases() -> Iterator[Case]:
         subject = Subject("converted", name, partial(convert, None), partial(_candidate, convert))
         yield Case(subject, "float32")
         plant = partial(dict.__or__, wrong)
-        yield from planted(subject, [Fault(*wrong, plant, stage, module, [cause], FLOAT32)])
+        yield from planted(
+            subject, [Fault(next(iter(wrong)), plant, stage, module, [cause], FLOAT32)]
+        )
 
 
 def _candidate(convert: Convert, _dtype: str, plant: Plant) -> Port:

@@ -80,7 +80,7 @@ def _served(dtype: str, plant: Plant) -> Port:
     """Only the reply is seen."""
     batch = loops.padded(loops.TEXTS)
     logits = _port(loops.llama, _WHOLE, dtype, plant).model(**batch).logits.detach()
-    reply = tracediff.kernel(lambda **_: {"logits": logits}, name="server")
+    reply: Callable[..., Any] = tracediff.kernel(lambda **_: {"logits": logits}, name="server")
     return Port(None, lambda: reply(**batch))
 
 
