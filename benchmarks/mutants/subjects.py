@@ -26,7 +26,9 @@ HELD_OUT = ("qwen2", "gemma", "gpt_neox", "phi3", "cohere", "starcoder2", "stabl
 _SETTINGS: dict[str, dict[str, Any]] = {
     "qwen3": {"head_dim": 16},
     "helium": {"head_dim": 16},
-    "gemma": {"head_dim": 16},
+    # mlx-lm has the exact GELU in these two, whatever the config asks for.
+    "gemma": {"head_dim": 16, "hidden_act": "gelu_python"},
+    "starcoder2": {"hidden_act": "gelu"},
     "cohere": {"logit_scale": 0.5},
     "granite": {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "logits_scaling": 3.0}
     | {"residual_multiplier": 0.7},
