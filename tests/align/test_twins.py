@@ -167,6 +167,30 @@ def test_a_result_may_stay_in_the_order_of_its_batch_but_not_be_put_back_wrongly
         assert (compared(plain, images(order.tolist(), finish=finish), convnet) == PASS) is is_right
 
 
+@pytest.mark.parametrize(
+    ("order", "is_put_back", "verdict"),
+    [
+        ([5, 2, 0, 1, 4, 3], False, "inconclusive"),
+        ([5, 2, 0, 1, 4, 3], True, "pass"),
+        ([0, 1, 2, 3, 4, 5], False, "pass"),
+    ],
+)
+def test_a_variable_that_is_left_in_another_order_is_no_pass(tmp_path, order, is_put_back, verdict):
+    def record(name, rows, size):
+        model = convnet()
+        with tracediff.record(tmp_path / name):
+            scores = torch.cat([model(batch).tanh() for batch in IMAGES[rows].split(size)])
+            if is_put_back:
+                scores = scores[rows.argsort()]
+        return tmp_path / name
+
+    traces = record("a", torch.arange(6), 6), record("b", torch.tensor(order), 4)
+    report = tracediff.compare(*traces)
+    assert report.verdict == verdict
+    assert ("--tol results:scores:ignore" in str(report)) is (verdict != "pass")
+    assert tracediff.compare(*traces, tol=["results:scores:ignore"]).passed
+
+
 class Guided(nn.Module):
     def __init__(self):
         torch.manual_seed(0)

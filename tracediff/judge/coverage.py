@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from tracediff.align.model import Alignment, Pair, Unpaired
 from tracediff.align.side import Side, belongs_to_weight
 from tracediff.align.tensors.results import CHOSEN_TOKENS
+from tracediff.align.tensors.row_order import OTHER_ORDER
 from tracediff.config.settings import Config
 from tracediff.grouping import grouped
 from tracediff.judge.model import Gap, Verdict
@@ -60,7 +61,7 @@ def gaps(
     if extra and config.strict is not False:
         names = listed(entry.name for entry in extra)
         found.append(Gap(f"only the candidate has {names}", entry=extra[0]))
-    return found + list(_partings(alignment)) + list(_unrecorded(alignment, selected))
+    return [*found, *_partings(alignment), *_other_orders(pairs), *_unrecorded(alignment, selected)]
 
 
 def _stopped_early(alignment: Alignment) -> Iterator[Gap]:
@@ -185,6 +186,15 @@ def _partings(alignment: Alignment) -> Iterator[Gap]:
     unexplained = (p for p in alignment.partings if not (p.is_near_tie or p.is_after_training))
     if parting := next(unexplained, None):
         yield Gap(f"{parting}. Check how each side chooses a token", Verdict.INCONCLUSIVE)
+
+
+def _other_orders(pairs: Sequence[Pair]) -> Iterator[Gap]:
+    """No trace tells rows that were never put back in order from rows that need not be."""
+    for entry in dict.fromkeys(p.reference.entry for p in pairs if p.evidence == OTHER_ORDER):
+        rule = shlex.quote(f"{entry.stage}:{entry.name}:ignore")
+        what = f"{entry.name} holds its rows in another order, that of each side's batches"
+        way_out = f"Put them back in order or, if that is meant, leave it out: --tol {rule}"
+        yield Gap(f"{what}. {way_out}", Verdict.INCONCLUSIVE, entry)
 
 
 def _with_elements(pairs: Sequence[Pair]) -> list[Pair]:

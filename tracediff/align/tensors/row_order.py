@@ -9,6 +9,8 @@ from tracediff.measure.layouts import Slice
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry
 
+OTHER_ORDER = "the same variable, with its rows in another order"
+
 
 def like_their_sources(
     results: tuple[Entry, Entry], outputs: Sequence[Pair], evidence: str
@@ -27,6 +29,7 @@ def like_their_sources(
         len(result.shape) > 1 and {entry.shape[1:2] for entry in own} == {result.shape[1:2]}
         for result, own in zip(results, offsets, strict=True)
     )
+    is_one_variable = results[0].slot and results[0].slot == results[1].slot
     for pair in outputs:
         ours, theirs = (
             _part(result, source, own[source.entry], has_places=has_places)
@@ -35,7 +38,9 @@ def like_their_sources(
             )
         )
         real = real_in(pair.keep) if has_places else None
-        yield Pair(ours, theirs, evidence, spread_mask(real, ours.shape))
+        is_moved = is_one_variable and ours.layout[:1] != theirs.layout[:1]
+        why = OTHER_ORDER if is_moved else evidence
+        yield Pair(ours, theirs, why, spread_mask(real, ours.shape))
 
 
 def _part(result: Entry, source: View, offset: int, *, has_places: bool) -> View:
