@@ -81,6 +81,27 @@ def test_a_fault_in_the_same_place_is_not(tmp_path, middle, plant):
     assert report.first_divergence.reference.startswith("1")
 
 
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1 + 1.5e-4, False)])
+def test_tipped_steps_excuse_no_error_in_the_other_values(tmp_path, factor, passes):
+    def plant(port):
+        after(port[0], lambda y: y + 1e-5 * y.roll(1, -1))
+        after(port[1], lambda y: factor * y)
+
+    x = X.repeat(4, 4, 1) * torch.rand(16, 256, 1, generator=torch.Generator().manual_seed(0))
+    report = compared(tmp_path, plant, model=model(Quantise), args=[x])
+    assert report.passed is passes
+    assert ("edge of a quantised step" in str(report)) is passes
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (3, False)])
+def test_values_near_a_relu_s_zero_excuse_no_wrong_scale(tmp_path, factor, passes):
+    faint = model(nn.ReLU)
+    x = X[0, :1] + X[1] / 100
+    faint[0].bias.data -= faint[0](x).detach().mean(0) + (torch.arange(32) >= 8)
+    plant = lambda m: after(m, lambda y: factor * y)  # noqa: E731
+    assert compared(tmp_path, plant, torch.bfloat16, faint, [x]).passed is passes
+
+
 def test_a_rule_for_ties_is_a_fault_when_the_inputs_are_equal(tmp_path):
     away_from_zero = lambda m: setattr(m[0], "rounding", lambda x: torch.floor(x + 0.5))  # noqa: E731
     ties = (torch.arange(256.0) / 8)[None]

@@ -67,7 +67,7 @@ def excuse(
                 pair, measured, allowed, source, is_inner=block is not lineage[0]
             )
         if not (reason or pair.is_sketched) and is_readable(pair):
-            reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed.typical, source)
+            reason = _tipped_indices(pair, source) or _tipped_steps(pair, allowed, source)
         if not reason and (pair.is_sketched or source.pair.is_sketched):
             reason = _tipped_steps_in_sketch(pair, measured, source)
         if reason:
@@ -131,7 +131,7 @@ def _score_noise(source: Ruling, ours: Array, theirs: Array) -> Array:
     return noise
 
 
-def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
+def _tipped_steps(pair: Pair, allowed: Noise, source: Ruling) -> str:
     """Where two quantised values differ, what was quantised lies half way between them."""
     if source.pair.reference.shape != pair.reference.shape or source.pair.is_sketched:
         return ""
@@ -142,11 +142,14 @@ def _tipped_steps(pair: Pair, allowed: float, source: Ruling) -> str:
         follows = np.sign(theirs - ours) == np.sign(other - given)
         is_step = (gaps == 1) & follows
     else:
-        differing = gaps > allowed * np.maximum(np.abs(ours), np.abs(theirs))
-        reach = 4 * np.abs(other - given) + allowed * np.abs(given)
+        differing = gaps > allowed.typical * np.maximum(np.abs(ours), np.abs(theirs))
+        reach = 4 * np.abs(other - given) + allowed.typical * np.abs(given)
         is_step = np.abs(given - (ours + theirs) / 2) <= np.minimum(reach, gaps / 2)
     count = int(differing.sum())
     if not 0 < count <= max(1, MOST_TIPPED * ours.size) or not is_step[differing].all():
+        return ""
+    rows, untipped = _rows_of(pair), np.where(differing, ours, theirs)
+    if not rows_agree(pair, ours.reshape(rows), untipped.reshape(rows), allowed):
         return ""
     return f"{counted(count, 'value')} of {source.entry.name} lay at the edge of a quantised step"
 
