@@ -237,6 +237,13 @@ def test_a_sketch_that_can_compare_no_output_is_inconclusive(sketch, tmp_path):
     assert "a sketch is not enough" in run("compare", sketch, tmp_path / "halves", status=2)
 
 
+@pytest.mark.parametrize(("factor", "passes"), [(1 + 2**-8, True), (1.035, False)])
+def test_a_sketch_allows_bfloat16_a_rounded_constant_but_no_wrong_one(tmp_path, factor, passes):
+    sketch = sketched(toys.run(tmp_path / "a", model(nn.Identity), X))
+    toys.after(port := model(nn.Identity).bfloat16(), lambda y: factor * y)
+    assert tracediff.compare(sketch, toys.run(tmp_path / "b", port, X.bfloat16())).passed is passes
+
+
 @pytest.mark.parametrize("middle", [Experts, Quantise, Argmax])
 def test_a_choice_that_rounding_tips_raises_no_alarm(tmp_path, middle):
     sketch = sketched(toys.run(tmp_path / "a", model(middle), X))

@@ -245,3 +245,25 @@ def test_bfloat16_may_round_a_constant_but_not_be_off_by_two_in_100(tmp_path, fa
     torch.manual_seed(0)
     model, plant = nn.Sequential(nn.Linear(32, 32)), partial(after, change=lambda y: factor * y)
     assert compared(tmp_path, plant, torch.bfloat16, model, [torch.randn(64, 32)]).passed is passes
+
+
+@pytest.mark.parametrize(
+    ("where", "factor", "passes"),
+    [((0, 0), 1 + 2**-7, True), ((0, 0), 1.05, False), (..., 1.025, False)],
+    ids=["rounded", "that element", "every element"],
+)
+def test_one_huge_element_hides_no_wrong_scale(tmp_path, where, factor, passes):
+    torch.manual_seed(0)
+    model, x, factors = nn.Sequential(nn.Linear(32, 32)), torch.randn(64, 32), torch.ones(64, 32)
+    x[0, 0], model[0].weight.data[:, 0], factors[where] = 1000, torch.arange(32) == 0, factor
+    plant = partial(after, change=lambda y: (factors * y).to(y.dtype))
+    assert compared(tmp_path, plant, torch.bfloat16, model, [x]).passed is passes
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.15, False), (1.3, False)])
+def test_a_relu_that_lets_little_through_hides_no_wrong_scale(tmp_path, factor, passes):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 256), nn.ReLU()), torch.randn(64, 32)
+    model[0].bias.data = torch.tensor([-1.2, -3.6]).repeat(128)
+    plant = lambda m: after(m[1], lambda y: factor * y)  # noqa: E731
+    assert compared(tmp_path, plant, torch.bfloat16, model, [x]).passed is passes

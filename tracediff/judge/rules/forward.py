@@ -35,6 +35,7 @@ _CARRIED = Noise(2, 2, 0)
 _IN_BFLOAT16 = Noise(1, 1, 0.5)
 """A bias adds up where other error multiplies, and this type has no margin to spare."""
 _ONE_ELEMENT = 0.4
+"""The share of a tensor's error above which one element stands out."""
 _MOST_ADDED = Noise(0.5, 2, 0.5)
 _MOST_BUDGETS, _MOST_JUDGED = 200, 0.5
 _HAS_GROWN = (
