@@ -1,6 +1,7 @@
 """Ports whose loops differ from the reference's: each as it should be, and with faults."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,41 +25,48 @@ def cases() -> Iterator[Case]:
 
 
 def _subjects() -> Iterator[tuple[Subject, list[Fault]]]:
-    scaled, attention = _scaled(_MLP), "model.layers.0.self_attn"
-    yield _subject("sorted", _WHOLE, batches([0, 2], [1, 3])), [scaled]
-    yield _subject("filler", _WHOLE, batches([0, 1, 2], [3, 3, 3], length=8)), [scaled]
+    for name, ours, theirs, faults in _decoder_loops():
+        yield _subject(name, ours, theirs), faults
+        held_out = _subject(f"loop-{name}", ours, theirs, loops.gemma2)
+        yield replace(held_out, model="gemma2"), faults
 
     def unshifted(model: Any) -> None:
         model(**loops.padded(loops.TEXTS, left=True) | {"position_ids": None})
 
     fault = _other("positions-of-padding", unshifted, "activations", "transformer", "inputs")
     yield _subject("left-padded", _WHOLE, batches([0, 1, 2, 3], left=True), loops.gpt2), [fault]
-    leaking = partial(loops.packed, attention_mask=torch.ones(1, 18))
-    fault = _other("documents-attend", leaking, "activations", attention, "mask")
-    yield _subject("packed", _WHOLE, loops.packed), [scaled, fault]
 
-    beams = generating(num_beams=3, use_cache=False), generating(num_beams=3)
-    yield _subject("beams", *beams), [scaled]
-    drafting = generating(prompt_lookup_num_tokens=2, eos_token_id=2)
-    yield _subject("speculative", generating(), drafting), [scaled]
     ahead = _subject("a-step-ahead", transcribing(3), transcribing(4), loops.transcriber)
     yield ahead, [_scaled(_DECODER)]
     spectra = transcribing(2, torch.float64), transcribing(2)
     fault = _other("hop", transcribing(2, hop=101), "inputs", "*input*", "inputs")
     yield _subject("spectrogram", *spectra, loops.transcriber), [fault]
 
+    fault = Fault("scaled", _scaled(_MLP).plant, "logits", "*", [], FLOAT32)
+    yield Subject("loop", "served", partial(_port, loops.llama, _WHOLE), _served), [fault]
+
+
+def _decoder_loops() -> Iterator[tuple[str, Loop, Loop, list[Fault]]]:
+    scaled, attention = _scaled(_MLP), "model.layers.0.self_attn"
+    yield "sorted", _WHOLE, batches([0, 2], [1, 3]), [scaled]
+    yield "filler", _WHOLE, batches([0, 1, 2], [3, 3, 3], length=8), [scaled]
+    leaking = partial(loops.packed, attention_mask=torch.ones(1, 18))
+    fault = _other("documents-attend", leaking, "activations", attention, "mask")
+    yield "packed", _WHOLE, loops.packed, [scaled, fault]
+
+    yield "beams", generating(num_beams=3, use_cache=False), generating(num_beams=3), [scaled]
+    drafting = generating(prompt_lookup_num_tokens=2, eos_token_id=2)
+    yield "speculative", generating(), drafting, [scaled]
+
     swapped = training([[2, 3]], [[0, 1]], validates=True)
     fault = _other("batches-swapped", swapped, "inputs", "input_ids", "inputs")
-    yield _subject("validation", _TRAINING, training([[1, 0]], [[2, 3]], validates=True)), [fault]
+    yield "validation", _TRAINING, training([[1, 0]], [[2, 3]], validates=True), [fault]
     halves = [[0], [1]], [[2], [3]]
     faults = [
         _other("undivided", training(*halves, divides=False), "gradients", "loss", "reduction"),
         _other("clipped", training(*halves, clip=0.5), "optimizer", "*", "optimizer"),
     ]
-    yield _subject("micro-batches", _TRAINING, training(*halves)), faults
-
-    fault = Fault("scaled", scaled.plant, "logits", "*", [], FLOAT32)
-    yield Subject("loop", "served", partial(_port, loops.llama, _WHOLE), _served), [fault]
+    yield "micro-batches", _TRAINING, training(*halves), faults
 
 
 def _subject(

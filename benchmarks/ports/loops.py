@@ -12,12 +12,26 @@ Loop = Callable[[Any], object]
 
 
 def llama() -> Any:
+    return _decoder("llama")
+
+
+def gemma2() -> Any:
+    return _decoder("gemma2", head_dim=16, num_key_value_heads=2, query_pre_attn_scalar=16)
+
+
+def _decoder(kind: str, **more: Any) -> Any:
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(
-        vocab_size=40, num_hidden_layers=2, pad_token_id=0, initializer_range=0.1, **sizes
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=40,
+        num_hidden_layers=2,
+        pad_token_id=0,
+        initializer_range=0.1,
+        **sizes,
+        **more,
     )
-    model = transformers.LlamaForCausalLM(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.generation_config.eos_token_id = None
     return model
 

@@ -87,5 +87,4 @@ def test_the_benchmark_is_as_large_as_it_says():
     assert len({case.name for case in cases}) == len(cases)
     assert len({(case.subject.name, case.fault.name) for case in cases if case.fault}) >= 60
     assert len({case.subject.name for case in cases if not case.fault}) >= 40
-    ports = [case for case in cases if case.subject.model not in ("loop", "converted")]
-    assert sum(case.held_out for case in ports) >= len(ports) / 3
+    assert sum(case.held_out for case in cases) >= len(cases) / 3
