@@ -74,6 +74,14 @@ def test_a_negated_tensor_fails_wherever_it_lies(tmp_path, name):
     assert tracediff.compare(tmp_path / "a", checkpoint(tmp_path / "bare")).verdict == "fail"
 
 
+@pytest.mark.parametrize(("signs", "name"), [((-1, 1), "x"), ((1, -1), "x/")])
+def test_a_zarr_array_does_not_displace_a_file_of_its_name(tmp_path, signs, name):
+    for side, (in_file, in_store) in (("a", (1, 1)), ("b", signs)):
+        zarr.create_array(tmp_path / side / "x", data=in_store * HEAD)
+        np.save(tmp_path / side / "x.npy", in_file * HEAD)
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").first_divergence.reference == name
+
+
 @pytest.mark.parametrize(
     ("words", "verdict"), [([b"cat", b"bird"], "pass"), (["cat", "birds"], "fail")]
 )

@@ -48,6 +48,7 @@ class _Dump:
             if journals(inner):
                 self.unread.append(UnreadFile(name, f"{inner} is a trace. Compare it by itself."))
             elif zarr_stores.is_array(inner):
+                name += "/" * (name in self.tensors)  # `x.npy` may lie beside the array `x`.
                 self.tensors[name] = zarr_stores.read(self._root, inner, name)
             else:
                 self.add_folder(inner, around)
