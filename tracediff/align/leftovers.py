@@ -2,12 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from tracediff.align.model import TIED, Pair, Parting, SideName, Unpaired, weight_key
 from tracediff.align.side import Side, belongs_to_weight
 from tracediff.align.tensors.masks import is_mask
 from tracediff.align.tensors.pairing import CallPair
 from tracediff.align.weights.links import Links
+from tracediff.grouping import grouped
+from tracediff.measure.gathering import in_blocks
+from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role
+from tracediff.trace.sketch import sketch_of
+
+_AT_ONCE = 1 << 18
 
 
 def leftovers(
@@ -58,6 +66,23 @@ def leftovers(
             else:
                 reason = "after the generated tokens parted"
             yield Unpaired(name, entry, reason)
+    for entry in _paired_in_part(links):
+        yield Unpaired("reference", entry, "the other side has only a part of this weight")
+
+
+def _paired_in_part(links: Links) -> Iterator[Entry]:
+    """Saved weights whose rest holds more than zeros. No output would show a fault there."""
+    for entry, own in grouped(links.all, lambda link: link.reference.entry).items():
+        parts = {link.reference for link in own}
+        if entry.role is not Role.NAMED or sketch_of(entry) or any(link.fixed for link in own):
+            continue
+        has_rest = not entry.absent and sum(part.size for part in parts) < entry.size
+        if has_rest and sum(map(_nonzero_count, parts)) < _nonzero_count(View(entry)):
+            yield entry
+
+
+def _nonzero_count(view: View) -> int:
+    return sum(int(np.count_nonzero(block)) for block in in_blocks(view.elements(), _AT_ONCE))
 
 
 def _reason_within_call(entry: Entry) -> str:
