@@ -1,7 +1,7 @@
 """Turns a journal's `entry` records into entries. Most of an index is these, so it is done fast."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -21,6 +21,7 @@ from tracediff.trace.stores.store import SlowStore
 IDS_PER_RANK = 1 << 40
 Count = Annotated[int, msgspec.Meta(ge=0, lt=IDS_PER_RANK)]
 Size = Annotated[float, msgspec.Meta(ge=0)]
+_Record = TypeVar("_Record")
 _NOT_STORED = {name: f"(not stored) {name}" for name in ("rank", "fed", "kept", "data")}
 
 
@@ -62,11 +63,12 @@ def plain_entry_in(line: bytes) -> EntryRecord | None:
     return None
 
 
-def entry_record(fields: dict[str, Any]) -> EntryRecord:
+def validated(kind: str, fields: dict[str, Any], schema: type[_Record]) -> _Record:
+    """Raises ValueError for a field of the wrong type. Unknown fields are dropped."""
     try:
-        return msgspec.convert(fields, EntryRecord)
+        return msgspec.convert(fields, schema)
     except msgspec.ValidationError as error:
-        raise ValueError(f"one entry record is not valid: {error}") from None
+        raise ValueError(f"one {kind} record is not valid: {error}") from None
 
 
 class EntryReader:

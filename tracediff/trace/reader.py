@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.trace import limits
 from tracediff.trace.entry_records import (
     IDS_PER_RANK,
+    Count,
     EntryReader,
     EntryRecord,
-    entry_record,
     plain_entry_in,
+    validated,
 )
 from tracediff.trace.journal import FORMAT_VERSION, Record, checked_lines, journal_key, record_in
 from tracediff.trace.model import (
@@ -36,22 +37,25 @@ from tracediff.trace.stores.store import (
 )
 
 _IDS = ("id", "call", "parent")
-_NONE = type(None)
-_FIELD_TYPES: Mapping[str, Mapping[str, Any]] = {
-    "begin": {"format": int, "rank": int, "ranks": int, "run": str},
-    "call": {"step": int, "root": str, "path": str, "occurrence": int, "id": int}
-    | dict.fromkeys(["type", "kind", "source", "precision", "products"], str)
-    | {"parent": (int, _NONE), "settings": dict, "brief": bool, "lines": list},
-    "settings": {"call": int, "settings": dict, "products": str},
-    "operations": {"size": int, "chunk": str, "offset": int, "checksum": str},
-    "line": {"id": int, "file": str, "line": int, "text": str, "reads": list},
-    "withdraw": {"id": int},
-    "fed": {"id": int},
-    "kept": {"id": int},
-    "optimizer": {"step": int, "type": str, "settings": dict, "parameters": list},
+_FIELDS: Mapping[str, Mapping[str, Any]] = {
+    "begin": {"format": Count, "rank": Count, "ranks": Count, "run": str},
+    "call": {"id": Count, "parent": Count | None, "step": Count, "occurrence": Count}
+    | dict.fromkeys(["root", "path", "type", "kind", "source", "precision", "products"], str)
+    | {"settings": dict, "brief": bool, "lines": list[int | None]},
+    "settings": {"call": Count, "settings": dict, "products": str},
+    "operations": {"size": Count, "chunk": str, "offset": Count, "checksum": str},
+    "line": {"id": Count, "file": str, "line": Count, "text": str, "reads": list[int]},
+    "withdraw": {"id": Count},
+    "fed": {"id": Count},
+    "kept": {"id": Count},
+    "optimizer": {"step": Count, "type": str, "settings": dict, "parameters": list[str]},
     "note": {"text": str},
     "unread": {"name": str, "reason": str, "checksum": str},
     "end": {"complete": bool, "reason": str},
+}
+_SCHEMAS: Mapping[str, type[dict[str, Any]]] = {
+    kind: TypedDict(kind, fields, total=False)  # type: ignore[operator]
+    for kind, fields in _FIELDS.items()
 }
 
 
@@ -141,8 +145,6 @@ class _Part:
                 self._begin(known)
             case "call":
                 self._check_call(known["parent"])
-                if not all(id is None or type(id) is int for id in known.get("lines", ())):
-                    raise ValueError("a call's lines are not ids")
                 if known["id"] in self.calls:
                     raise ValueError("two calls share an id")
                 self.depths[known["id"]] = self.depths[known["parent"]] + 1
@@ -156,7 +158,7 @@ class _Part:
                 products = known.get("products", call.products)
                 self.calls[call.id] = replace(call, settings=settings, products=products)
             case "entry":
-                self.add_entry(entry_record(record))
+                self.add_entry(validated(kind, record, EntryRecord))
             case "operations":
                 self.operation_blocks.append(self._operation_block(known))
             case "line":
@@ -173,8 +175,6 @@ class _Part:
                     raise ValueError(f"an entry is marked as {kind} that was never added")
                 self.entries[known["id"]] = self.entries[known["id"]].replace(**{kind: True})
             case "optimizer":
-                if not all(isinstance(name, str) for name in known.get("parameters", ())):
-                    raise ValueError("an optimizer's parameters are not names")
                 self.optimizer_runs.append(OptimizerRun(rank=self.rank, **known))
             case "note":
                 self.notes.append(known["text"])
@@ -192,16 +192,11 @@ class _Part:
         if self.key != journal_key(self.rank) or self.rank >= self.ranks:
             raise ValueError(f"the records are those of rank {self.rank} of {self.ranks}")
 
-    def _known_fields(self, kind: str, record: Mapping[str, Any]) -> dict[str, Any]:
+    def _known_fields(self, kind: str, record: dict[str, Any]) -> dict[str, Any]:
         """The fields that this version knows, with ids made unique across ranks."""
-        types = _FIELD_TYPES.get(kind, {})
-        known = {key: value for key, value in record.items() if key in types}
-        for key, value in known.items():
-            if not isinstance(value, types[key]):
-                raise ValueError(f"the {key} of one {kind} record is of the wrong type")
-            if isinstance(value, int) and not 0 <= value < IDS_PER_RANK:
-                raise ValueError(f"the {key} of one {kind} record is out of range")
-            if key in _IDS and value is not None:
+        known = validated(kind, record, _SCHEMAS[kind]) if kind in _SCHEMAS else {}
+        for key in _IDS:
+            if known.get(key) is not None:
                 known[key] += self.rank * IDS_PER_RANK
         return known
 
@@ -219,8 +214,8 @@ class _Part:
         about = {"name": "operations", "stage": Stage.ACTIVATIONS, "step": 0, "role": Role.NAMED}
         stored = {"dtype": "uint8", "shape": [known["size"]], "chunk": known["chunk"]}
         place = {"id": len(self.operation_blocks), "checksum": known["checksum"]}
-        record = entry_record(about | stored | place | {"offset": known.get("offset")})
-        return self.entry_reader.entry(record)
+        fields = about | stored | place | {"offset": known.get("offset")}
+        return self.entry_reader.entry(validated("operations", fields, EntryRecord))
 
     def _check_call(self, call: int | None) -> None:
         if call is not None and call not in self.calls:
