@@ -48,7 +48,7 @@ class Sampler:
         self.sample = lru_cache(_KEPT_SAMPLES)(self._sample)
 
     def distance(self, reference: View, candidate: View, padding: Array | None = None) -> float:
-        """The mean difference over the mean size: 0 for equal views, and at most 2."""
+        """The `sample_distance` of two views, less what quantising explains."""
         if reference.entry.absent or candidate.entry.absent:
             return 2.0
         checksums = {view.entry.checksum for view in (reference, candidate)}
@@ -66,8 +66,7 @@ class Sampler:
         if (keep := spread_mask(padding, reference.shape)) is not None:
             kept = np.broadcast_to(keep, reference.shape).flat[positions]
             a, b = a[kept], b[kept]
-        gap = np.abs(a - b).sum()
-        distance = float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0
+        distance = sample_distance(a, b)
         coarseness = max(_coarseness(reference), _coarseness(candidate))
         return distance * SAME_WEIGHT / 2 / coarseness if distance < coarseness else distance
 
@@ -99,6 +98,12 @@ class Sampler:
             return as_plain_floats(*known_values(view))
         elements = arrange(self.array(view.entry), view.layout)
         return as_plain_floats(elements_at(elements, sample_positions(view.size)))
+
+
+def sample_distance(a: Array, b: Array) -> float:
+    """The mean difference over the mean size: 0 for equal samples, and at most 2."""
+    gap = np.abs(a - b).sum()
+    return float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0
 
 
 def as_plain_floats(values: Array) -> Array:

@@ -26,6 +26,10 @@ def owner_key(weight: WeightKey) -> ModuleKey:
     return root, name[: max(name.rfind("."), name.rfind("/"), 0)]
 
 
+def owner_of(entry: Entry) -> ModuleKey:
+    return owner_key(weight_key(entry))
+
+
 def belongs_to_weight(entry: Entry) -> bool:
     """Whether an entry is a weight, or its gradient, optimizer state or update."""
     if entry.role is Role.NAMED:

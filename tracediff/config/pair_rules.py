@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from tracediff.config import tables
@@ -129,7 +130,7 @@ def _layout(raw: RawLayout, found: Mapping[str, str]) -> Layout:
 
 
 def _fill(template: str, found: Mapping[str, str]) -> str:
-    stars = iter(range(len(template)))
+    stars = count()
 
     def value(match: re.Match[str]) -> str:
         if match[0] == "*":

@@ -15,7 +15,7 @@ def anonymous(record: Record) -> Record:
     """The names of tensors and modules stay as they are, since they are what is compared."""
     kind, fields = record
     match kind:
-        case "entry":
+        case "entry" | "operations":
             return record
         case "call" | "optimizer":
             changed = {"settings": _without_paths(fields.get("settings"))}
@@ -24,8 +24,6 @@ def anonymous(record: Record) -> Record:
             return kind, {key: changed.get(key, value) for key, value in fields.items()}
         case "line":
             return kind, fields | {"file": _file_name(fields["file"]), "text": ""}
-        case "operations":
-            return record
         case "unread":
             return kind, fields | {"reason": "it could not be read when it was archived."}
         case "environment":

@@ -8,7 +8,7 @@ from tracediff.frozen import Frozen
 from tracediff.trace.dtypes import Array
 
 # A row far smaller than is usual in its tensor is judged against this share of the usual size.
-_SMALL_ROW = 0.25
+SMALL_ROW = 0.25
 
 
 class Closeness(Frozen, frozen=True):
@@ -41,7 +41,7 @@ class Rows(Frozen, frozen=True, eq=False):
         middle = np.minimum(sizes.shape[1] - used + used // 2, sizes.shape[1] - 1)
         usual = np.sort(np.where(is_used, sizes, 0))[np.arange(len(sizes)), middle]
         with np.errstate(all="ignore"):
-            shares = np.where(is_used, errors / np.maximum(sizes, _SMALL_ROW * usual[:, None]), 0)
+            shares = np.where(is_used, errors / np.maximum(sizes, SMALL_ROW * usual[:, None]), 0)
             typical = np.sqrt(np.square(shares).sum(axis=1) / np.maximum(used, 1))
         packed = map(np.ndarray.tobytes, np.concatenate([errors, sizes], axis=1, dtype=float))
         return list(map(cls, packed, typical.tolist(), shares.max(axis=1).tolist()))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff.measure.floats import LARGEST_READ
+from tracediff.measure.measurement import SMALL_ROW
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Entry
 from tracediff.trace.quantized.decoding import Packed
@@ -18,7 +19,6 @@ from tracediff.trace.sketch import sketch_of
 
 _OF_A_STEP = 0.25
 """The relative error of rounding to a float type, in units of its eps."""
-_SMALL_ROW = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def implied_by_range(values: Array, block: Shape, bits: int, *, holds_zero: bool
     sizes = np.sqrt(np.mean(np.square(rows[::stride], dtype=np.float64), axis=1))
     if not (used := sizes > 0).any():
         return ImpliedError(0.0, 0.0)
-    floor = _SMALL_ROW * np.median(sizes[used])
+    floor = SMALL_ROW * np.median(sizes[used])
     relative = errors.reshape(-1)[::stride] / np.maximum(sizes, floor)
     return ImpliedError(math.sqrt(np.mean(relative**2)), float(relative.max()))
 

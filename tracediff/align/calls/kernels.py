@@ -1,5 +1,6 @@
 """Pairs kernels: those called alone by name and case, and fused ones by what they compute."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
@@ -83,7 +84,7 @@ class FusedMatcher:
         pairs = []
         for trial in sorted(trials, key=distances.__getitem__):
             calls = trial.reference, trial.candidate
-            is_same = _kind(trial) in shown and distances[trial] < float("inf")
+            is_same = _kind(trial) in shown and distances[trial] < math.inf
             if is_same and taken.isdisjoint(calls):
                 taken.update(calls)
                 pairs.append(trial)
@@ -94,11 +95,7 @@ class FusedMatcher:
         calls = trial.reference, trial.candidate
         eps = max(dtype_named(call.precision).eps for call in calls)
         distance = self._pairer.main_distance(trial, Role.OUTPUT)
-        return (
-            float("inf")
-            if distance is None
-            else distance / max(_SAME_QUANTITY, _ROUNDING_EPS * eps)
-        )
+        return math.inf if distance is None else distance / max(_SAME_QUANTITY, _ROUNDING_EPS * eps)
 
 
 def _kind(pair: CallPair) -> tuple[object, ...]:

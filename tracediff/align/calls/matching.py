@@ -13,7 +13,7 @@ from tracediff.align.layouts.arrangements import Shuffle
 from tracediff.align.layouts.cuts import cuts_in
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.names import Prefixes, type_words, words
-from tracediff.align.side import ModuleKey, Side, module_key, owner_key
+from tracediff.align.side import Side, module_key, owner_key
 from tracediff.align.tensors.pairing import CallPair, TensorPairer
 from tracediff.align.weights.by_structure import calls_using
 from tracediff.grouping import grouped
@@ -205,8 +205,7 @@ def _pair_uses(
 
 
 def _by_module(calls: Iterable[Call]) -> list[list[Call]]:
-    modules: dict[ModuleKey, list[Call]] = grouped(calls, module_key)
-    return list(modules.values())
+    return list(grouped(calls, module_key).values())
 
 
 def _same_type(ours: Sequence[Call], theirs: Sequence[Call]) -> bool:

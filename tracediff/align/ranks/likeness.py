@@ -10,7 +10,7 @@ from tracediff.align.ranks.holdings import Holding
 from tracediff.align.ranks.sharded import Sharded
 from tracediff.align.ranks.values import values_at
 from tracediff.align.ranks.whole import Whole
-from tracediff.align.sampling import Sampler, as_plain_floats, sample_positions
+from tracediff.align.sampling import Sampler, as_plain_floats, sample_distance, sample_positions
 from tracediff.align.side import belongs_to_weight
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Shape, Slice
@@ -50,7 +50,7 @@ class Likeness:
         else:
             return self.distances(theirs, ours) if ours.is_plain and not ours.is_disputed else []
         own = list(map(self._sample, ours.versions())) if layouts else []
-        found = ([_distance(a, b) for a in own for b in samples] for samples in layouts)
+        found = ([sample_distance(a, b) for a in own for b in samples] for samples in layouts)
         return min(found, key=min, default=[])
 
     def lookalikes(self, whole: Whole, other: Sharded) -> list[Holding]:
@@ -74,7 +74,7 @@ class Likeness:
     def _from_sketch(self, ours: Whole, sketched: View) -> list[float]:
         positions, [theirs] = common_sample([sketched])
         own = (values_at(version, positions, self._sampler.array) for version in ours.versions())
-        return [_distance(values, as_plain_floats(theirs)) for values in own]
+        return [sample_distance(values, as_plain_floats(theirs)) for values in own]
 
     def _sample(self, whole: Whole) -> Array:
         if sketch_of(whole.entry):
@@ -112,8 +112,3 @@ def _views(entry: Entry, like: Whole, call: int, calls: int) -> Iterator[View]:
     if calls > 1 and like.size and shape and entry.shape == (calls * shape[0], *shape[1:]):
         start = call % calls * shape[0]
         yield view.then(Slice(0, start, start + shape[0]))
-
-
-def _distance(a: Array, b: Array) -> float:
-    gap = np.abs(a - b).sum()
-    return float(2 * gap / (np.abs(a).sum() + np.abs(b).sum())) if gap else 0.0

@@ -11,7 +11,7 @@ from itertools import product
 from tracediff.align.model import weight_key
 from tracediff.align.names import without_numbers
 from tracediff.align.ranks.holdings import DIRECTIONS, Holding, Ways
-from tracediff.align.side import ModuleKey, belongs_to_weight, owner_key
+from tracediff.align.side import ModuleKey, belongs_to_weight, owner_key, owner_of
 from tracediff.config.placement_rules import MEAN, REPLICATED, SUM, Way
 from tracediff.grouping import grouped
 from tracediff.trace.dtypes import dtype_named
@@ -50,7 +50,7 @@ class Options:
         for direction in (d for d in DIRECTIONS if ways[d].is_split and holding.is_on_grid):
             way = ways[direction]
             if belongs_to_weight(entry):
-                self._shares[direction, owner_key(weight_key(entry))].add(holding.shape[way.axis])
+                self._shares[direction, owner_of(entry)].add(holding.shape[way.axis])
             elif is_of_root or entry.stage is Stage.INPUTS:
                 self._splits_results.add(direction)
                 if entry.stage is Stage.INPUTS and not holding.is_uniform(direction):
@@ -105,8 +105,7 @@ class Options:
         axes = list(range(len(shape)))
         # A weight that is given a split input is split along what it sums over.
         if entry.stage is not Stage.INPUTS and (
-            not belongs_to_weight(entry)
-            or self._has_split_input(owner_key(weight_key(entry)), direction)
+            not belongs_to_weight(entry) or self._has_split_input(owner_of(entry), direction)
         ):
             axes.reverse()
         yield from (Way("split", axis) for axis in axes)

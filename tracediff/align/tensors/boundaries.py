@@ -5,7 +5,7 @@ grossly, but they are not the same quantity, and what consumes them agrees.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -152,10 +152,8 @@ class _Finder:
             return f"{OTHER_QUANTITY}: the shapes are {ours.shape} and {theirs.shape}"
         if item.distance > UNRELATED and self._is_dispatched(item):
             return f"{OTHER_QUANTITY}: each side hands rows to its experts in its own order"
-        views = item.pair.reference, item.pair.candidate
-        alike = (o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)])
         # Another run of the model on the same input has the same bits, but is no evidence.
-        relatives = [other for other in alike if self._is_same_run(item, other)]
+        relatives = [other for other in self._alike(item) if self._is_same_run(item, other)]
         if any(self._continues(item, other) for other in relatives):
             return None
         if item.role is Role.INPUT:
@@ -168,6 +166,11 @@ class _Finder:
         if item.eps < _ROUNDING_FLOOR and self._results_vouch(item, parent):
             return f"{OTHER_QUANTITY}: the module's boundary differs, and its parent agrees"
         return None
+
+    def _alike(self, item: Placed) -> Iterator[Placed]:
+        """The pairs that have this one's bits on either side."""
+        views = item.pair.reference, item.pair.candidate
+        return (o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)])
 
     def _is_dispatched(self, item: Placed) -> bool:
         """Within a call that is given indices, and whose results differ in shape."""
@@ -187,9 +190,7 @@ class _Finder:
         has_shared = any(
             o.distance <= _GROSS and not o.pair.reference.dtype.is_exact for o in beside
         )
-        views = item.pair.reference, item.pair.candidate
-        alike = (o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)])
-        is_known = any(other.distance <= _GROSS for other in alike)
+        is_known = any(other.distance <= _GROSS for other in self._alike(item))
         return len(set(names)) == 2 and has_shared and is_known and item.distance > UNRELATED
 
     def _is_same_run(self, *items: Placed) -> bool:

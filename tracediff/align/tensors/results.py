@@ -112,7 +112,7 @@ class ResultPairer:
     def _counterparts(
         self, ours: Sequence[_Result], theirs: Sequence[_Result]
     ) -> Iterator[tuple[_Result, _Result, str]]:
-        rivals = grouped(theirs, lambda result: result.form)
+        rivals = grouped(theirs, _form)
         groups = [(own, rivals.get(form, [])) for form, own in grouped(ours, _form).items()]
         taken: set[_Result] = set()
         tests = (("the same values", self._are_equal), ("the same name", _are_namesakes))
@@ -135,8 +135,8 @@ class ResultPairer:
         """One side's model may do what the other side's script does."""
         busy, other = {result.sources for result in others if not result.is_glance}, 1 - side
         for result, *rivals in grouped((r for r in lone if not r.is_glance), _form).values():
-            is_gathered = all(x.name in (*MOVES, "stack", "concatenate") for x in result.recipe)
-            if rivals or is_gathered or result.sources in busy or _draws(result):
+            only_collects = all(x.name in (*MOVES, "stack", "concatenate") for x in result.recipe)
+            if rivals or only_collects or result.sources in busy or _draws(result):
                 continue
             pairs = (pair for pair in self._outputs if pair.reference.entry in result.sources)
             runs = {pair.entries[other].call for pair in pairs}

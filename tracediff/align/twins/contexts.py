@@ -6,7 +6,8 @@ from tracediff.align.sampling import Sampler
 from tracediff.align.twins.runs import Row, Run
 from tracediff.measure.view import View
 
-SAME_CONTEXT, _MOST = 0.05, 64
+SAME_CONTEXT = 0.05
+_MOST_CONTEXTS = 64
 
 
 def contexts(runs: Sequence[Run], sampler: Sampler) -> Mapping[Row, int]:
@@ -23,6 +24,6 @@ def contexts(runs: Sequence[Run], sampler: Sampler) -> Mapping[Row, int]:
             )
             found[row] = next(alike, len(known))
             known += [own] * (found[row] == len(known))
-            if len(known) > _MOST:
+            if len(known) > _MOST_CONTEXTS:
                 return {}
     return found

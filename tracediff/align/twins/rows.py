@@ -96,9 +96,8 @@ def document_twins(
 
 def _unlikeness(ours: Row, theirs: Row, contexts: Mapping[Row, int]) -> tuple[bool, bool]:
     """Of two rows with one main input. A side may evaluate on what it then trains on."""
-    return contexts.get(ours) != contexts.get(
-        theirs
-    ), ours.run.is_evaluation != theirs.run.is_evaluation
+    is_other_context = contexts.get(ours) != contexts.get(theirs)
+    return is_other_context, ours.run.is_evaluation != theirs.run.is_evaluation
 
 
 def _documents(run: Run, has_loss: bool) -> Iterator[_Document]:

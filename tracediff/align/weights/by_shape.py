@@ -3,9 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import combinations
 
-from tracediff.align.model import weight_key
 from tracediff.align.sampling import UNRELATED, Fit
-from tracediff.align.side import owner_key
+from tracediff.align.side import owner_of
 from tracediff.align.weights.links import Link, Links
 from tracediff.grouping import grouped
 
@@ -37,7 +36,7 @@ def layouts_by_shape(links: Links, fits: Mapping[Link, Sequence[Fit]]) -> dict[L
 def _kind(links: Links, link: Link) -> Hashable:
     types = []
     for side, view in ((links.reference, link.reference), (links.candidate, link.candidate)):
-        calls = side.calls_of.get(owner_key(weight_key(view.entry)))
+        calls = side.calls_of.get(owner_of(view.entry))
         types.append((calls[0].type if calls else None, sum(length > 1 for length in view.shape)))
     has_split_heads = len(link.reference.shape) != len(link.candidate.shape)
     return (

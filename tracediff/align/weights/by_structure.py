@@ -9,7 +9,7 @@ from tracediff.align.layouts.cuts import Cut, cut_like, cuts_in
 from tracediff.align.model import AMBIGUOUS, SideName, weight_key
 from tracediff.align.names import attribute
 from tracediff.align.sampling import SAME_WEIGHT
-from tracediff.align.side import ModuleKey, Side, module_key, owner_key
+from tracediff.align.side import ModuleKey, Side, module_key, owner_key, owner_of
 from tracediff.align.weights.links import Link, Links
 from tracediff.grouping import grouped
 from tracediff.measure.view import View
@@ -100,7 +100,7 @@ class _Places:
         self._anchors: dict[int, frozenset[Link]] = {}
         for link in links.all:
             view = link.reference if side is links.reference else link.candidate
-            calls = side.calls_of.get(owner_key(weight_key(view.entry)), [])
+            calls = side.calls_of.get(owner_of(view.entry), [])
             for call in calls_using(view, calls):
                 self._anchors[call.id] = self._anchors.get(call.id, frozenset()) | {link}
         self._previous = self._nearest(list(side.trace.calls))
@@ -134,7 +134,7 @@ def calls_using(weight: View, calls: Sequence[Call]) -> Sequence[Call]:
 
 def _siblings(links: Links, side: Side, linked: View) -> list[View]:
     cuts = cuts_in(linked)
-    keys = side.owned[owner_key(weight_key(linked.entry))]
+    keys = side.owned[owner_of(linked.entry)]
     others = (key for key in keys if key != weight_key(linked.entry))
     if not cuts:
         return [View(side.weights[key]) for key in others if links.is_free(side, key)]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracediff.align.model import FOLDED_INTO, Pair, weight_key
+from tracediff.align.model import FOLDED_INTO, Pair
 from tracediff.align.names import attribute
-from tracediff.align.side import ModuleKey, Side, module_key, owner_key
+from tracediff.align.side import ModuleKey, Side, module_key, owner_of
 from tracediff.align.tensors.pairing import CallPair
 from tracediff.grouping import grouped
 from tracediff.measure.floats import finite_floats
@@ -57,11 +57,9 @@ class Norm:
 
 def folded_weights(reference: Side, weights: Sequence[Pair]) -> dict[Pair, Norm]:
     """Only where the values are just what folding gives."""
-    paired = {owner_key(weight_key(pair.reference.entry)) for pair in weights}
+    paired = {owner_of(pair.reference.entry) for pair in weights}
     found: dict[Pair, Norm] = {}
-    for layer, pairs in grouped(
-        weights, lambda x: owner_key(weight_key(x.reference.entry))
-    ).items():
+    for layer, pairs in grouped(weights, lambda x: owner_of(x.reference.entry)).items():
         norm = Norm.after(reference, layer)
         if norm and norm.module not in paired and all(_is_folded(pair, norm) for pair in pairs):
             found |= dict.fromkeys(pairs, norm)
@@ -72,7 +70,7 @@ def absorbed(candidate: Side, folded: Mapping[Pair, Norm]) -> dict[Entry, str]:
     """Why the norms' weights have no partner, and nor has a bias that folding made."""
     reasons: dict[Entry, str] = {}
     for pair, norm in folded.items():
-        layer = owner_key(weight_key(pair.candidate.entry))
+        layer = owner_of(pair.candidate.entry)
         own = (candidate.weights[key] for key in candidate.owned[layer])
         reasons |= dict.fromkeys([*norm.weights.values(), *own], f"{FOLDED_INTO} {layer[1]}")
     return reasons
@@ -82,7 +80,7 @@ def with_folded_norms(
     reference: Side, calls: Iterable[CallPair], folded: Iterable[Pair]
 ) -> Iterator[CallPair]:
     """The calls whose outputs correspond: a folded layer's is the norm's."""
-    layers = {owner_key(weight_key(pair.reference.entry)) for pair in folded}
+    layers = {owner_of(pair.reference.entry) for pair in folded}
     calls = list(calls)
     taken = {pair.reference for pair in calls}
     for pair in calls:

@@ -7,7 +7,7 @@ from tracediff.align.hand_rules import HandRules
 from tracediff.align.model import weight_key
 from tracediff.align.names import Prefixes, attribute, words
 from tracediff.align.sampling import SAME_WEIGHT
-from tracediff.align.side import Side, owner_key
+from tracediff.align.side import Side, owner_of
 from tracediff.align.weights.by_structure import link_by_enclosure, link_by_position, link_siblings
 from tracediff.align.weights.by_value import link_equal_weights, link_fused_parts
 from tracediff.align.weights.links import Links
@@ -66,7 +66,7 @@ def names_hold(links: Links, prefixes: Prefixes) -> bool:
     theirs = {words(path) for _, path in links.candidate.owned}
     outcomes = []
     for link in links.all:
-        ours, other = (owner_key(weight_key(v.entry))[1] for v in (link.reference, link.candidate))
+        ours, other = (owner_of(v.entry)[1] for v in (link.reference, link.candidate))
         translations = prefixes.translations(ours)
         if theirs.intersection(translations):
             outcomes.append(words(other) in translations)
@@ -87,7 +87,7 @@ class _Namesakes:
         ours = grouped(links.free(links.reference), _name)
         equal, others, unequal = [], [], 0
         for (_, leaf), references in ours.items():
-            owner = owner_key(weight_key(references[0].entry))[1]
+            owner = owner_of(references[0].entry)[1]
             found = (theirs.get((path, leaf)) for path in prefixes.translations(owner))
             candidates = next(filter(None, found), [])
             # Several models can use one name. They are taken in order, unless values say otherwise.
@@ -104,7 +104,7 @@ class _Namesakes:
 
 
 def _name(view: View) -> tuple[tuple[str, ...], str]:
-    return words(owner_key(weight_key(view.entry))[1]), attribute(view.entry.path)
+    return words(owner_of(view.entry)[1]), attribute(view.entry.path)
 
 
 def _link_namesakes(links: Links, pairs: Sequence[tuple[View, View]], *, same_size: bool) -> None:

@@ -24,9 +24,9 @@ from tracediff.trace.foreign.tensor import (
     type_name,
 )
 from tracediff.trace.mapped import map_array
+from tracediff.trace.stores.zipped import has_broken_directory
 
 _ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
-_ZIP_DIRECTORY_MAGIC = b"PK\1\2"
 _READ_SIZE = 1 << 20
 
 
@@ -68,10 +68,9 @@ def read_npz(path: Path) -> Iterator[ForeignTensor]:
     archive = _Npz(path)
     if any(member.endswith(".pkl") for member in archive.namelist()):
         raise pickle_error(path)
+    if has_broken_directory(archive.infolist()):
+        raise ValueError("its list of members is damaged")
     for member in archive.infolist():
-        # A damaged length makes the library take the next members for this one's comment.
-        if _ZIP_DIRECTORY_MAGIC in member.comment:
-            raise ValueError("its list of members is damaged")
         name = member.filename.removesuffix(".npy")
         with reading(path, name), archive.open(member) as file:
             is_array = member.filename.endswith(".npy") and "__MACOSX/" not in member.filename

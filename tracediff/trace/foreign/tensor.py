@@ -10,6 +10,7 @@ import numpy as np
 
 from tracediff.errors import TracediffError
 from tracediff.trace.dtypes import Array, HostTensor
+from tracediff.trace.stores.store import reason_for
 
 ONLY_ARRAY = "array"
 """The name of a file's one tensor, so that two such files pair whatever they are called."""
@@ -47,9 +48,9 @@ def reading(file: Path, name: str = "") -> Iterator[None]:
     except TracediffError:
         raise
     except Exception as error:
-        reason = str(getattr(error, "strerror", None) or error) or "it is cut short"
+        reason = reason_for(error) or "it is cut short"
         raise TracediffError(
-            f"cannot read {_place(file, name)}: {reason.rstrip('.')}. Copy or save it again."
+            f"cannot read {_place(file, name)}: {reason}. Copy or save it again."
         ) from None
 
 

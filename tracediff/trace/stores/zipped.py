@@ -32,6 +32,11 @@ def open_file(location: str) -> IO[bytes]:
     return remote.open(remote.path, remote.file_size() or 0)
 
 
+def has_broken_directory(members: list[ZipInfo]) -> bool:
+    """A damaged length makes the library take the next members for one's comment."""
+    return any(_DIRECTORY_MAGIC in member.comment for member in members)
+
+
 class Zipped(SlowStore):
     def __init__(self, location: str, name: str) -> None:
         super().__init__(location if is_url(location) else str(Path(location).absolute()), name)
@@ -74,8 +79,7 @@ class Zipped(SlowStore):
         return member
 
     def _check_list(self, members: list[ZipInfo]) -> None:
-        # A damaged length makes the library take the next members for this one's comment.
-        if any(_DIRECTORY_MAGIC in member.comment for member in members):
+        if has_broken_directory(members):
             raise DamagedTraceError(self.name, "its list of files is broken")
         if sum(member.compress_size for member in members) > self._length:
             raise DamagedTraceError(self.name, "its files overlap, or lie beyond its end")
