@@ -113,7 +113,7 @@ class PairRule:
 
 def _raw_layout(value: Any, name: str) -> RawLayout:
     steps = []
-    for step in tables.several(value):
+    for step in tables.as_list(value):
         what = f"the layout of {name!r}"
         if not isinstance(step, Mapping):
             raise TracediffError(f"cannot read {step!r} in {what}. Write {_STEP_HELP}.")

@@ -110,14 +110,14 @@ def _own_section(document: Mapping[str, Any]) -> Any:
 
 def _parse(document: Any) -> Config:
     given = tables.table(document, "the config", _KEYS)
-    ignored = (tables.text(item, "`ignore`") for item in tables.several(given.get("ignore", [])))
+    ignored = (tables.text(item, "`ignore`") for item in tables.as_list(given.get("ignore", [])))
     stages = tables.nested(tables.table(given.get("stages", {}), "[stages]"))
     return Config(
         tolerances=(
             *_tolerance_rules(given.get("tolerances", {})),
             *(ToleranceRule.of(ALL_STAGES, pattern, {"ignore": True}) for pattern in ignored),
         ),
-        pairs=tuple(map(PairRule.of, tables.several(given.get("pair", [])))),
+        pairs=tuple(map(PairRule.of, tables.as_list(given.get("pair", [])))),
         stages={
             dotted(prefix, pattern): Stage.parse(stage)
             for prefix, values in stages
@@ -148,7 +148,7 @@ def _mask_rule(section: Any) -> MaskRule:
     padding = str(given.get("padding", "right")).strip().lower()
     if padding not in ("left", "right"):
         raise TracediffError(f'`padding` in [mask] must be "left" or "right", not {padding!r}.')
-    listed = tables.several(given.get("lengths", []))
+    listed = tables.as_list(given.get("lengths", []))
     lengths = [tables.whole_number(length, "each of `lengths` in [mask]") for length in listed]
     return MaskRule(
         tensor=tables.text(given["tensor"], "`tensor` in [mask]") if "tensor" in given else None,

@@ -43,7 +43,7 @@ def nested(values: Mapping[str, Any], name: str = "") -> Iterator[tuple[str, dic
         yield from nested(value, dotted(name, key))
 
 
-def several(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """A list, where the user may have written its only item alone."""
     return list(value) if isinstance(value, list | tuple) else [value]
 

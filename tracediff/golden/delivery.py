@@ -15,7 +15,7 @@ from tracediff.errors import TracediffError
 from tracediff.progress import progress
 from tracediff.trace.arrays import METADATA_START
 from tracediff.trace.own_files import OWN_KEY
-from tracediff.trace.stores.store import UnreachableError, is_lfs_pointer, reason_for
+from tracediff.trace.stores.store import UnreachableError, error_text, is_lfs_pointer
 from tracediff.trace.stores.urls import Remote, is_url, shown
 from tracediff.trace.stores.zipped import ZIP_MAGIC, open_file
 
@@ -31,7 +31,7 @@ def delivered(destination: str, *, force: bool) -> Iterator[Path]:
             yield draft
     except (OSError, UnreachableError) as error:
         raise TracediffError(
-            f"cannot write {shown(destination)}: {reason_for(error)}. No archive was made."
+            f"cannot write {shown(destination)}: {error_text(error)}. No archive was made."
         ) from None
 
 

@@ -17,7 +17,7 @@ from tracediff.trace.limits import PACK_BYTES
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.sketch import chunk_of, sketch_of
 from tracediff.trace.stores.remote_folder import RemoteFolder
-from tracediff.trace.stores.store import UnreachableError, reason_for
+from tracediff.trace.stores.store import UnreachableError, error_text
 
 
 def verify(entries: Iterable[Entry], *, keep: bool = True) -> None:
@@ -104,7 +104,7 @@ def _is_described(chunk: Chunk) -> bool:
     except (FileNotFoundError, ValueError, KeyError, TypeError, SyntaxError, RecursionError):
         return False
     except (OSError, UnreachableError) as error:
-        raise TracediffError(f"cannot read {chunk.store.name}: {reason_for(error)}.") from None
+        raise TracediffError(f"cannot read {chunk.store.name}: {error_text(error)}.") from None
 
 
 def _size_of_array(chunk: Chunk) -> int:

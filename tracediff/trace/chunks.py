@@ -19,7 +19,7 @@ from tracediff.trace.stores.store import (
     SlowStore,
     UnreachableError,
     UnsoundError,
-    reason_for,
+    error_text,
 )
 
 _FAILURES = (UnsoundError, OSError, UnreachableError)
@@ -132,4 +132,4 @@ class Chunk(Frozen, frozen=True):
         if isinstance(error, FileNotFoundError | NotADirectoryError | UnsoundError):
             problem = error if isinstance(error, UnsoundError) else "is missing"
             return DamagedTraceError(self.store.name, f"the data of {what} {problem}")
-        return TracediffError(f"cannot read {what} from {self.store.name}: {reason_for(error)}.")
+        return TracediffError(f"cannot read {what} from {self.store.name}: {error_text(error)}.")

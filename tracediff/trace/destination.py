@@ -83,7 +83,7 @@ def claim(path: Path, *, force: bool, rank_info: RankInfo = ALONE) -> Destinatio
         # Or else, of two that replace one trace, the second could set the first's folder aside.
         with alone_in(folder.parent):
             if rank_info.ranks > 1 and is_awaited(rank_info, folder):
-                return _seated(folder, replaced_by(folder), rank_info)
+                return _with_writer(folder, replaced_by(folder), rank_info)
             found_folder = folder.exists()
             previous = _set_aside(path, force) if _is_occupied(folder) else None
             return replace(_begin(folder, previous, rank_info), found_folder=found_folder)
@@ -95,7 +95,7 @@ def claim(path: Path, *, force: bool, rank_info: RankInfo = ALONE) -> Destinatio
         ) from None
 
 
-def _seated(folder: Path, previous: Path | None, rank_info: RankInfo) -> Destination:
+def _with_writer(folder: Path, previous: Path | None, rank_info: RankInfo) -> Destination:
     replaces = previous.name if previous and rank_info.ranks > 1 else ""
     writer = TraceWriter(
         folder, rank=rank_info.rank, ranks=rank_info.ranks, run=rank_info.run, replaces=replaces
@@ -105,7 +105,7 @@ def _seated(folder: Path, previous: Path | None, rank_info: RankInfo) -> Destina
 
 def _begin(folder: Path, previous: Path | None, rank_info: RankInfo) -> Destination:
     try:
-        return _seated(folder, previous, rank_info)
+        return _with_writer(folder, previous, rank_info)
     except FileExistsError:
         raise  # What is there now belongs to another recording.
     except OSError:

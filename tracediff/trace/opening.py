@@ -21,8 +21,8 @@ from tracediff.trace.stores.store import (
     METADATA,
     SlowStore,
     UnreachableError,
+    error_text,
     is_lfs_pointer,
-    reason_for,
 )
 from tracediff.trace.stores.urls import Remote, is_url, shown
 from tracediff.trace.stores.zipped import ZIP_MAGIC, Zipped, open_file
@@ -82,7 +82,7 @@ def _reaching(location: str) -> Iterator[None]:
     except (OSError, UnreachableError) as error:
         what = "the URL, the network and your credentials" if is_url(location) else "the path"
         raise TracediffError(
-            f"cannot read {shown(location)}: {reason_for(error)}. Check {what}."
+            f"cannot read {shown(location)}: {error_text(error)}. Check {what}."
         ) from None
 
 

@@ -33,7 +33,7 @@ from tracediff.trace.stores.store import (
     Store,
     UnreachableError,
     UnsoundError,
-    reason_for,
+    error_text,
 )
 
 _IDS = ("id", "call", "parent")
@@ -242,6 +242,6 @@ def _read(part: _Part) -> _Part:
         raise DamagedTraceError(store.name, f"in {part.key}, {problem}") from None
     except (OSError, UnreachableError) as error:
         raise TracediffError(
-            f"cannot read {part.key} from {store.name}: {reason_for(error)}."
+            f"cannot read {part.key} from {store.name}: {error_text(error)}."
         ) from None
     return part

@@ -12,7 +12,7 @@ from tracediff.trace.placement import Placement, Spread
 
 
 @dataclass(frozen=True, eq=False)
-class _Cut:
+class _DeviceShard:
     stored: Data
     index: tuple[Any, ...]
 
@@ -52,7 +52,7 @@ def _on_devices(entry: Entry) -> Whole | None:
     for share in spread.devices:
         box = (slice(n, n + size) for n, size in zip(share.offset, share.shape, strict=True))
         index = (*[share.version] * (spread.shape != entry.shape), *box, ...)
-        own = entry.replace(shape=share.shape, data=_Cut(entry.data, index), placement=None)
+        own = entry.replace(shape=share.shape, data=_DeviceShard(entry.data, index), placement=None)
         own = own.replace(checksum=f"{entry.checksum}{index}")
         shards += [(own.replace(rank=n), Placement(spread.shape, share.offset)) for n in share.ids]
     return Whole.declared(shards) if shards else None

@@ -21,7 +21,7 @@ from tracediff.trace.model import Entry
 _AT_ONCE = 1 << 18
 _LARGEST_IN_MEMORY = 1 << 18
 
-Window = tuple[range, ...]
+Box = tuple[range, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +77,8 @@ def values_at(whole: Whole, flat: Array, read: Callable[[Entry], Array]) -> Arra
 def region_of(whole: Whole, block: Block) -> Array:
     """True where the block lies."""
     region = _room(whole.shape, np.dtype(bool))
-    for window in _windows(whole.shape):
-        region[_slices(window)][_overlap(block, window)[1]] = True
+    for box in _boxes(whole.shape):
+        region[_slices(box)][_overlap(block, box)[1]] = True
         release_pages(region)
     return region
 
@@ -91,20 +91,20 @@ def _bits(whole: Whole) -> Array:
     dtype = View(whole.entry).elements().dtype
     is_copied = not whole.is_sum and whole.divisor == 1
     result = _room(whole.shape, dtype)
-    for window in _windows(whole.shape):
+    for box in _boxes(whole.shape):
         wide = np.complex128 if dtype.kind == "c" else np.float64
-        values = np.zeros(tuple(map(len, window)), dtype if is_copied else wide)
+        values = np.zeros(tuple(map(len, box)), dtype if is_copied else wide)
         with np.errstate(all="ignore"):
             for block in whole.blocks:
-                _put(block, window, values, add=not is_copied)
-            result[_slices(window)] = values if is_copied else values / whole.divisor
+                _put(block, box, values, add=not is_copied)
+            result[_slices(box)] = values if is_copied else values / whole.divisor
         release_pages(result)
     result.flags.writeable = False
     return HostTensor.of(result).bits
 
 
-def _put(block: Block, window: Window, values: Array, *, add: bool) -> None:
-    own, there = _overlap(block, window)
+def _put(block: Block, box: Box, values: Array, *, add: bool) -> None:
+    own, there = _overlap(block, box)
     if all(part.stop > part.start for part in own):
         assert block.entry.data is not None
         source = as_values(block.entry.data.bits(), block.entry.dtype)
@@ -112,14 +112,14 @@ def _put(block: Block, window: Window, values: Array, *, add: bool) -> None:
         release_pages(source)
 
 
-def _overlap(block: Block, window: Window) -> tuple[tuple[slice, ...], tuple[Any, ...]]:
-    """The index of what the two have in common, in the block and in the window."""
+def _overlap(block: Block, box: Box) -> tuple[tuple[slice, ...], tuple[Any, ...]]:
+    """The index of what the two have in common, in the block and in the box."""
     own = tuple(
         slice(*map(int, _count_before(places, np.array([span.start, span.stop]))))
-        for places, span in zip(block.positions, window, strict=True)
+        for places, span in zip(block.positions, box, strict=True)
     )
     common = [places[part] for places, part in zip(block.positions, own, strict=True)]
-    starts = [span.start for span in window]
+    starts = [span.start for span in box]
     if all(isinstance(places, range) for places in common):
         firsts = (p[0] - start if len(p) else 0 for p, start in zip(common, starts, strict=True))
         return own, tuple(slice(n, n + len(p)) for n, p in zip(firsts, common, strict=True))
@@ -133,7 +133,7 @@ def _count_before(places: Positions, index: Array) -> Array:
     return np.searchsorted(places, index)
 
 
-def _windows(shape: Shape) -> Iterator[Window]:
+def _boxes(shape: Shape) -> Iterator[Box]:
     """Boxes of bounded size that cover a tensor, in C order."""
     if math.prod(shape) <= _AT_ONCE:
         yield tuple(map(range, shape))
@@ -141,11 +141,11 @@ def _windows(shape: Shape) -> Iterator[Window]:
     step = max(_AT_ONCE // math.prod(shape[1:]), 1)
     for first in range(0, shape[0], step):
         rows = range(first, min(first + step, shape[0]))
-        yield from ((rows, *rest) for rest in _windows(shape[1:]))
+        yield from ((rows, *rest) for rest in _boxes(shape[1:]))
 
 
-def _slices(window: Sequence[range]) -> tuple[Any, ...]:
-    return (*(slice(span.start, span.stop) for span in window), ...)
+def _slices(box: Sequence[range]) -> tuple[Any, ...]:
+    return (*(slice(span.start, span.stop) for span in box), ...)
 
 
 def _room(shape: Shape, dtype: np.dtype[Any]) -> Array:

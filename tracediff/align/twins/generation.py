@@ -7,7 +7,7 @@ import numpy as np
 
 from tracediff.align.model import Parting, Shortfall
 from tracediff.align.twins.histories import Histories, Padding, Token
-from tracediff.align.twins.runs import Link, Row, Run, Twins
+from tracediff.align.twins.runs import Row, RowLink, Run, Twins
 from tracediff.grouping import grouped
 from tracediff.text import counted
 
@@ -105,7 +105,7 @@ class _Matching:
         )
         return [] if is_ahead or (is_padding and is_carried) else missing
 
-    def _links(self) -> Iterator[Link]:
+    def _links(self) -> Iterator[RowLink]:
         pairs = (
             (token, self._twins[token]) for token in self._sides[0].tokens if token in self._twins
         )
@@ -113,7 +113,7 @@ class _Matching:
             pairs, lambda pair: (pair[0].row, pair[1].row, pair[1].place - pair[0].place)
         ):
             places = [token.place for token, _ in run]
-            yield Link(ours, theirs, range(places[0], places[-1] + 1), shift)
+            yield RowLink(ours, theirs, range(places[0], places[-1] + 1), shift)
 
 
 def _texts(sides: Sequence[Histories], contexts: Mapping[Row, int] | None) -> dict[Token, int]:

@@ -12,7 +12,7 @@ from tracediff.align.twins.contexts import SAME_CONTEXT, contexts
 from tracediff.align.twins.generation import generation_twins
 from tracediff.align.twins.histories import Histories
 from tracediff.align.twins.rows import RowTwins, document_twins, value_twins
-from tracediff.align.twins.runs import Link, Row, Run, Twins
+from tracediff.align.twins.runs import Row, RowLink, Run, Twins
 from tracediff.grouping import grouped
 from tracediff.measure.view import View
 from tracediff.text import counted
@@ -102,7 +102,7 @@ def _with_the_rest(
         spare = [row for row in spare if row.run.call.id >= first]
     if lone and len(lone) == len(spare) and not may_differ:
         rows = {link.ours for link in found.links}
-        twins.links += (Link(a, b) for a, b in zip(lone, spare, strict=True) if a not in rows)
+        twins.links += (RowLink(a, b) for a, b in zip(lone, spare, strict=True) if a not in rows)
         if rows.isdisjoint(lone):
             return twins
     a, b = (

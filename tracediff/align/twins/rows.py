@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from tracediff.align.sampling import Sampler, as_plain_floats
-from tracediff.align.twins.runs import Link, Row, Run
+from tracediff.align.twins.runs import Row, RowLink, Run
 from tracediff.grouping import grouped
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.trace.dtypes import Array
@@ -21,7 +21,7 @@ _MOST_ROWS = 1 << 14
 
 @dataclass(frozen=True)
 class RowTwins:
-    links: list[Link]
+    links: list[RowLink]
     lone: list[Row]
     """The reference's rows that have no twin, and need one."""
     spare: list[Row]
@@ -29,7 +29,7 @@ class RowTwins:
 
     @classmethod
     def of(
-        cls, links: list[Link], wanting: Mapping[Row, bool], spare: Mapping[Row, bool]
+        cls, links: list[RowLink], wanting: Mapping[Row, bool], spare: Mapping[Row, bool]
     ) -> "RowTwins":
         """Each row comes with whether it is mere filler: a copy, or a constant at a batch's end.
 
@@ -90,7 +90,7 @@ def document_twins(
             wanting.setdefault(own.row, True)
         taken.add(twin)
         shift = twin.places.start - own.places.start
-        links.append(Link(own.row, twin.row, own.places[: len(twin.places)], shift))
+        links.append(RowLink(own.row, twin.row, own.places[: len(twin.places)], shift))
     return RowTwins.of(links, wanting, {d.row: d.is_filler for d in b if d not in taken})
 
 
@@ -147,7 +147,7 @@ def value_twins(
         if twin := next((row for row in rivals if _gap(own, row, sampler) <= tolerance), None):
             wanting |= {own: True} if twin in taken else {}
             taken.add(twin)
-            links.append(Link(own, twin))
+            links.append(RowLink(own, twin))
         else:
             wanting[own] = is_constant(own)
     return RowTwins.of(links, wanting, {row: is_constant(row) for row in b if row not in taken})

@@ -129,7 +129,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Link:
+class RowLink:
     """Two rows that are twins: whole, or at some places, which lie `shift` later in theirs."""
 
     ours: Row
@@ -140,7 +140,7 @@ class Link:
 
 @dataclass
 class Twins:
-    links: list[Link] = field(default_factory=list)
+    links: list[RowLink] = field(default_factory=list)
     whole_runs: list[tuple[Run, Run]] = field(default_factory=list)
     """Those that pair as they are."""
     partings: list[Parting] = field(default_factory=list)

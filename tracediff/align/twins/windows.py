@@ -8,7 +8,7 @@ import numpy as np
 
 from tracediff.align.calls.windows import WHOLE, Crop, Window
 from tracediff.align.twins.padding import Batch, common_window
-from tracediff.align.twins.runs import Link, Run, Twins
+from tracediff.align.twins.runs import RowLink, Run, Twins
 from tracediff.grouping import grouped
 
 
@@ -34,12 +34,12 @@ def windows_of(twins: Twins, *, has_loss: bool) -> list[tuple[Run, Run, Window]]
     return sorted(found, key=lambda item: (item[0].call.id, item[1].call.id))
 
 
-def _but_for_its_row(link: Link) -> object:
+def _but_for_its_row(link: RowLink) -> object:
     offset = link.theirs.index - link.ours.index
     return link.ours.run, link.theirs.run, offset, link.places, link.shift
 
 
-def _joined(links: Sequence[Link]) -> Iterator[Link]:
+def _joined(links: Sequence[RowLink]) -> Iterator[RowLink]:
     """The links between two rows, with the padding that both have beside them."""
     first, shift = links[0], links[0].shift
     if first.places is None:
@@ -56,14 +56,14 @@ def _joined(links: Sequence[Link]) -> Iterator[Link]:
     is_shared = is_twin[own] | is_padding
     for is_inside, run in groupby(range(start, stop), lambda place: is_shared[place - start]):
         if is_inside and is_twin[places := list(run)].any():
-            yield Link(first.ours, first.theirs, range(places[0], places[-1] + 1), shift)
+            yield RowLink(first.ours, first.theirs, range(places[0], places[-1] + 1), shift)
 
 
 def _whole(
     ours: Run, theirs: Run, rows: tuple[Crop, Crop], twins: Twins, *, has_loss: bool
 ) -> Window:
     if twins.is_generation:
-        return _part(Link(ours.rows[0], theirs.rows[0]), range(ours.shape[1]), rows, twins)
+        return _part(RowLink(ours.rows[0], theirs.rows[0]), range(ours.shape[1]), rows, twins)
     a, b = (
         Batch(run.given, run.mask, crop) for run, crop in zip((ours, theirs), rows, strict=True)
     )
@@ -78,7 +78,7 @@ def _scores_few(*runs: Run) -> bool:
     return any(run.first_position is not None and run.tokens is not None for run in runs)
 
 
-def _part(link: Link, places: range, rows: tuple[Crop, Crop], twins: Twins) -> Window:
+def _part(link: RowLink, places: range, rows: tuple[Crop, Crop], twins: Twins) -> Window:
     crops, real = [], np.ones(len(places), bool)
     for row, shift, own in zip((link.ours, link.theirs), (0, link.shift), rows, strict=True):
         (batch, length), start, stop = row.run.shape, places.start + shift, places.stop + shift

@@ -42,7 +42,7 @@ def sums_of_codes(count: int) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def sample_positions(size: int) -> Array:
+def stored_positions(size: int) -> Array:
     """The first and the last, which no transposition moves, and one from each stretch between."""
     count = SAMPLE_SIZE - 2
     edges = np.array([1 + n * (size - 2) // count for n in range(count + 1)])

@@ -30,7 +30,7 @@ _NAN, _HIGH, _LOW = 1, 2, 3
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Block:
+class _Block:
     group: int
     start: int
     raw: Array
@@ -48,7 +48,7 @@ class Block:
         return array if self.keep is None else array[self.keep]
 
 
-def blocks(view: View, form: Form, keep: Array | None) -> Iterator[Block]:
+def blocks(view: View, form: Form, keep: Array | None) -> Iterator[_Block]:
     """Each lies within one group of rows, and is valid until the next is taken."""
     places = [
         (group, start, min(start + _GATHERED, stop))
@@ -61,7 +61,7 @@ def blocks(view: View, form: Form, keep: Array | None) -> Iterator[Block]:
         for offset in range(0, raw.size, _BLOCK):
             part = slice(offset, offset + _BLOCK)
             kept = None if mask is None else mask[part]
-            yield Block(group, start + offset, raw[part], plain(raw[part], view.dtype), kept)
+            yield _Block(group, start + offset, raw[part], plain(raw[part], view.dtype), kept)
         if form.size > _GATHERED:
             release_pages(elements)
 
@@ -100,7 +100,7 @@ class _Tallier:
         self._nans = self._infinities = self._fills = 0
         self._specials, self._values = xxh3_64(), xxh3_64()
 
-    def add(self, block: Block, special: Array) -> None:
+    def add(self, block: _Block, special: Array) -> None:
         # Frameworks differ in their default integer, so integers count by value.
         values = block.values.astype("<i8") if self._is_exact else block.raw
         self._values.update(raw_bytes(block.kept(values)).data)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracediff.measure.gathering import elements_at
 from tracediff.measure.layouts import Flip, Layout, Permute, Reshape, Shape, Slice
-from tracediff.measure.sketches.pattern import sample_positions
+from tracediff.measure.sketches.pattern import stored_positions
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.sketch import Sketch, sketch_of
@@ -47,7 +47,7 @@ def _sample_of(view: View) -> tuple[Array, Array]:
 @lru_cache(maxsize=4096)
 def _followed(shape: Shape, layout: Layout) -> tuple[Array, Array]:
     """Where a layout takes a sample's elements, in order; and which of them those are."""
-    positions = sample_positions(int(np.prod(shape)))
+    positions = stored_positions(int(np.prod(shape)))
     chosen = np.arange(positions.size)
     for step in layout:
         if not isinstance(step, Reshape):

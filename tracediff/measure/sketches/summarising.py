@@ -10,7 +10,7 @@ from tracediff.measure.differences import plain
 from tracediff.measure.fill_values import fills_in
 from tracediff.measure.gathering import elements_at
 from tracediff.measure.quantization_error import implied_error
-from tracediff.measure.sketches.pattern import sample_positions
+from tracediff.measure.sketches.pattern import stored_positions
 from tracediff.measure.sketches.projecting import FILL_LIMIT, blocks, project
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
@@ -26,7 +26,7 @@ def summarise(entry: Entry, keep: Array | None) -> tuple[Form, Summary]:
     with np.errstate(all="ignore"):
         form = replace(form, has_fills=_has_fills(view, form, keep))
         figures, largest = _survey(view, form, keep)
-        sample = plain(elements_at(view.elements(), sample_positions(entry.size)), view.dtype).real
+        sample = plain(elements_at(view.elements(), stored_positions(entry.size)), view.dtype).real
     if implied := implied_error(entry):
         figures += [float(np.nan_to_num(x)) for x in astuple(implied)]
     projection = project(view, form, keep, _power_of_two(largest))

@@ -15,7 +15,7 @@ from tracediff.trace.dtypes import Array
 from tracediff.trace.foreign import read_foreign
 from tracediff.trace.foreign.files import READERS
 from tracediff.trace.model import Data, Trace
-from tracediff.trace.stores.store import UnreachableError, reason_for
+from tracediff.trace.stores.store import UnreachableError, error_text
 from tracediff.trace.stores.urls import shown
 from tracediff.trace.stores.zipped import open_file
 
@@ -67,7 +67,7 @@ def _local_copy(url: str, token: str) -> Trace:
                 while block := source.read(_BLOCK):
                     advance(copy.write(block))
     except (OSError, UnreachableError) as error:
-        raise TracediffError(f"cannot download {shown(url)}: {reason_for(error)}.") from None
+        raise TracediffError(f"cannot download {shown(url)}: {error_text(error)}.") from None
     dump = read_foreign(path)
     assert dump is not None
     return dump

@@ -10,7 +10,7 @@ import numpy as np
 
 from tracediff.errors import TracediffError
 from tracediff.trace.dtypes import Array, HostTensor
-from tracediff.trace.stores.store import reason_for
+from tracediff.trace.stores.store import error_text
 
 ONLY_ARRAY = "array"
 """The name of a file's one tensor, so that two such files pair whatever they are called."""
@@ -48,7 +48,7 @@ def reading(file: Path, name: str = "") -> Iterator[None]:
     except TracediffError:
         raise
     except Exception as error:
-        reason = reason_for(error) or "it is cut short"
+        reason = error_text(error) or "it is cut short"
         raise TracediffError(
             f"cannot read {_place(file, name)}: {reason}. Copy or save it again."
         ) from None

@@ -108,5 +108,5 @@ def is_lfs_pointer(file: IO[bytes]) -> bool:
     return file.read(len(_LFS_MAGIC)) == _LFS_MAGIC
 
 
-def reason_for(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error).rstrip(".")

@@ -14,7 +14,7 @@ from tracediff.errors import DamagedTraceError, TracediffError
 from tracediff.text import byte_size, listed
 from tracediff.trace import limits
 from tracediff.trace.journal import INDEX_FOLDER
-from tracediff.trace.stores.store import METADATA, SlowStore, UnsoundError, reason_for
+from tracediff.trace.stores.store import METADATA, SlowStore, UnsoundError, error_text
 from tracediff.trace.stores.urls import Remote, is_url
 
 ZIP_MAGIC = b"PK\3\4"
@@ -63,7 +63,7 @@ class Zipped(SlowStore):
             with self._zip.open(member) as file:
                 yield file
         except (*_ZIP_ERRORS, UnicodeDecodeError) as error:
-            raise UnsoundError(f"cannot be unzipped: {reason_for(error) or 'it is cut'}") from None
+            raise UnsoundError(f"cannot be unzipped: {error_text(error) or 'it is cut'}") from None
 
     def _member(self, key: str) -> ZipInfo:
         try:
