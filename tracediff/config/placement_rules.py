@@ -1,4 +1,4 @@
-"""The ways in which the ranks' tensors make one, and the config's rules that choose a way."""
+"""How the ranks' tensors make one, and the config's rules that say so."""
 
 import re
 from collections.abc import Iterator
@@ -14,20 +14,20 @@ _SPLIT = re.compile(r"split (-?\d{1,2})(?: in ([1-9]\d{0,8}))?")
 
 
 @dataclass(frozen=True)
-class Way:
+class Sharding:
     kind: Literal["replicated", "split", "sum", "mean"]
     axis: int = 0
     sections: int = 1
     """The axis is this many equal sections, and each is split on its own, as a fused weight's."""
 
     @classmethod
-    def parse(cls, text: Any, what: str) -> "Way":
+    def parse(cls, text: Any, what: str) -> "Sharding":
         words = " ".join(str(text).lower().split())
         if split := _SPLIT.fullmatch(words):
             return cls("split", int(split[1]), int(split[2] or 1))
-        for way in (REPLICATED, SUM, MEAN):
-            if words == way.kind:
-                return way
+        for sharding in (REPLICATED, SUM, MEAN):
+            if words == sharding.kind:
+                return sharding
         raise TracediffError(
             f'{what} must be "replicated", "sum", "mean", "split AXIS" or '
             f'"split AXIS in SECTIONS", not {text!r}.'
@@ -46,13 +46,13 @@ class Way:
         return f"split {self.axis}{sections}" if self.is_split else self.kind
 
 
-REPLICATED, SUM, MEAN = Way("replicated"), Way("sum"), Way("mean")
+REPLICATED, SUM, MEAN = Sharding("replicated"), Sharding("sum"), Sharding("mean")
 
 
 @dataclass(frozen=True)
 class PlacementRule:
     pattern: str
-    way: Way
+    sharding: Sharding
     side: str = ""
     """The only side that it is for, if any."""
 
@@ -66,4 +66,4 @@ def placement_rules(section: Any) -> Iterator[PlacementRule]:
         side, prefix = (first, rest) if first in _SIDES else ("", prefix)
         for key, text in values.items():
             pattern = dotted(prefix, key)
-            yield PlacementRule(pattern, Way.parse(text, f"{pattern!r} in [placement]"), side)
+            yield PlacementRule(pattern, Sharding.parse(text, f"{pattern!r} in [placement]"), side)

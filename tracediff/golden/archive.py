@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from tracediff.align.ranks.assembly import is_sharded
-from tracediff.align.ranks.holdings import holdings_of
+from tracediff.align.ranks.distributed import distributed_tensors
 from tracediff.config.settings import Config
 from tracediff.errors import TracediffError
 from tracediff.golden.anonymity import anonymous as without_identity
@@ -104,7 +104,7 @@ def _noise_of(baseline: str, trace: Trace) -> dict[int, list[float]]:
     if not is_sharded(trace):
         return rounded
     # A comparison joins the ranks' tensors, and numbers the wholes afresh.
-    wholes = enumerate(holdings_of(trace))
+    wholes = enumerate(distributed_tensors(trace))
     return {entry.id: rounded[n] for n, whole in wholes if n in rounded for entry in whole.entries}
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tracediff.align.ranks.devices import unstacked
-from tracediff.align.ranks.holdings import holdings_of, in_step
+from tracediff.align.ranks.distributed import distributed_tensors, in_step
 from tracediff.align.ranks.inference import Inference
-from tracediff.align.ranks.likeness import Likeness
 from tracediff.align.ranks.micro_batches import in_order_of_rows
 from tracediff.align.ranks.reductions import unsum_what_is_never_reduced
 from tracediff.align.ranks.sharded import Evidence, Sharded
+from tracediff.align.ranks.similarity import Similarity
 from tracediff.align.ranks.values import with_values_of
 from tracediff.config.settings import Config
 from tracediff.grouping import grouped
@@ -24,16 +24,18 @@ def assembled(reference: Trace, candidate: Trace, config: Config) -> tuple[Trace
     traces = unstacked(reference), unstacked(candidate)
     if not any(map(is_sharded, traces)):
         return traces
-    likeness = Likeness()
-    holdings = in_order_of_rows(holdings_of(traces[0]), holdings_of(traces[1]), likeness)
+    similarity = Similarity()
+    tensors = in_order_of_rows(
+        distributed_tensors(traces[0]), distributed_tensors(traces[1]), similarity
+    )
     ours, theirs = (
         Sharded(trace, held, [rule for rule in config.placements if rule.side in ("", side)])
-        for side, trace, held in zip(("reference", "candidate"), traces, holdings, strict=True)
+        for side, trace, held in zip(("reference", "candidate"), traces, tensors, strict=True)
     )
-    with progress("Joining ranks", len(ours.holdings) + len(theirs.holdings)) as advance:
+    with progress("Joining ranks", len(ours.tensors) + len(theirs.tensors)) as advance:
         for own, other in ((theirs, ours), (ours, theirs)):
-            inference = Inference(own, other, likeness)
-            for each in own.holdings:
+            inference = Inference(own, other, similarity)
+            for each in own.tensors:
                 inference.settle(each)
                 advance(1)
     return _as_one(ours), _as_one(theirs)
@@ -50,7 +52,7 @@ def _as_one(side: Sharded) -> Trace:
     unsum_what_is_never_reduced(side)
     calls = in_step(trace.calls.values(), lambda c: (c.step, c.root, c.path, c.occurrence))
     call_ids: dict[int | None, int] = {c.id: n for n, alike in enumerate(calls) for c in alike}
-    ids: dict[int | None, int] = {e.id: n for n, h in enumerate(side.holdings) for e in h.entries}
+    ids: dict[int | None, int] = {e.id: n for n, t in enumerate(side.tensors) for e in t.entries}
     entries = [
         with_values_of(each.entry, side.readings[each].whole).replace(
             id=number,
@@ -58,7 +60,7 @@ def _as_one(side: Sharded) -> Trace:
             call=call_ids.get(each.entry.call),
             origin=ids.get(each.entry.origin),
         )
-        for number, each in enumerate(side.holdings)
+        for number, each in enumerate(side.tensors)
     ]
     runs = (replace(run, rank=0) for run in trace.optimizer_runs)
     ending = trace.ending or next(_steps_not_taken(trace), "")
@@ -96,5 +98,5 @@ def _summary(side: Sharded) -> Iterator[str]:
         counts["summed" if whole.is_sum else "replicated" if whole.is_plain else "split"] += 1
     inferred = sum(reading.evidence is not Evidence.GIVEN for reading in side.readings.values())
     if counts:
-        ways = ", ".join(f"{count:,} {way}" for way, count in sorted(counts.items()))
-        yield f"tensors on {side.trace.ranks} ranks: {ways}; {inferred:,} placements were inferred"
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()))
+        yield f"tensors on {side.trace.ranks} ranks: {kinds}; {inferred:,} placements were inferred"

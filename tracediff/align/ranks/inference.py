@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from tracediff.align.ranks.holdings import DIRECTIONS, Holding
-from tracediff.align.ranks.likeness import Likeness
+from tracediff.align.ranks.distributed import DIRECTIONS, DistributedTensor
 from tracediff.align.ranks.sharded import AS_REPLICAS, Evidence, Reading, Sharded
+from tracediff.align.ranks.similarity import Similarity
 from tracediff.align.side import belongs_to_weight
 from tracediff.trace.dtypes import dtype_named
 
@@ -23,7 +23,7 @@ _Both = tuple[Reading, Reading]
 @dataclass(frozen=True)
 class _Match:
     ours: Reading
-    counterpart: Holding
+    counterpart: DistributedTensor
     theirs: Reading
     distances: Sequence[float]
 
@@ -33,88 +33,94 @@ class _Match:
 
     @property
     def kinds(self) -> list[str]:
-        return [way.kind for way in (*self.ours.ways, *self.theirs.ways)]
+        return [sharding.kind for sharding in (*self.ours.shardings, *self.theirs.shardings)]
 
 
 class Inference:
-    def __init__(self, own: Sharded, other: Sharded, likeness: Likeness) -> None:
-        self._own, self._other, self._likeness = own, other, likeness
+    def __init__(self, own: Sharded, other: Sharded, similarity: Similarity) -> None:
+        self._own, self._other, self._similarity = own, other, similarity
 
-    def settle(self, holding: Holding) -> None:
-        if holding in self._own.readings:
+    def settle(self, tensor: DistributedTensor) -> None:
+        if tensor in self._own.readings:
             return
         # A new bias is all zeros, so only its gradient shows how it lies.
-        family = [h for h in self._own.family(holding) if h not in self._own.readings]
-        telling = (h for h in family if len(family) == 1 or not self._likeness.is_constant(h))
-        for each in (next(telling, holding), holding):
+        family = [t for t in self._own.family(tensor) if t not in self._own.readings]
+        telling = (t for t in family if len(family) == 1 or not self._similarity.is_constant(t))
+        for each in (next(telling, tensor), tensor):
             if each not in self._own.readings:
                 self._own.settle(each, self._reading(each))
 
-    def _reading(self, holding: Holding) -> Reading:
-        namesake = self._other.namesake(holding.entry)
-        namesake = namesake or self._other.in_the_place_of(holding, self._own)
-        named = self._tried(holding, self._with_namesake(holding, namesake)) if namesake else []
+    def _reading(self, tensor: DistributedTensor) -> Reading:
+        namesake = self._other.namesake(tensor.entry)
+        namesake = namesake or self._other.in_the_place_of(tensor, self._own)
+        named = self._tried(tensor, self._with_namesake(tensor, namesake)) if namesake else []
         if found := _agreeing(named):
             self._other.settle(found[0].counterpart, replace(found[0].theirs, evidence=found[1]))
-        elif not (found := _agreeing(self._tried(holding, self._with_lookalikes(holding)))):
-            return self._by_shape(holding, named) or _misfit(holding, namesake)
+        elif not (found := _agreeing(self._tried(tensor, self._with_lookalikes(tensor)))):
+            return self._by_shape(tensor, named) or _misfit(tensor, namesake)
         return replace(found[0].ours, evidence=found[1])
 
-    def _tried(self, holding: Holding, matches: Iterable[_Match]) -> list[_Match]:
+    def _tried(self, tensor: DistributedTensor, matches: Iterable[_Match]) -> list[_Match]:
         """Up to the first that differs by no more than rounding."""
         tried = []
         for match in (match for match in matches if match.distances):
             tried.append(match)
-            eps = max(dtype_named(h.entry.dtype).eps for h in (holding, match.counterpart))
+            eps = max(dtype_named(t.entry.dtype).eps for t in (tensor, match.counterpart))
             if match.distance <= max(_ROUNDING, min(2 * eps, _AGREES)):
                 return [match]
         return tried
 
-    def _with_namesake(self, holding: Holding, namesake: Holding) -> Iterator[_Match]:
-        calls = self._own.repeats(holding.entry) // self._other.repeats(namesake.entry)
-        call, theirs = holding.entry.occurrence, list(self._other.possible(namesake))
-        both = ((ours, other) for ours in self._own.possible(holding) for other in theirs)
+    def _with_namesake(
+        self, tensor: DistributedTensor, namesake: DistributedTensor
+    ) -> Iterator[_Match]:
+        calls = self._own.repeats(tensor.entry) // self._other.repeats(namesake.entry)
+        call, theirs = tensor.entry.occurrence, list(self._other.possible(namesake))
+        both = ((ours, other) for ours in self._own.possible(tensor) for other in theirs)
         for ours, other in _same_shapes_first(both):
-            if not self._hides_replicas(holding, ours, namesake, other):
-                distances = self._likeness.distances(ours.whole, other.whole, call, calls)
+            if not self._hides_replicas(tensor, ours, namesake, other):
+                distances = self._similarity.distances(ours.whole, other.whole, call, calls)
                 yield _Match(ours, namesake, other, distances)
 
-    def _with_lookalikes(self, holding: Holding) -> Iterator[_Match]:
-        if self._likeness.is_constant(holding) or not holding.shape:
+    def _with_lookalikes(self, tensor: DistributedTensor) -> Iterator[_Match]:
+        if self._similarity.is_constant(tensor) or not tensor.shape:
             return  # Too many tensors would be found to be like it.
         holders = {
             (ours, Reading(AS_REPLICAS, other.rows[0][0])): other
-            for ours in self._own.possible(holding)
-            for other in self._likeness.lookalikes(ours.whole, self._other)
+            for ours in self._own.possible(tensor)
+            for other in self._similarity.lookalikes(ours.whole, self._other)
         }
         for ours, theirs in _same_shapes_first(holders):
-            distances = self._likeness.distances(ours.whole, theirs.whole)
+            distances = self._similarity.distances(ours.whole, theirs.whole)
             yield _Match(ours, holders[ours, theirs], theirs, distances)
 
-    def _hides_replicas(self, a: Holding, ours: Reading, b: Holding, theirs: Reading) -> bool:
+    def _hides_replicas(
+        self, a: DistributedTensor, ours: Reading, b: DistributedTensor, theirs: Reading
+    ) -> bool:
         """Two runs that are sharded alike also fit with their replicas side by side."""
         return a.shape == b.shape and any(
-            ours.ways[d].is_split
-            and theirs.ways[d].is_split
+            ours.shardings[d].is_split
+            and theirs.shardings[d].is_split
             and (a.is_uniform(d) or b.is_uniform(d))
-            and ours.ways[d] != self._own.options.batch_way(a, d)
+            and ours.shardings[d] != self._own.options.batch_sharding(a, d)
             for d in DIRECTIONS
         )
 
-    def _by_shape(self, holding: Holding, named: Sequence[_Match]) -> Reading | None:
+    def _by_shape(self, tensor: DistributedTensor, named: Sequence[_Match]) -> Reading | None:
         """No values agree, as after a fault."""
-        named = [match for match in named if not _is_summed_weight(holding, match.ours)]
+        named = [match for match in named if not _is_summed_weight(tensor, match.ours)]
         if same := [m for m in named if m.ours.whole.shape == m.theirs.whole.shape] or named:
             best = _nearest([match for match in same if match.kinds == same[0].kinds], _NEARER)
             self._other.settle(best.counterpart, replace(best.theirs, evidence=Evidence.SHAPE))
             return replace(best.ours, evidence=Evidence.SHAPE)
-        readings = [r for r in self._own.possible(holding) if not _is_summed_weight(holding, r)]
-        readings = readings or list(self._own.possible(holding))
-        batches = [self._own.options.batch_way(holding, d) for d in DIRECTIONS]
+        readings = [r for r in self._own.possible(tensor) if not _is_summed_weight(tensor, r)]
+        readings = readings or list(self._own.possible(tensor))
+        batches = [self._own.options.batch_sharding(tensor, d) for d in DIRECTIONS]
         kept = [
-            r for r in readings if all(b in (None, w) for b, w in zip(batches, r.ways, strict=True))
+            r
+            for r in readings
+            if all(b in (None, s) for b, s in zip(batches, r.shardings, strict=True))
         ]
-        offered = (r for r in kept if self._likeness.is_offered(r.whole, self._other))
+        offered = (r for r in kept if self._similarity.is_offered(r.whole, self._other))
         return next(chain(offered, readings), None)
 
 
@@ -129,10 +135,10 @@ def _same_shapes_first(both: Iterable[_Both]) -> Iterator[_Both]:
     yield from later
 
 
-def _misfit(holding: Holding, namesake: Holding | None) -> Reading:
+def _misfit(tensor: DistributedTensor, namesake: DistributedTensor | None) -> Reading:
     """The ranks' shapes fit together in no way. One that is wrong is shown, so that it fails."""
-    parts = [part for row in holding.rows for part in row]
-    wrong = (part for part in parts if part.shape != (namesake or holding).shape)
+    parts = [part for row in tensor.rows for part in row]
+    wrong = (part for part in parts if part.shape != (namesake or tensor).shape)
     return Reading(AS_REPLICAS, next(wrong, parts[0]))
 
 
@@ -153,5 +159,7 @@ def _nearest(matches: Sequence[_Match], margin: float) -> _Match:
     return next(match for match in matches if match.distance <= margin * least)
 
 
-def _is_summed_weight(holding: Holding, reading: Reading) -> bool:
-    return belongs_to_weight(holding.entry) and any(way.is_partial for way in reading.ways)
+def _is_summed_weight(tensor: DistributedTensor, reading: Reading) -> bool:
+    return belongs_to_weight(tensor.entry) and any(
+        sharding.is_partial for sharding in reading.shardings
+    )

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from tracediff.align.model import weight_key
-from tracediff.align.ranks.holdings import DIRECTIONS, Holding, Ways
-from tracediff.align.ranks.options import Options
+from tracediff.align.ranks.distributed import DIRECTIONS, DistributedTensor, Shardings
+from tracediff.align.ranks.options import ShardingOptions
 from tracediff.align.ranks.whole import Whole
 from tracediff.align.side import belongs_to_weight
-from tracediff.config.placement_rules import MEAN, REPLICATED, PlacementRule, Way
+from tracediff.config.placement_rules import MEAN, REPLICATED, PlacementRule, Sharding
 from tracediff.errors import TracediffError
 from tracediff.grouping import grouped
 from tracediff.text import listed
@@ -32,127 +32,133 @@ class Evidence(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    ways: Ways
+    shardings: Shardings
     whole: Whole
     evidence: Evidence = Evidence.NONE
 
 
 class Sharded:
     def __init__(
-        self, trace: Trace, holdings: Sequence[Holding], rules: Sequence[PlacementRule]
+        self, trace: Trace, tensors: Sequence[DistributedTensor], rules: Sequence[PlacementRule]
     ) -> None:
         self.trace = trace
-        self.holdings = holdings
-        self.options = Options(trace, self.holdings)
-        self.readings: dict[Holding, Reading] = {}
+        self.tensors = tensors
+        self.options = ShardingOptions(trace, self.tensors)
+        self.readings: dict[DistributedTensor, Reading] = {}
         self._rules = rules
         self._averaged: list[int] = []
         self._by_content: dict[Hashable, Reading] = {}
-        self._by_name = grouped(self.holdings, lambda holding: _name(holding.entry))
-        self._by_sort = grouped(self.holdings, lambda holding: _sort(holding.entry))
-        self._places = {h: n for alike in self._by_sort.values() for n, h in enumerate(alike)}
-        trained = (h for h in self.holdings if belongs_to_weight(h.entry))
+        self._by_name = grouped(self.tensors, lambda tensor: _name(tensor.entry))
+        self._by_sort = grouped(self.tensors, lambda tensor: _sort(tensor.entry))
+        self._places = {t: n for alike in self._by_sort.values() for n, t in enumerate(alike)}
+        trained = (t for t in self.tensors if belongs_to_weight(t.entry))
         self._families = grouped(trained, _family)
-        for holding in self.holdings:
-            if all(map(holding.is_known, DIRECTIONS)):
-                self.readings[holding] = Reading(AS_REPLICAS, holding.rows[0][0], Evidence.GIVEN)
+        for tensor in self.tensors:
+            if all(map(tensor.is_known, DIRECTIONS)):
+                self.readings[tensor] = Reading(AS_REPLICAS, tensor.rows[0][0], Evidence.GIVEN)
 
-    def namesake(self, entry: Entry) -> Holding | None:
+    def namesake(self, entry: Entry) -> DistributedTensor | None:
         """Where the two sides cut a batch into other calls, the first of them."""
         found = self._by_name.get(_name(entry), [])
-        found = [h for h in found if h.entry.root == entry.root] or found
-        same = (h for h in found if h.entry.occurrence == entry.occurrence)
+        found = [t for t in found if t.entry.root == entry.root] or found
+        same = (t for t in found if t.entry.occurrence == entry.occurrence)
         return next(same, next(iter(found), None))
 
-    def in_the_place_of(self, holding: Holding, other: "Sharded") -> Holding | None:
+    def in_the_place_of(
+        self, tensor: DistributedTensor, other: "Sharded"
+    ) -> DistributedTensor | None:
         """Two runs of one model have as many tensors of each sort, whatever they call them."""
-        ours, theirs = (side._by_sort.get(_sort(holding.entry), []) for side in (self, other))
-        return ours[other._places[holding]] if len(ours) == len(theirs) else None
+        ours, theirs = (side._by_sort.get(_sort(tensor.entry), []) for side in (self, other))
+        return ours[other._places[tensor]] if len(ours) == len(theirs) else None
 
     def repeats(self, entry: Entry) -> int:
         return len(self._by_name.get(_name(entry), ()))
 
-    def family(self, holding: Holding) -> Sequence[Holding]:
+    def family(self, tensor: DistributedTensor) -> Sequence[DistributedTensor]:
         """A weight's values, gradients, state and updates, which all lie alike."""
-        if not belongs_to_weight(holding.entry) or holding.entry.role is Role.BUFFER:
-            return [holding]
-        return self._families[_family(holding)]
+        if not belongs_to_weight(tensor.entry) or tensor.entry.role is Role.BUFFER:
+            return [tensor]
+        return self._families[_family(tensor)]
 
-    def possible(self, holding: Holding) -> Iterator[Reading]:
-        if holding in self.readings:
-            yield self.readings[holding]
+    def possible(self, tensor: DistributedTensor) -> Iterator[Reading]:
+        if tensor in self.readings:
+            yield self.readings[tensor]
             return
-        if (rule := self._rule_for(holding)) is not None:
-            yield from self._as_ruled(holding, rule)
+        if (rule := self._rule_for(tensor)) is not None:
+            yield from self._as_ruled(tensor, rule)
             return
-        twin = self._by_content.get(_content(holding))
-        options = [twin.ways] if twin else self.options.of(holding)
-        yield from filter(None, (self._read(holding, ways) for ways in options))
+        twin = self._by_content.get(_content(tensor))
+        options = [twin.shardings] if twin else self.options.of(tensor)
+        yield from filter(None, (self._read(tensor, shardings) for shardings in options))
 
-    def settle(self, holding: Holding, reading: Reading) -> None:
-        if holding in self.readings:
+    def settle(self, tensor: DistributedTensor, reading: Reading) -> None:
+        if tensor in self.readings:
             return
-        if self._rule_for(holding):
+        if self._rule_for(tensor):
             reading = replace(reading, evidence=Evidence.GIVEN)
-        self.readings[holding] = reading
-        self.options.learn(holding, reading.ways, is_sure=reading.evidence is Evidence.VALUES)
-        if holding.entry.role is Role.LOSS:
-            self._averaged = [d for d in DIRECTIONS if reading.ways[d] == MEAN]
-        if not all(map(holding.is_uniform, DIRECTIONS)):
-            self._by_content[_content(holding)] = reading
-        for member in self.family(holding):
+        self.readings[tensor] = reading
+        self.options.learn(tensor, reading.shardings, is_sure=reading.evidence is Evidence.VALUES)
+        if tensor.entry.role is Role.LOSS:
+            self._averaged = [d for d in DIRECTIONS if reading.shardings[d] == MEAN]
+        if not all(map(tensor.is_uniform, DIRECTIONS)):
+            self._by_content[_content(tensor)] = reading
+        for member in self.family(tensor):
             if member not in self.readings and not self._rule_for(member):
                 self._follow(member, reading)
 
-    def _read(self, holding: Holding, ways: Ways) -> Reading | None:
+    def _read(self, tensor: DistributedTensor, shardings: Shardings) -> Reading | None:
         """Where the loss is the mean of the ranks' own, so is the gradient of an activation."""
-        reading = read(holding, ways)
-        if reading is None or holding.entry.role is not Role.OUTPUT_GRADIENT:
+        reading = read(tensor, shardings)
+        if reading is None or tensor.entry.role is not Role.OUTPUT_GRADIENT:
             return reading
-        counts = (len(holding.lines(d)[0]) for d in self._averaged if ways[d].is_split)
+        counts = (len(tensor.lines(d)[0]) for d in self._averaged if shardings[d].is_split)
         whole = replace(reading.whole, divisor=reading.whole.divisor * math.prod(counts))
         return replace(reading, whole=whole)
 
-    def _follow(self, member: Holding, lead: Reading) -> None:
+    def _follow(self, member: DistributedTensor, lead: Reading) -> None:
         # Each term of a sum has the gradient of the whole.
         is_value = member.entry.stage in (Stage.PARAMETERS, Stage.UPDATES)
-        across, within = (w if is_value or not w.is_partial else REPLICATED for w in lead.ways)
+        across, within = (s if is_value or not s.is_partial else REPLICATED for s in lead.shardings)
         if reading := read(member, (across, within)):
             self.readings[member] = replace(reading, evidence=lead.evidence)
 
-    def _rule_for(self, holding: Holding) -> PlacementRule | None:
+    def _rule_for(self, tensor: DistributedTensor) -> PlacementRule | None:
         """A weight's rule holds for its gradients and state, unless it makes it a sum."""
-        entry = holding.entry
+        entry = tensor.entry
         for rule in reversed(self._rules):
             is_of_weight = belongs_to_weight(entry) and rule.covers(entry.path)
-            if is_of_weight and entry.role in (Role.GRADIENT, Role.STATE) and rule.way.is_partial:
+            if (
+                is_of_weight
+                and entry.role in (Role.GRADIENT, Role.STATE)
+                and rule.sharding.is_partial
+            ):
                 continue
             if is_of_weight or rule.covers(entry.name):
                 return rule
         return None
 
-    def _as_ruled(self, holding: Holding, rule: PlacementRule) -> Iterator[Reading]:
+    def _as_ruled(self, tensor: DistributedTensor, rule: PlacementRule) -> Iterator[Reading]:
         """On a grid, a rule is for the direction in which the model is shared out, not the data."""
-        free = [d for d in DIRECTIONS if not holding.is_known(d)]
+        free = [d for d in DIRECTIONS if not tensor.is_known(d)]
         ruled = next((d for d in reversed(free) if not self.options.shares_data(d)), free[-1])
-        options: dict[Ways, None] = {}
-        for across, within in self.options.of(holding):
-            ways: list[Way] = [across, within]
-            ways[ruled] = rule.way
-            options[ways[0], ways[1]] = None
-        if not (readings := list(filter(None, (read(holding, ways) for ways in options)))):
-            shapes = listed(list(entry.shape) for entry in holding.entries)
+        options: dict[Shardings, None] = {}
+        for across, within in self.options.of(tensor):
+            shardings: list[Sharding] = [across, within]
+            shardings[ruled] = rule.sharding
+            options[shardings[0], shardings[1]] = None
+        if not (readings := list(filter(None, (read(tensor, shardings) for shardings in options)))):
+            shapes = listed(list(entry.shape) for entry in tensor.entries)
             raise TracediffError(
-                f'[placement] says "{rule.way}" for {holding.entry.name!r}, but in '
+                f'[placement] says "{rule.sharding}" for {tensor.entry.name!r}, but in '
                 f"{self.trace.path} its ranks hold the shapes {shapes}. Change the rule "
                 f"{rule.pattern!r}."
             )
         yield from readings
 
 
-def read(holding: Holding, ways: Ways) -> Reading | None:
-    whole = holding.joined(ways)
-    return None if whole is None else Reading(holding.fixed(ways), whole)
+def read(tensor: DistributedTensor, shardings: Shardings) -> Reading | None:
+    whole = tensor.joined(shardings)
+    return None if whole is None else Reading(tensor.fixed(shardings), whole)
 
 
 def _sort(entry: Entry) -> Hashable:
@@ -163,10 +169,10 @@ def _name(entry: Entry) -> Hashable:
     return _sort(entry), entry.name
 
 
-def _family(holding: Holding) -> Hashable:
-    return weight_key(holding.entry), holding.shape, holding.is_on_grid
+def _family(tensor: DistributedTensor) -> Hashable:
+    return weight_key(tensor.entry), tensor.shape, tensor.is_on_grid
 
 
-def _content(holding: Holding) -> Hashable:
+def _content(tensor: DistributedTensor) -> Hashable:
     """The same bits under another name, as a module's output is the next one's input."""
-    return belongs_to_weight(holding.entry) and holding, holding.content
+    return belongs_to_weight(tensor.entry) and tensor, tensor.content

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tracediff.config.placement_rules import Way
+from tracediff.config.placement_rules import Sharding
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Shape
 from tracediff.trace.dtypes import Array
@@ -104,18 +104,20 @@ class Whole:
             yield replace(self, blocks=tuple(blocks))
 
 
-def joined(parts: Sequence[Whole], way: Way) -> Whole | None:
+def joined(parts: Sequence[Whole], sharding: Sharding) -> Whole | None:
     """None if their shapes do not allow it."""
     first = parts[0]
     if any(part.divisor != first.divisor for part in parts):
         return None
-    if way.is_split:
-        return _side_by_side(parts, way)
+    if sharding.is_split:
+        return _side_by_side(parts, sharding)
     if any(part.shape != first.shape for part in parts):
         return None
-    if way.is_partial:
+    if sharding.is_partial:
         blocks = tuple(block for part in parts for block in part.blocks)
-        return Whole(first.shape, blocks, first.divisor * (len(parts) if way.kind == "mean" else 1))
+        return Whole(
+            first.shape, blocks, first.divisor * (len(parts) if sharding.kind == "mean" else 1)
+        )
     if len({tuple(block.entry.shape for block in part.blocks) for part in parts}) > 1:
         return None
     twins = zip(*(part.blocks for part in parts), strict=True)
@@ -126,24 +128,24 @@ def joined(parts: Sequence[Whole], way: Way) -> Whole | None:
     return replace(first, blocks=tuple(merged))
 
 
-def _side_by_side(parts: Sequence[Whole], way: Way) -> Whole | None:
+def _side_by_side(parts: Sequence[Whole], sharding: Sharding) -> Whole | None:
     shape = parts[0].shape
-    if not -len(shape) <= way.axis < len(shape):
+    if not -len(shape) <= sharding.axis < len(shape):
         return None
-    axis = way.axis % len(shape)
+    axis = sharding.axis % len(shape)
     before, after = shape[:axis], shape[axis + 1 :]
     for part in parts:
-        fits = len(part.shape) == len(shape) and not part.shape[axis] % way.sections
+        fits = len(part.shape) == len(shape) and not part.shape[axis] % sharding.sections
         if not fits or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
             return None
-    widths = [part.shape[axis] // way.sections for part in parts]
+    widths = [part.shape[axis] // sharding.sections for part in parts]
     section, blocks = sum(widths), []
     for part, width, end in zip(parts, widths, accumulate(widths), strict=True):
         for block in part.blocks:
-            moved = _moved(block.positions[axis], end - width, width, section, way.sections)
+            moved = _moved(block.positions[axis], end - width, width, section, sharding.sections)
             positions = (*block.positions[:axis], moved, *block.positions[axis + 1 :])
             blocks.append(replace(block, positions=positions))
-    return Whole((*before, section * way.sections, *after), tuple(blocks), parts[0].divisor)
+    return Whole((*before, section * sharding.sections, *after), tuple(blocks), parts[0].divisor)
 
 
 def _moved(own: Positions, start: int, width: int, section: int, sections: int) -> Positions:

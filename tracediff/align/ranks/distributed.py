@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from tracediff.align.ranks.whole import Whole, joined
-from tracediff.config.placement_rules import REPLICATED, Way
+from tracediff.config.placement_rules import REPLICATED, Sharding
 from tracediff.errors import DamagedTraceError
 from tracediff.grouping import grouped
 from tracediff.trace.model import Call, Entry, Trace
@@ -15,7 +15,7 @@ from tracediff.trace.placement import Placement
 
 Grid = tuple[tuple[int, ...], ...]
 """The ranks in rows. With one kind of parallelism there is one row."""
-Ways = tuple[Way, Way]
+Shardings = tuple[Sharding, Sharding]
 """How the rows are joined, and how the ranks within each row are."""
 DIRECTIONS = (0, 1)
 
@@ -23,7 +23,7 @@ _Item = TypeVar("_Item", Entry, Call)
 
 
 @dataclass(frozen=True, eq=False)
-class Holding:
+class DistributedTensor:
     """One tensor of the program, as the ranks hold it."""
 
     entries: Sequence[Entry]
@@ -53,31 +53,31 @@ class Holding:
     def is_uniform(self, direction: int) -> bool:
         return all(p.content == line[0].content for line in self.lines(direction) for p in line)
 
-    def joined(self, ways: Ways) -> Whole | None:
-        rows = [row[0] if self.is_known(1) else joined(row, ways[1]) for row in self.rows]
+    def joined(self, shardings: Shardings) -> Whole | None:
+        rows = [row[0] if self.is_known(1) else joined(row, shardings[1]) for row in self.rows]
         wholes = [row for row in rows if row is not None]
         if len(wholes) < len(rows):
             return None
-        return wholes[0] if self.is_known(0) else joined(wholes, ways[0])
+        return wholes[0] if self.is_known(0) else joined(wholes, shardings[0])
 
-    def fixed(self, ways: Ways) -> Ways:
-        across, within = (REPLICATED if self.is_known(d) else ways[d] for d in DIRECTIONS)
+    def fixed(self, shardings: Shardings) -> Shardings:
+        across, within = (REPLICATED if self.is_known(d) else shardings[d] for d in DIRECTIONS)
         return across, within
 
 
-def holdings_of(trace: Trace) -> list[Holding]:
+def distributed_tensors(trace: Trace) -> list[DistributedTensor]:
     """In the order of recording. Of an unfinished trace, only what every rank got to."""
     groups = in_step(trace.entries, _identity)
     if not trace.complete:
         groups = [g for g in groups if len(g) == trace.ranks and trace.provisional.isdisjoint(g)]
     parts = [_parts(trace, entries) for entries in groups]
     grid = _grid(parts, trace.ranks) if groups else ()
-    holdings = []
+    tensors = []
     for entries, held in zip(groups, parts, strict=True):
         is_on_grid = len(held) == trace.ranks
         rows = [[held[rank] for rank in row] for row in (grid if is_on_grid else [tuple(held)])]
-        holdings.append(Holding(entries, rows, is_on_grid))
-    return holdings
+        tensors.append(DistributedTensor(entries, rows, is_on_grid))
+    return tensors
 
 
 def in_step(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:

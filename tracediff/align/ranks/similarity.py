@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from tracediff.align.layouts.arrangements import arrangements
-from tracediff.align.ranks.holdings import Holding
+from tracediff.align.ranks.distributed import DistributedTensor
 from tracediff.align.ranks.sharded import Sharded
 from tracediff.align.ranks.values import values_at
 from tracediff.align.ranks.whole import Whole
@@ -23,7 +23,7 @@ from tracediff.trace.sketch import sketch_of
 _LOOKALIKES = 3
 
 
-class Likeness:
+class Similarity:
     def __init__(self) -> None:
         self._sampler = Sampler()
         self._known = cache(_known)
@@ -53,22 +53,22 @@ class Likeness:
         found = ([sample_distance(a, b) for a in own for b in samples] for samples in layouts)
         return min(found, key=min, default=[])
 
-    def lookalikes(self, whole: Whole, other: Sharded) -> list[Holding]:
+    def lookalikes(self, whole: Whole, other: Sharded) -> list[DistributedTensor]:
         """Tensors of that size whose first and last elements, which no layout moves, are near."""
         key = _sort(whole.entry), whole.size
-        if not (whole.size and (holdings := self._known(other).get(key))):
+        if not (whole.size and (tensors := self._known(other).get(key))):
             return []
         own = np.array([self._sample(version)[[0, -1]] for version in whole.versions()])
         gaps = np.abs(self._ends(other, key)[:, None] - own).sum(axis=2).min(axis=1)
-        return [holdings[n] for n in np.argsort(gaps, kind="stable")[:_LOOKALIKES]]
+        return [tensors[n] for n in np.argsort(gaps, kind="stable")[:_LOOKALIKES]]
 
     def is_offered(self, whole: Whole, other: Sharded) -> bool:
         """Whether the other side has some such tensor of this shape, or of its transpose."""
-        holdings = self._known(other).get((_sort(whole.entry), whole.size), ())
-        return any(_sizes(holding.shape) == _sizes(whole.shape) for holding in holdings)
+        tensors = self._known(other).get((_sort(whole.entry), whole.size), ())
+        return any(_sizes(tensor.shape) == _sizes(whole.shape) for tensor in tensors)
 
-    def is_constant(self, holding: Holding) -> bool:
-        samples = [self._sample(part) for row in holding.rows for part in row]
+    def is_constant(self, tensor: DistributedTensor) -> bool:
+        samples = [self._sample(part) for row in tensor.rows for part in row]
         return np.unique(np.concatenate(samples)).size <= 1
 
     def _from_sketch(self, ours: Whole, sketched: View) -> list[float]:
@@ -82,14 +82,14 @@ class Likeness:
         return values_at(whole, sample_positions(whole.size), self._sampler.array)
 
     def _find_ends(self, side: Sharded, key: Hashable) -> Array:
-        return np.array([self._sample(h.rows[0][0])[[0, -1]] for h in self._known(side)[key]])
+        return np.array([self._sample(t.rows[0][0])[[0, -1]] for t in self._known(side)[key]])
 
 
-def _known(side: Sharded) -> dict[Hashable, list[Holding]]:
+def _known(side: Sharded) -> dict[Hashable, list[DistributedTensor]]:
     """The tensors that are whole as they are."""
-    plain = (h for h in side.holdings if h.is_uniform(0) and h.is_uniform(1) and not h.entry.absent)
-    distinct = {(_sort(holding.entry), holding.content): holding for holding in plain}
-    return grouped(distinct.values(), lambda h: (_sort(h.entry), h.rows[0][0].size))
+    plain = (t for t in side.tensors if t.is_uniform(0) and t.is_uniform(1) and not t.entry.absent)
+    distinct = {(_sort(tensor.entry), tensor.content): tensor for tensor in plain}
+    return grouped(distinct.values(), lambda t: (_sort(t.entry), t.rows[0][0].size))
 
 
 def _sort(entry: Entry) -> Hashable:
