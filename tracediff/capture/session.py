@@ -50,8 +50,9 @@ class Session(Channel):
         for action in self.before_finish:
             action()
         self.functions.settle()
-        self.deliver(self.calls.log.finish, self.calls.models.weights())
-        self.operations.finish()
+        scopes = self.operations.scopes.at_the_end()
+        self.deliver(partial(self.calls.log.finish, scopes), self.calls.models.weights())
+        self.operations.finish(scopes)
 
     def begin_step(self) -> None:
         with self.guard:

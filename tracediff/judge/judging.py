@@ -1,6 +1,7 @@
 """Judges a whole alignment."""
 
 from collections.abc import Collection, Iterator
+from functools import cache
 
 from tracediff.align.model import Alignment
 from tracediff.align.side import Side
@@ -12,6 +13,7 @@ from tracediff.judge.ledger import Ledger
 from tracediff.judge.model import Fault, Gap, Judgement, Status, Verdict
 from tracediff.judge.pair_judge import PairJudge
 from tracediff.judge.pairs.effective_updates import with_effective_updates
+from tracediff.judge.pairs.loss_scale import without_loss_scale
 from tracediff.judge.pairs.measuring import measure_in_order
 from tracediff.judge.pairs.order import in_order_of_cause
 from tracediff.judge.propagation import ErrorPropagation
@@ -49,9 +51,12 @@ def judge(
         if provisional.isdisjoint(pair.entries)
     ]
     selected = [pair for pair in wanted if is_selected(pair.reference.entry)]
-    tolerances = {pair: tolerance_for(config.tolerances, *pair.entries) for pair in wanted}
+    tolerance_of = cache(lambda pair: tolerance_for(config.tolerances, *pair.entries))
     reference = Side(alignment.reference)
-    judged = in_order_of_cause((pair for pair in wanted if not tolerances[pair].ignore), reference)
+    judged = in_order_of_cause(
+        (pair for pair in wanted if not tolerance_of(pair).ignore), reference
+    )
+    judged, on_scaling = without_loss_scale(judged, alignment)
     pairs = [pair for pair in judged if is_selected(pair.reference.entry)]
     alone = [item for item in alignment.unpaired if is_selected(item.entry)]
     unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
@@ -59,7 +64,7 @@ def judge(
     hidden = beyond_sketches(judged)
     unmeasured = {pair: why for pair, why in hidden.items() if is_selected(pair.reference.entry)}
     evidence = measure_in_order(
-        with_parts({pair: tolerances[pair] for pair in judged if pair not in hidden})
+        with_parts({pair: tolerance_of(pair) for pair in judged if pair not in hidden})
     )
     index = RulingIndex(
         alignment, reference, {pair: m for pair, (m, _) in evidence.items()}, baseline
@@ -95,7 +100,7 @@ def judge(
             *undecided,
             *_isolated_but_unjudged(alignment, stages),
         ],
-        warnings=[*alignment.warnings, *_config_warnings(alignment, config)],
+        warnings=[*alignment.warnings, *on_scaling, *_config_warnings(alignment, config)],
         precision_drops=list(index.precisions.drops(pairs)),
         ignored=len(selected) - len(pairs) + len(alone) - len(unpaired),
         ledger=ledger.states(),

@@ -17,6 +17,7 @@ from tracediff.measure.sketches.frames import Obstacle, obstacle
 from tracediff.text import listed
 from tracediff.trace.stages import FORWARD, Stage
 
+UNSEEN_FORM = "it may be stored in another form, which a sketch of its results cannot show"
 _ESTIMATED = (ERROR, WORST_ROW, "rel_l2")
 _OF_TRAINING = (Stage.GRADIENTS, Stage.UPDATES)
 _WAY_OUT = "Compare the full traces"
@@ -68,6 +69,9 @@ def open_questions(
     if tipped := next((ruling for ruling in rulings if ruling.reason == UNSEEN_TIE), None):
         problem = f"{UNSEEN_TIE} in {tipped.entry.name}. Give the full trace of one side"
         yield Gap(problem, Verdict.INCONCLUSIVE, tipped.entry)
+    if weight := next((ruling for ruling in rulings if ruling.reason == UNSEEN_FORM), None):
+        problem = f"{weight.entry.name} differs: {UNSEEN_FORM}. {_WAY_OUT}"
+        yield Gap(problem, Verdict.INCONCLUSIVE, weight.entry)
     undecided = [(r.entry, key) for r in rulings if r.status.agrees and (key := _undecided(r))]
     for (entry, key), *others in grouped(undecided, lambda x: (x[0].stage, x[1])).values():
         names = listed(dict.fromkeys([entry.name, *(other.name for other, _ in others)]))

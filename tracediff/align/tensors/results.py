@@ -43,9 +43,13 @@ class _Result:
         return self.sources, is_exact, tuple(sorted(n for n in self.entry.shape if n != 1))
 
     @property
+    def is_unwatched(self) -> bool:
+        return any(operation.name == NUMPY for operation in self.recipe)
+
+    @property
     def is_glance(self) -> bool:
         """Whether it is only some elements or a statistic, of which each script prints its own."""
-        if any(operation.name == NUMPY for operation in self.recipe):
+        if self.is_unwatched:
             return True  # For all that is known of it.
         if self.entry.size > 1:
             return all(operation.name in MOVES for operation in self.recipe)
@@ -123,7 +127,8 @@ class ResultPairer:
                     yield a, b, f"results with {why}"
         # Beside a result that both scripts make, whatever else they leave is their own affair.
         settled = {result.sources for result in taken if not result.is_glance}
-        for own, others in groups:
+        for group in groups:
+            own, others = ([r for r in side if not r.is_unwatched] or side for side in group)
             if len(own) == len(others) == 1 and own[0].sources not in settled:
                 a, b = own[0], others[0]
                 if not (a in taken or (a.is_glance and b.is_glance)) and _draw_alike(a, b):

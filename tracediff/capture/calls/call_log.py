@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracediff.capture.calls.kept import KeptResults
+from tracediff.capture.calls.scopes import Scope
 from tracediff.capture.calls.weight_log import WeightLog
 from tracediff.capture.channel import Nesting
 from tracediff.capture.operations.node import Position
@@ -214,9 +215,9 @@ class CallLog:
         if call := self.innermost(thread):
             self._steps.writer.add_products(call, dtype)
 
-    def finish(self, weights: Sequence[Weight]) -> None:
+    def finish(self, scopes: Iterable[Scope], weights: Sequence[Weight]) -> None:
         self.weights.add_last(weights)
-        for entry in self._kept.in_variables():
+        for entry in self._kept.in_variables(scopes):
             if entry.id not in self._steps.retracted:
                 self._steps.writer.mark_kept(entry)
         self._steps.end_step()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import cache, lru_cache
+from itertools import takewhile
 from numbers import Integral, Real
 from types import CodeType, FrameType
 from typing import Any
@@ -85,14 +86,14 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def frames_in_command() -> Iterator[FrameType]:
+    """Those inside tracediff's own command, if that started the program."""
+    return takewhile(lambda f: _owner(f.f_globals.get("__name__")) is not _Owner.COMMAND, frames())
+
+
 def program_frames() -> Iterator[FrameType]:
     """The running functions of the program itself, innermost first."""
-    for frame in frames():
-        owner = _owner(frame.f_globals.get("__name__"))
-        if owner is _Owner.COMMAND:
-            return
-        if owner is _Owner.PROGRAM:
-            yield frame
+    return filter(is_of_program, frames_in_command())
 
 
 def is_of_program(frame: FrameType) -> bool:

@@ -1,12 +1,11 @@
 """Tells which of a model's results the program took out and kept."""
 
-import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from tracediff.capture.calls.describe import program_frames
+from tracediff.capture.calls.scopes import Scope
 from tracediff.trace.model import Entry
 
 
@@ -18,14 +17,8 @@ class KeptResults:
         with suppress(TypeError):  # A Python number cannot be watched.
             self._results.append((weakref.ref(tensor), entry))
 
-    def in_variables(self) -> Iterator[Entry]:
+    def in_variables(self, scopes: Iterable[Scope]) -> Iterator[Entry]:
         """Those that a variable now names. One that is still in its container was never read."""
-        alive = [(tensor, entry) for ref, entry in self._results if (tensor := ref()) is not None]
-        held = {id(value) for _, value in variables()} if alive else ()
+        held = {id(value) for scope in scopes for value in scope.variables.values()}
+        alive = ((tensor, entry) for ref, entry in self._results if (tensor := ref()) is not None)
         return (entry for tensor, entry in alive if id(tensor) in held)
-
-
-def variables() -> list[tuple[str, Any]]:
-    """Those of the program's running functions, and of its script."""
-    scopes = [*(frame.f_locals for frame in program_frames()), vars(sys.modules["__main__"])]
-    return [item for scope in scopes for item in list(scope.items()) if item[0] != "_"]

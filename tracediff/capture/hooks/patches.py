@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tracediff.capture.hooks.guard import Guard
 
 _MISSING = object()
-_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 class _Swap(NamedTuple):
@@ -104,7 +104,7 @@ def _rebind(swaps: Sequence[_Swap]) -> None:
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")
             # Only the program's own modules are searched for `import ... as`, which is slow.
-            is_library = str(namespace.get("__file__", _LIBRARIES[0])).startswith(_LIBRARIES)
+            is_library = str(namespace.get("__file__", LIBRARIES[0])).startswith(LIBRARIES)
             is_own = key == "__main__" or not is_library
             for name in list(namespace) if is_own else namespace.keys() & usual_names:
                 while id(namespace[name]) in replacements:

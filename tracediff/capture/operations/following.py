@@ -1,7 +1,6 @@
 """Follows a framework's operations, as its recorder reports them."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,13 +8,12 @@ from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
-import numpy as np
-
-from tracediff.capture.calls.describe import program_frames, program_positions, simple_settings
+from tracediff.capture.calls.describe import program_positions, simple_settings
+from tracediff.capture.calls.scopes import Scope, Scopes
 from tracediff.capture.channel import Channel
 from tracediff.capture.operations import results
+from tracediff.capture.operations.leftovers import Leftovers
 from tracediff.capture.operations.node import Makers, Node, Position
-from tracediff.capture.operations.numpy_results import numpy_results
 from tracediff.capture.operations.operation_log import Sent, sent
 from tracediff.capture.operations.results import Result, Results
 from tracediff.capture.recorder import Tensors, UnreadableError
@@ -23,7 +21,7 @@ from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.dtypes import HostTensor, dtype_named
 from tracediff.trace.model import Role, Settings
-from tracediff.trace.operation_names import CALL, GIVEN, MOVES, NUMPY, shared_name
+from tracediff.trace.operation_names import CALL, GIVEN, MOVES, shared_name
 from tracediff.trace.operations import DRAW, sample_index
 from tracediff.trace.stages import Stage
 
@@ -31,7 +29,6 @@ _Item = TypeVar("_Item", Leaf, Weight)
 
 _LONGEST_CHAIN, _LONGEST_IN_FUNCTION = 512, 16384
 _MOST_BEHIND, _MOST_BEHIND_BRIEFLY = 4096, 16
-_LAST_RUNS = 64
 _MOST_TENSORS = 200_000
 _SAMPLES_BETWEEN_RUNS = 4096
 _LARGEST_BETWEEN_RUNS = 1 << 22
@@ -59,8 +56,9 @@ class Operations:
         self._channel, self._steps = channel, channel.steps
         self._makers, self._results, self._thread = Makers(), Results(), _Thread()
         self._spare_samples = _SAMPLES_BETWEEN_RUNS
-        self._last_outputs: deque[Node] = deque(maxlen=_LAST_RUNS)
-        self._calling_lines: set[tuple[str, int]] = set()
+        self._leftovers = Leftovers(channel, self._makers)
+        self.scopes = Scopes()
+        channel.patches.on_undo(self.scopes.clear)
         channel.patches.on_undo(self._makers.clear)
 
     @property
@@ -130,6 +128,8 @@ class Operations:
         """The outputs, traced. Those of unknown origin are the work of the call as a whole."""
         thread = self._thread
         inside = [thread.latest] if thread.calls.pop() else []
+        if not thread.calls:
+            self.scopes.hold()
         if not self.are_recorded:
             return list(outputs)
         given = [node for node in (*(leaf.node for leaf in inputs), *inside) if node]
@@ -138,10 +138,7 @@ class Operations:
         thread.latest = made[0] if made and thread.calls else None
         if not thread.calls:
             self._spare_samples = _SAMPLES_BETWEEN_RUNS
-            self._last_outputs += [node for node in made if node.shape][:1] or made[:1]
-            # The innermost of each file, since a function that calls it may return anything.
-            lines = {f.f_code.co_filename: f.f_lineno for f in reversed([*program_frames()])}
-            self._calling_lines.update(lines.items())
+            self._leftovers.notice_run(made)
             self._results.use(made)
             for node in made:
                 node.follows_model = True
@@ -159,27 +156,14 @@ class Operations:
             thread.placeholders.clear()
         return [x if self._is_readable(x.value) else replace(x, value=None) for x in found]
 
-    def finish(self) -> None:
-        wanted = Stage.RESULTS in self._channel.options.stages
-        for result in self._final_results() if wanted else ():
-            behind = sent([result.node], _MOST_BEHIND)
-            self._channel.deliver(partial(self._add_result, result, result.value), behind)
+    def finish(self, scopes: Sequence[Scope]) -> None:
+        if Stage.RESULTS in self._channel.options.stages:
+            found = self._results.at_the_end(self._makers, scopes, self._copy_on_host)
+            self._leftovers.add_to(found, scopes, self._copy_on_host)
+            for result in found:
+                behind = sent([result.node], _MOST_BEHIND)
+                self._channel.deliver(partial(self._add_result, result, result.value), behind)
         self._channel.deliver(self._steps.operations.flush)
-
-    def _final_results(self) -> list[Result]:
-        found = list(self._results.at_the_end(self._makers))
-        for result in (result for result in found if not result.is_on_host):
-            result.value = self._copy_on_host(result.value)
-        found = [result for result in found if result.value is not None]
-        for name, array, lines in numpy_results(self._calling_lines):
-            twins = [r for r in found if np.array_equal(r.value.values(), array)]
-            for twin in twins:  # Only its last step was NumPy's.
-                twin.name = twin.name or name
-            if not twins and array.size <= results.LARGEST:
-                node = Node(NUMPY, [*self._last_outputs], {}, lines, array.shape, array.dtype.name)
-                node.sample = array[sample_index(array.shape)]
-                found.append(Result(node, self._steps.step.number, HostTensor.of(array), name=name))
-        return found
 
     @property
     def _is_inside(self) -> bool:
@@ -224,7 +208,7 @@ class Operations:
 
     def _output_with_bits_of(self, tensors: Tensors, tensor: Any) -> Node | None:
         """What comes out of jit or grad is another object than the one that the model returned."""
-        if self._is_inside or tensors.is_traced(tensor) or not self._last_outputs:
+        if self._is_inside or tensors.is_traced(tensor) or not self._leftovers.last_outputs:
             return None
         self._channel.deliver(lambda: None)  # Compiled code may still be handing its values over.
         outputs = self._steps.step.outputs.get(shape := tuple(tensor.shape))

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Settings
+from tracediff.trace.operation_names import NUMPY
+from tracediff.trace.operations import sample_index
 
 
 class NodePosition(NamedTuple):
@@ -39,6 +44,19 @@ class Node:
     is_sent: bool = False
     id: int | None = None
     """Its place in the trace. Compiled code writes it anew at each run."""
+
+
+def unwatched_node(
+    array: Array, outputs: Sequence[Node], lines: Sequence[Position], *, may_count: bool
+) -> Node:
+    """All the work between some outputs of a model and a value, as one operation."""
+    operands = list(outputs)
+    if may_count:  # Which choices is not known, so one is taken for each row of an output.
+        shape = outputs[-1].shape[:-1]
+        sample = np.ones(shape, bool)[sample_index(shape)]
+        operands.append(Node(NUMPY, outputs, {}, lines, shape, "bool", sample))
+    sample = np.array(array[sample_index(array.shape)])
+    return Node(NUMPY, operands, {}, lines, array.shape, array.dtype.name, sample)
 
 
 class Makers:

@@ -1,11 +1,11 @@
 """Finds a program's results: what it makes of its models' outputs, and then computes no more of."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from tracediff.capture.calls.kept import variables
+from tracediff.capture.calls.scopes import Scope
 from tracediff.capture.operations.node import Makers, Node
 from tracediff.trace.operation_names import COPIES, MOVES
 
@@ -54,13 +54,17 @@ class Results:
                 if result.value is None:
                     del self._unused[node]
 
-    def at_the_end(self, makers: Makers) -> Iterator[Result]:
-        """Each has the name of the variable that holds it, if one does."""
-        for name, value in variables() if self._unused else ():
-            if (node := makers.get(value)) in self._unused:
-                self._unused[node].name = self._unused[node].name or name
+    def at_the_end(
+        self, makers: Makers, scopes: Iterable[Scope], to_host: Callable[[Any], Any]
+    ) -> list[Result]:
+        """Each is on the host, and has the name of the variable that holds it, if one does."""
         unused, self._unused = self._unused, {}
-        return iter(unused.values())
+        for name, value in (item for scope in scopes for item in scope.variables.items()):
+            if (node := makers.get(value)) in unused:
+                unused[node].name = unused[node].name or name
+        for result in (result for result in unused.values() if not result.is_on_host):
+            result.value = to_host(result.value)
+        return [result for result in unused.values() if result.value is not None]
 
 
 def _is_copy_of_output(node: Node | None) -> bool:

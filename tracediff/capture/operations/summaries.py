@@ -10,14 +10,13 @@ from tracediff.capture.calls.describe import program_positions
 from tracediff.capture.channel import Channel
 from tracediff.capture.operations import results
 from tracediff.capture.operations.following import Operations
-from tracediff.capture.operations.node import Node, Position
+from tracediff.capture.operations.node import Node, Position, unwatched_node
 from tracediff.capture.operations.operation_log import sent
 from tracediff.capture.tensors.leaves import find_leaves
 from tracediff.capture.tensors.plain import is_plain
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
-from tracediff.trace.operation_names import CALL, NUMPY
-from tracediff.trace.operations import sample_index
+from tracediff.trace.operation_names import CALL
 from tracediff.trace.stages import Stage
 
 
@@ -43,14 +42,8 @@ class Summaries:
     def _write(self, name: str, array: Array, lines: Sequence[Position], may_count: bool) -> None:
         if (output := self._last_output()) is None:
             return
-        operands = [output]
-        if may_count:  # Which choices is not known, so one is taken for each row of the output.
-            shape = output.shape[:-1]
-            sample = np.ones(shape, bool)[sample_index(shape)]
-            operands.append(Node(NUMPY, [output], {}, lines, shape, "bool", sample))
-        sample = array[sample_index(array.shape)]
-        node = Node(NUMPY, operands, {}, lines, array.shape, array.dtype.name, np.array(sample))
-        self._steps.operations.add(sent([node], len(operands) + 1))
+        node = unwatched_node(array, [output], lines, may_count=may_count)
+        self._steps.operations.add(sent([node], len(node.operands) + 1))
         about = {"role": Role.RESULT, "slot": name, "optional": True}
         self._steps.add(name, Stage.RESULTS, self._steps.snapshot(array), node, **about)
 

@@ -69,9 +69,9 @@ def find_leaves(
         elif type(value) in _EMPTY:
             return
         elif not (is_module(value) or id(value) in within or len(within) > _MAX_NESTING):
-            cached, within = cached or _names_cache(type(value).__name__), (*within, id(value))
+            cached, within = cached or names_cache(type(value).__name__), (*within, id(value))
             for key, item in _items(value, contents):
-                search(item, dotted(slot, key), cached or _names_cache(str(key)), within)
+                search(item, dotted(slot, key), cached or names_cache(str(key)), within)
 
     search(value, "", False, ())
     # The function refers to itself, and would keep the tensors until the next collection.
@@ -100,7 +100,7 @@ def replace_leaves(value: Any, replacements: Mapping[int, Any], nesting: int = 0
 
 
 @lru_cache(maxsize=4096)
-def _names_cache(name: str) -> bool:
+def names_cache(name: str) -> bool:
     return bool(_CACHE.search(name))
 
 

@@ -10,7 +10,7 @@ from tracediff.align.side import owner_key
 from tracediff.judge.rounding.noise import after_many_calls
 from tracediff.judge.rounding.precision import stored_eps
 from tracediff.judge.ruling_index import RulingIndex
-from tracediff.judge.sketched import beyond_sketches
+from tracediff.judge.sketched import UNSEEN_FORM, beyond_sketches
 from tracediff.measure.gathering import elements_at
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.sketches.samples import known_values
@@ -20,7 +20,6 @@ from tracediff.trace.stages import Stage
 STORED_DIFFERENTLY = "it is stored in another form, and what is computed from it agrees"
 FOLDED = "the batch norm after it is folded in, with the right values"
 BEHIND_A_DIFFERENCE = "it may be stored in another form, and its input already differs"
-BEYOND_A_SKETCH = "it may be stored in another form, which a sketch of its results cannot show"
 _WRONG = 2
 """In units of the root of eps, which is far beyond any rounding."""
 _CARRIED = 2
@@ -52,7 +51,7 @@ def excuse(pair: Pair, measured: Measurement, index: RulingIndex) -> str:
         is_function = measured.typical_row >= _GROSS and _is_monotonic(pair)
         return STORED_DIFFERENTLY * (is_function or _has_lone_neighbours(pair, index.alignment))
     if not results and _is_past_a_sketch(index) and measured.typical_row >= _GROSS:
-        return BEYOND_A_SKETCH * _is_monotonic(pair)
+        return UNSEEN_FORM * _is_monotonic(pair)
     # What is computed from it is still judged, so a fault cannot pass this way.
     given = index.inputs_by_call.get(results[0].reference.entry.call, ()) if results else ()
     is_behind = any(
@@ -62,7 +61,7 @@ def excuse(pair: Pair, measured: Measurement, index: RulingIndex) -> str:
 
 
 def _is_past_a_sketch(index: RulingIndex) -> bool:
-    """Whether activations are judged, but a sketch hides all the logits, so nothing can pass."""
+    """Whether activations are judged, but a sketch hides all the logits."""
     logits = [p for p in index.alignment.pairs if p.reference.entry.stage is Stage.LOGITS]
     are_hidden = len(beyond_sketches(logits)) == len(logits) > 0
     return are_hidden and any(p.reference.entry.stage is Stage.ACTIVATIONS for p in index.measured)
