@@ -21,7 +21,8 @@ from tracediff_onnx.scopes import model_class
 from tracediff_onnx.values import as_declared
 from tracediff_onnx.watching import Seen, Watcher
 
-_CACHE = re.compile(r"past|present|cache(?!_position)", re.IGNORECASE)
+_CACHE = re.compile(r"\b(past|present)s?\b|cache(?! position)")
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 _RANDOM = re.compile("Random|Multinomial|Bernoulli")
 _MOST_ITERATIONS = 256
 
@@ -86,7 +87,7 @@ class WatchedModel:
             )
         for value in outputs:
             value.tensor, value.is_constant = results[value.name], False
-            value.cached = bool(_CACHE.search(value.name))
+            value.cached = _names_cache(value.name)
         return GraphRun(
             root=self._root,
             type=self._type,
@@ -190,7 +191,12 @@ def _made(template: Template) -> Iterator[str]:
 
 
 def _value(name: str, tensor: Any) -> Value:
-    return Value(name, tensor, cached=bool(_CACHE.search(name)) and np.ndim(tensor) > 1)
+    return Value(name, tensor, cached=_names_cache(name) and np.ndim(tensor) > 1)
+
+
+def _names_cache(name: str) -> bool:
+    """By whole words, since a cache may go uncompared and `representation` is none."""
+    return bool(_CACHE.search(" ".join(_WORD.findall(name)).lower()))
 
 
 def _is_same(recorded: Any, result: Any) -> bool:

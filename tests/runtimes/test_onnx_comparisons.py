@@ -344,3 +344,28 @@ def test_a_group_norm(tmp_path, dynamo, is_right):
     file = export(tmp_path / "m.onnx", model, image, dynamo=dynamo)
     report = tracediff.compare(reference, run_file(tmp_path / "b", file, image))
     assert report.passed == is_right, report
+
+
+class Pooled(nn.Linear):
+    scale = 1.0
+
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden, hidden.tanh().mean(1) * self.scale
+
+
+def test_a_representation_is_not_taken_for_a_present_cache(tmp_path):
+    model, given = Pooled(16, 16), torch.randn(2, 5, 16)
+    reference = run(tmp_path / "a", model, given)
+    model.scale = 1.5
+    file = export(tmp_path / "m.onnx", model, given, output_names=["hidden", "representation"])
+    first = tracediff.compare(reference, run_file(tmp_path / "b", file, given)).first_divergence
+    assert first.kind == "factor"
+
+
+@pytest.mark.parametrize("name", ["present.0.key", "presents", "newPastKey", "PAST_0", "kvcache"])
+def test_a_cache_is_known_in_any_spelling(tmp_path, name):
+    given = torch.randn(2, 5, 16)
+    file = export(tmp_path / "m.onnx", Pooled(16, 16), given, output_names=["hidden", name])
+    trace = tracediff.open(run_file(tmp_path / "t", file, given))
+    assert {entry.slot for entry in trace if entry.cached} == {name}
