@@ -7,7 +7,7 @@ from torch import nn
 import tracediff
 from benchmarks.faults.plants import code
 from benchmarks.ports import seq2seq
-from tests.toys import after, compared
+from tests.toys import after, compared, net, tokens
 
 RANDOM = torch.Generator().manual_seed(0)
 ROWS, CHANNELS = (1 + torch.rand(shape, generator=RANDOM) for shape in [(2, 10, 1), (32,)])
@@ -125,3 +125,14 @@ def test_blame_follows_the_candidates_own_order_of_calls(tmp_path):
         code(path, old, new)(port.model)
         report = tracediff.compare(reference, port.record(tmp_path / path))
         assert report.first_divergence.candidate == path
+
+
+def test_padding_in_a_batch_that_is_too_large_to_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("tracediff.explain.context._MOST_ELEMENTS", 12_000)
+    given = tokens(50, 10)
+    mask = torch.ones_like(given)
+    mask[::2, -3:] = 0
+    noise = torch.randn(50, 10, 32, generator=RANDOM) * ~mask.bool().all(1)[:, None, None]
+    plant = lambda model: after(model.blocks[0].down, lambda y: y + noise)  # noqa: E731
+    first = compared(tmp_path, plant, model=net(1), args=[given, mask]).first_divergence
+    assert first.evidence == "only the batch rows that have padding differ"

@@ -49,9 +49,9 @@ def mask_or_position(context: FaultContext) -> Cause | None:
         return None
     keep, rows = context.ruling.pair.keep, differing(context, Axis.BATCH)
     if keep is not None and rows is not None and context.axes[0] is Axis.BATCH:
-        padded = ~np.broadcast_to(keep, context.ruling.pair.reference.shape).reshape(
-            len(rows), -1
-        ).all(1)
+        # Of a huge pair, only the first rows were read.
+        real = np.broadcast_to(keep, context.ruling.pair.reference.shape)[: len(rows)]
+        padded = ~real.reshape(len(rows), -1).all(1)
         if not rows.all() and not (rows & ~padded).any():
             evidence = "only the batch rows that have padding differ"
             return Cause("mask", "the padding mask: padding reaches real positions", evidence)
