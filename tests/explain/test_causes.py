@@ -7,7 +7,7 @@ from torch import nn
 import tracediff
 from benchmarks.faults.plants import code
 from benchmarks.ports import seq2seq
-from tests.toys import after, compared, net, tokens
+from tests.toys import after, compared, logged, net, tokens
 
 RANDOM = torch.Generator().manual_seed(0)
 ROWS, CHANNELS = (1 + torch.rand(shape, generator=RANDOM) for shape in [(2, 10, 1), (32,)])
@@ -136,3 +136,19 @@ def test_padding_in_a_batch_that_is_too_large_to_read_whole(tmp_path, monkeypatc
     plant = lambda model: after(model.blocks[0].down, lambda y: y + noise)  # noqa: E731
     first = compared(tmp_path, plant, model=net(1), args=[given, mask]).first_divergence
     assert first.evidence == "only the batch rows that have padding differ"
+
+
+def test_a_nan_in_float16_beside_an_empty_input(tmp_path):
+    class Doubled(nn.Module):
+        def forward(self, x, extra):
+            return 2 * x
+
+    plant = lambda m: after(m, lambda y: y.index_fill(1, torch.tensor([4]), torch.nan))  # noqa: E731
+    report = compared(tmp_path, plant, torch.float16, Doubled(), [NOISE, torch.zeros(0)])
+    assert report.first_divergence.kind == "nan"
+
+
+def test_an_overflow_is_put_on_the_side_with_more_infinities(tmp_path):
+    few, more = (NOISE.index_fill(1, torch.arange(count), torch.inf) for count in (1, 2))
+    traces = logged(tmp_path / "more", x=more), logged(tmp_path / "few", x=few)
+    assert "the reference has infinities" in tracediff.compare(*traces).first_divergence.evidence

@@ -20,13 +20,15 @@ def non_finite(context: FaultContext) -> Cause | None:
         evidence = f"it begins at the padded positions of {origin.entry.name}"
         return Cause("nan", "a NaN that leaks from padding, as from a fully masked row", evidence)
     if measured.candidate_infinities != measured.reference_infinities and pair.is_measurable:
-        side = "candidate" if measured.candidate_infinities else "reference"
+        has_more = measured.candidate_infinities > measured.reference_infinities
+        side = "candidate" if has_more else "reference"
         largest = max(float(np.abs(values).max()) for values in context.values)
         evidence = f"the {side} has infinities in {getattr(pair, side).entry.dtype}"
         return Cause("overflow", "overflow", f"{evidence}, and the values reach {largest:.3g}")
     if "float16" in (entry.dtype for entry in pair.entries):
         for operand in context.operands():
-            if (largest := float(np.abs(elements_of(operand.pair)[0]).max())) ** 2 > _FLOAT16_MAX:
+            largest = float(np.abs(elements_of(operand.pair)[0]).max(initial=0))
+            if largest**2 > _FLOAT16_MAX:
                 evidence = f"{operand.entry.name} reaches {largest:.3g}, too much to square"
                 return Cause("overflow", "overflow in float16, which leads to NaN", evidence)
     return Cause("nan", "a NaN begins here", "everything that it is computed from is finite")
