@@ -9,9 +9,9 @@ from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.judge.model import Ruling
 from tracediff.trace.dtypes import Array
 
-_ROUNDING = "what remains is rounding"
+ONLY_ROUNDING = "what remains is rounding"
 _FEWEST_TO_FIT = 4
-_NOTHING = 0.01
+_SMALLEST_FACTOR = 0.01
 
 
 def factor_or_offset(context: FaultContext) -> Cause | None:
@@ -21,11 +21,11 @@ def factor_or_offset(context: FaultContext) -> Cause | None:
     real = (ours != 0) | (theirs != 0) if context.ruling.pair.keep is not None else np.True_
     factor = float(fitted_factor(ours, theirs))
     if context.is_explained_by(factor * ours):
-        evidence = f"candidate = {figure(factor)} x reference; {_ROUNDING}"
+        evidence = f"candidate = {figure(factor)} x reference; {ONLY_ROUNDING}"
         return Cause("factor", "a constant factor (a scale)", evidence)
     offset = float(np.mean(theirs - ours, where=real))
     if context.is_explained_by(ours + offset * real):
-        evidence = f"candidate = reference {'+-'[offset < 0]} {abs(offset):.4g}; {_ROUNDING}"
+        evidence = f"candidate = reference {'+-'[offset < 0]} {abs(offset):.4g}; {ONLY_ROUNDING}"
         return Cause("offset", "a constant offset", evidence)
     return None
 
@@ -45,14 +45,16 @@ def factor_or_offset_along_axis(context: FaultContext) -> Cause | None:
         )
         if context.is_explained_by(ours + offsets * real):
             text = "an offset for each channel (a bias missing, or added twice)"
-            evidence = f"offsets of {_span(offsets)}; {_ROUNDING}"
+            evidence = f"offsets of {_span(offsets)}; {ONLY_ROUNDING}"
             return Cause(
                 "offset", text if name == "channel" else "an offset for each row", evidence
             )
         factors = fitted_factor(ours, theirs, over)
         if context.is_explained_by(ours * factors):
             hint = "a gain" if name == "channel" else "a normalisation"
-            evidence = f"factors of {_span(factors[ours.any(over, keepdims=True)])}; {_ROUNDING}"
+            evidence = (
+                f"factors of {_span(factors[ours.any(over, keepdims=True)])}; {ONLY_ROUNDING}"
+            )
             return Cause("factor", f"a factor for each {name} ({hint})", evidence)
     return None
 
@@ -64,7 +66,7 @@ def missing_term(context: FaultContext) -> Cause | None:
         if context.is_explained_by(ours + sign * term):
             text = "a term of a sum, such as a residual connection, on one side only"
             evidence = (
-                f"candidate = reference {'+-'[int(sign < 0)]} {operand.entry.name}; {_ROUNDING}"
+                f"candidate = reference {'+-'[int(sign < 0)]} {operand.entry.name}; {ONLY_ROUNDING}"
             )
             return Cause("residual", text, evidence)
     return None
@@ -75,9 +77,11 @@ def scaled_branch(context: FaultContext) -> Cause | None:
     ours, theirs = context.values
     for operand, trunk in _terms(context):
         factor = float(fitted_factor(ours - trunk, theirs - trunk))
-        if abs(factor) > _NOTHING and context.is_explained_by(trunk + factor * (ours - trunk)):
+        if abs(factor) > _SMALLEST_FACTOR and context.is_explained_by(
+            trunk + factor * (ours - trunk)
+        ):
             added = f"what is added to {operand.entry.name}"
-            evidence = f"{added} is {figure(factor)} x the reference's; {_ROUNDING}"
+            evidence = f"{added} is {figure(factor)} x the reference's; {ONLY_ROUNDING}"
             return Cause("factor", "the scale of a branch, such as an adapter's", evidence)
     return None
 

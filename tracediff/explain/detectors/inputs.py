@@ -74,9 +74,9 @@ def _channel_order(context: FaultContext) -> Cause | None:
 def _normalisation(context: FaultContext) -> Cause | None:
     """Of an image: a factor and an offset for each channel."""
     ours, theirs = context.values
-    for axis in (
-        _colour_axes(ours)[::-1] if not context.ruling.pair.reference.dtype.is_exact else ()
-    ):
+    if context.ruling.pair.reference.dtype.is_exact:
+        return None
+    for axis in _colour_axes(ours)[::-1]:
         rest = tuple(n for n in range(ours.ndim) if n != axis)
         a, b = (side - side.mean(rest, keepdims=True) for side in (ours, theirs))
         factor = (a * b).sum(rest, keepdims=True) / (a * a).sum(rest, keepdims=True)

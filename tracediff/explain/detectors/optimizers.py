@@ -30,7 +30,7 @@ def optimizer_settings(context: FaultContext) -> Cause | None:
     if not is_state and (_moves(context) is None or _is_statistic(context)):
         return None
     alignment = context.judgement.alignment
-    step = context.entry.step - (context.entry.stage is Stage.PARAMETERS)
+    step = _step_of_update(context)
     traces = alignment.reference, alignment.candidate
     ours, theirs = (
         t.optimizer_run(e.path, step)
@@ -55,7 +55,7 @@ def optimizer_settings(context: FaultContext) -> Cause | None:
 
 def clipping(context: FaultContext) -> Cause | None:
     """One side's gradient counts for less, by what brings the norm of all to a round number."""
-    step = context.entry.step - (context.entry.stage is Stage.PARAMETERS)
+    step = _step_of_update(context)
     own = (
         r for r in context.operands() if (r.entry.stage, r.entry.step) == (Stage.GRADIENTS, step)
     )
@@ -173,6 +173,11 @@ def _moves(context: FaultContext) -> tuple[Array, Array, Array] | None:
             if before[0].shape == context.values[0].shape:
                 return before[0], context.values[0] - before[0], context.values[1] - before[1]
     return None
+
+
+def _step_of_update(context: FaultContext) -> int:
+    """A step's parameters are what the step before left."""
+    return context.entry.step - (context.entry.stage is Stage.PARAMETERS)
 
 
 def _is_statistic(context: FaultContext) -> bool:

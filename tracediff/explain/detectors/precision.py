@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracediff.explain.context import Cause, FaultContext, elements_of, relative_error
+from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.judge.rounding.precision import is_low, stored_eps
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
@@ -37,16 +37,12 @@ def non_finite(context: FaultContext) -> Cause | None:
 def rounded_values(context: FaultContext) -> Cause | None:
     """One side's values all fit a narrower format, and the other's do not."""
     ours, theirs = context.values
+    if ours.size < 8 or not (np.ptp(ours) and np.ptp(theirs)):
+        return None
     for name, bits in _MANTISSA_BITS.items():
         fits = [np.array_equal(_rounded(side, bits), side) for side in (ours, theirs)]
         is_coarser = 2.0**-bits > stored_eps(context.ruling.pair)
-        is_varied = ours.size >= 8 and np.ptp(ours) and np.ptp(theirs)
-        if (
-            fits[0] != fits[1]
-            and is_coarser
-            and is_varied
-            and context.error < min(4 * 2.0**-bits, 0.1)
-        ):
+        if fits[0] != fits[1] and is_coarser and context.error < min(4 * 2.0**-bits, 0.1):
             side = "reference" if fits[0] else "candidate"
             return Cause("precision", _LOWER, f"every value of the {side} fits {name}")
     return None
@@ -59,12 +55,12 @@ def rounded_operands(context: FaultContext) -> Cause | None:
     if not is_forward or is_low(stored_eps(context.ruling.pair)) or ours.size < 256:
         return None
     errors, measured = (theirs - ours).reshape(-1), context.ruling.measurement
-    is_unbiased = abs(float(errors @ ours.reshape(-1))) < 0.3 * _norm(errors) * _norm(ours)
+    is_unbiased = abs(errors @ ours.ravel()) < 0.3 * np.linalg.norm(errors) * np.linalg.norm(ours)
     is_even = measured.worst_row < 3 * measured.typical_row
     if not (is_unbiased and is_even) or _is_systematic(ours, theirs):
         return None
     for name, bits in _MANTISSA_BITS.items():
-        if bits > 3 and 0.08 < relative_error(ours, theirs) / 2.0**-bits < 0.7:
+        if bits > 3 and 0.08 < context.error / 2.0**-bits < 0.7:
             evidence = f"the error is unbiased and even, and as large as rounding to {name}"
             return Cause("precision", _LOWER, evidence)
     return None
@@ -74,10 +70,6 @@ def _is_systematic(ours: Array, theirs: Array) -> bool:
     """Whether similar values have similar errors, as under a slightly different function."""
     errors = (theirs - ours).reshape(-1)[np.argsort(ours, axis=None)]
     return bool(errors[1:] @ errors[:-1] > 0.2 * (errors @ errors))
-
-
-def _norm(values: Array) -> float:
-    return float(np.linalg.norm(values))
 
 
 def _rounded(values: Array, bits: int) -> Array:

@@ -10,7 +10,7 @@ from tracediff.align.ranks.devices import blocks_of
 from tracediff.align.ranks.values import region_of, whole_of, with_values_of
 from tracediff.align.ranks.whole import Block, Whole
 from tracediff.explain.context import Cause, FaultContext, elements_of, relative_error, values_of
-from tracediff.explain.detectors.arithmetic import figure, fitted_factor
+from tracediff.explain.detectors.arithmetic import ONLY_ROUNDING, figure, fitted_factor
 from tracediff.judge.rules.replicas import REPLICAS
 from tracediff.measure.engine import measure
 from tracediff.measure.gathering import reshaped
@@ -23,7 +23,6 @@ from tracediff.trace.stages import Stage
 _CLEARLY_WORSE = 4
 _FAR_WORSE = 100
 """How much worse a rank must be than the best, if even that one is beyond rounding."""
-_ROUNDING = "what remains is rounding"
 
 
 def ranks_at_fault(context: FaultContext) -> tuple[int, ...]:
@@ -65,14 +64,16 @@ def summed_for_averaged(context: FaultContext) -> Cause | None:
     ours, theirs = context.values
     if context.entry.stage is not Stage.GRADIENTS or not (ours.any() and theirs.any()):
         return None
+    if any(check.quantity == REPLICAS for check in context.ruling.checks):
+        return None
     factor = float(fitted_factor(ours, theirs))
     for count in _group_sizes(context):
         for exact, text in (
             (count, f"gradients are summed over {count} ranks, where they should be averaged"),
             (1 / count, f"gradients are divided by the {count} ranks once too often"),
         ):
-            if _is_on_all_ranks(context) and context.is_explained_by(exact * ours):
-                evidence = f"candidate = {figure(factor)} x reference; {_ROUNDING}"
+            if context.is_explained_by(exact * ours):
+                evidence = f"candidate = {figure(factor)} x reference; {ONLY_ROUNDING}"
                 return Cause("reduction", text, evidence)
     return None
 
@@ -83,7 +84,7 @@ def bias_on_every_rank(context: FaultContext) -> Cause | None:
         for count in _group_sizes(context) if bias.shape == ours.shape[-1:] else ():
             if context.is_explained_by(ours + (count - 1) * bias * (ours != 0)):
                 text = f"a bias is added on each of {count} ranks, before their results are summed"
-                evidence = f"candidate = reference + {count - 1} x {name}; {_ROUNDING}"
+                evidence = f"candidate = reference + {count - 1} x {name}; {ONLY_ROUNDING}"
                 return Cause("offset", text, evidence)
     return None
 
@@ -155,10 +156,6 @@ def _scaled_term(context: FaultContext, pair: Pair, whole: Whole) -> list[int]:
 
 def _as_whole(view: View, whole: Whole) -> View:
     return View(with_values_of(view.entry, whole), view.layout)
-
-
-def _is_on_all_ranks(context: FaultContext) -> bool:
-    return all(check.quantity != REPLICAS for check in context.ruling.checks)
 
 
 def _group_sizes(context: FaultContext) -> list[int]:

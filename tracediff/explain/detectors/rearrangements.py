@@ -16,6 +16,7 @@ from tracediff.trace.stages import Stage
 
 _SHIFTS = (1, -1, 2, -2)
 _GROSS = 0.1
+_PERMUTATION = "a permutation (a layout, or an order of parts)"
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 64
 
 
@@ -105,21 +106,17 @@ def permuted(context: FaultContext) -> Cause | None:
     if ours.size < 8 or context.error < _GROSS:
         return None
     # Two samples of one distribution also look alike once sorted, but far less so than this.
-    limit = (
-        min(context.allowed / 2, 0.3 / np.sqrt(ours.size))
-        if ours.size > 4096
-        else context.allowed / 2
-    )
+    limit = min(context.allowed / 2, 0.3 / np.sqrt(ours.size) if ours.size > 4096 else 0.01)
     for axis in reversed(range(ours.ndim)):
         a, b = (
             np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]) for side in (ours, theirs)
         )
         if a.shape[1] > 1 and len(a) > 1 and _have_same_columns(a, b, context.allowed):
             evidence = f"the same values, in another order along {_name(context, axis)}"
-            return Cause("permutation", "a permutation (a layout, or an order of parts)", evidence)
-    if relative_error(np.sort(ours, None), np.sort(theirs, None)) <= min(limit, 0.01):
+            return Cause("permutation", _PERMUTATION, evidence)
+    if relative_error(np.sort(ours, None), np.sort(theirs, None)) <= limit:
         evidence = "the same values, in another order"
-        return Cause("permutation", "a permutation (a layout, or an order of parts)", evidence)
+        return Cause("permutation", _PERMUTATION, evidence)
     return None
 
 
