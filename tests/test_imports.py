@@ -2,7 +2,8 @@ from graphlib import TopologicalSorter
 
 import grimp
 
-PACKAGES = ("tracediff", "tracediff_torch", "tracediff_mlx", "tracediff_jax", "tracediff_nki")
+RECORDERS = ("ggml", "jax", "keras", "mlx", "nki", "onnx", "torch")
+PACKAGES = ("tracediff", *(f"tracediff_{name}" for name in RECORDERS))
 
 
 def test_no_file_imports_itself_through_others():

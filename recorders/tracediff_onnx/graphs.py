@@ -42,7 +42,7 @@ class Graph:
 
     @cached_property
     def makers(self) -> Mapping[str, Any]:
-        return {name: node for node in self.nodes for name in node.output if name}
+        return {name: node for node in self.nodes for name in writes(node)}
 
     @cached_property
     def users(self) -> Mapping[str, list[Any]]:
@@ -60,6 +60,11 @@ def attributes_of(node: Any) -> dict[str, Any]:
 
 def subgraphs(node: Any) -> dict[str, Any]:
     return {item.name: item.g for item in node.attribute if item.HasField("g")}
+
+
+def writes(node: Any) -> Iterator[str]:
+    """Its outputs, less the optional ones that it leaves out."""
+    return filter(None, node.output)
 
 
 def reads(node: Any) -> Iterator[str]:

@@ -11,7 +11,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper
 
-from tracediff_onnx.graphs import Graph, reads
+from tracediff_onnx.graphs import Graph, reads, writes
 from tracediff_onnx.values import NUMPY_LACKS, as_feed, as_ort_value, on_host
 
 _FATAL_ONLY = 4
@@ -65,7 +65,7 @@ class Probe:
 
     def __init__(self, graph: Graph, nodes: Sequence[Any], runtime: Runtime) -> None:
         self._graph, self._nodes, self._runtime = graph, nodes, runtime
-        self._made = [name for node in nodes for name in node.output if name]
+        self._made = [name for node in nodes for name in writes(node)]
         self._taken = {name for node in nodes for name in reads(node)} - set(self._made)
         self._runner: Any = None
         self._signature: list[Any] = []
@@ -83,7 +83,7 @@ class Probe:
         plain = [x.name for x in outputs if x.name not in raw]
         found = dict(zip(plain, self._runner.run(plain, feeds), strict=True)) if plain else {}
         if raw:
-            wrapped = {k: x if isinstance(x, ort.OrtValue) else _wrap(x) for k, x in feeds.items()}
+            wrapped = {name: as_ort_value(value) for name, value in feeds.items()}
             values = self._runner.run_with_ort_values(raw, wrapped)
             found |= zip(raw, map(on_host, values), strict=True)
         return found
@@ -115,7 +115,3 @@ class Probe:
             self._weights = [as_ort_value(graph.constants[name]) for name in large]
             options.add_external_initializers(large, self._weights)
         return self._runtime.start(model.SerializeToString(), options)
-
-
-def _wrap(array: Any) -> Any:
-    return as_ort_value(np.asarray(array, order="C"))

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from tracediff.recorder import GraphNode, GraphRun, Value, listed, rounding_note
-from tracediff_onnx.graphs import Graph
+from tracediff_onnx.graphs import Graph, writes
 from tracediff_onnx.nodes import Template, templates
 from tracediff_onnx.probes import Runtime, optimized_graph
 from tracediff_onnx.quantized import with_scales
@@ -120,7 +120,7 @@ class _Walk:
             edges[name] = Value(name, with_scales(graph, name, values), is_constant=True)
         own = self._templates(graph)
         for template in own:
-            for name in filter(None, template.proto.output):
+            for name in writes(template.proto):
                 edges[name] = Value(name, with_scales(graph, name, values), template.is_constant)
         ran_edges.update({x.name: edges[name] for name, x in watcher.survivors.items()})
         self._add_optimized(watcher, seen, edges, ran_edges)
@@ -134,20 +134,21 @@ class _Walk:
             return
         for name, array in graph.constants.maps[0].items():
             ran_edges.setdefault(name, edges.get(name) or Value(name, array, is_constant=True))
-        stated = {x.node.name: x.node for x in self._templates(watcher.plain)}
-        makers = {edges[k]: x.node for x in self._templates(watcher.plain) for k in _made(x)}
+        plain = self._templates(watcher.plain)
+        stated = {x.node.name: x.node for x in plain}
+        makers = {edges[k]: x.node for x in plain for k in writes(x.proto)}
         nodes = []
         for template in self._templates(graph):
-            for name in _made(template):
+            for name in writes(template.proto):
                 ran_edges.setdefault(name, Value(name, seen.optimized[name]))
             nodes.append(_joined(replace(template, weights={}), ran_edges))
         # A node that the optimiser made stands where the first of the file's that it leads to does.
         for node in reversed(nodes):
-            heirs = (makers[value] for value in node.outputs if value in makers)
-            twin = stated.get(node.name.partition("/")[0] or node.name) or next(heirs, node)
-            makers = dict.fromkeys(node.inputs, twin) | makers
+            later = (makers[value] for value in node.outputs if value in makers)
+            original = stated.get(node.name.partition("/")[0] or node.name) or next(later, node)
+            makers = dict.fromkeys(node.inputs, original) | makers
             if node.type not in ("If", "Loop"):
-                self.optimized.append(replace(node, number=twin.number, lines=twin.lines))
+                self.optimized.append(replace(node, number=original.number, lines=original.lines))
 
     def _inside(
         self, watcher: Watcher, node: Any, seen: Seen, edges: Edges, ran_edges: Edges
@@ -181,13 +182,9 @@ def _joined(template: Template, edges: Edges, inner: Sequence[Value] = ()) -> Gr
     return replace(
         template.node,
         inputs=[*(edges[name] for name in template.proto.input if name), *inner],
-        outputs=[edges[name] for name in _made(template)],
+        outputs=[edges[name] for name in writes(template.proto)],
         weights={path: edges[name] for path, name in template.weights.items()},
     )
-
-
-def _made(template: Template) -> Iterator[str]:
-    return filter(None, template.proto.output)
 
 
 def _value(name: str, tensor: Any) -> Value:

@@ -22,7 +22,7 @@ def scopes_of(graph: Graph, weights: Mapping[int, Sequence[str]]) -> dict[int, S
     """By the id of each node. `weights` are the names of those that each node uses."""
     stated = {id(node): _from_metadata(node) for node in graph.nodes}
     if any(stated.values()):
-        stated |= {id(n): _at_home(stated[id(n)], n, weights[id(n)]) for n in graph.nodes}
+        stated |= {id(n): _unfolded(stated[id(n)], n, weights[id(n)]) for n in graph.nodes}
     else:
         stated = _from_names(graph, weights)
     return _completed(graph, stated, weights) if any(stated.values()) else _flat(graph, weights)
@@ -46,7 +46,7 @@ def _from_metadata(node: Any) -> Scopes | None:
     return tuple(Scope(path, kind.rpartition(".")[2]) for path, kind in named) if paths else None
 
 
-def _at_home(scopes: Scopes | None, node: Any, weights: Sequence[str]) -> Scopes | None:
+def _unfolded(scopes: Scopes | None, node: Any, weights: Sequence[str]) -> Scopes | None:
     """A convolution that a norm was folded into is given the norm's place, but keeps its weight."""
     is_folded = scopes and "Conv" in node.op_type and "Norm" in scopes[-1].type
     return _in_owner(scopes, node, weights) if scopes and is_folded else scopes

@@ -7,8 +7,6 @@ import numpy as np
 import onnxruntime as ort
 from onnx import TensorProto, helper
 
-from tracediff.recorder import Array
-
 NUMPY_LACKS = ("bfloat16", "float8", "int4", "float4")
 """What the names of those types contain."""
 
@@ -42,8 +40,11 @@ def as_declared(feed: Any, declared: str) -> Any:
     return np.array(feed, dtype_of(declared)) if is_listed else feed
 
 
-def as_ort_value(array: Array) -> Any:
-    """It shares the array's memory, which must be in C order."""
+def as_ort_value(value: Any) -> Any:
+    """It shares the memory of an array that is in C order."""
+    if isinstance(value, ort.OrtValue):
+        return value
+    array = np.asarray(value, order="C")
     if not _is_lacking(array.dtype):
         return ort.OrtValue.ortvalue_from_numpy(array)
     element = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -54,7 +55,7 @@ def as_ort_value(array: Array) -> Any:
 
 def as_feed(value: Any) -> Any:
     is_lacking = isinstance(value, np.ndarray) and _is_lacking(value.dtype)
-    return as_ort_value(np.asarray(value, order="C")) if is_lacking else value
+    return as_ort_value(value) if is_lacking else value
 
 
 def is_float(value: Any) -> bool:

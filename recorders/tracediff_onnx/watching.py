@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tracediff_onnx.graphs import Graph, subgraphs
+from tracediff_onnx.graphs import Graph, subgraphs, writes
 from tracediff_onnx.probes import Probe, Runtime
 from tracediff_onnx.survivors import Survivor, survivors
 
@@ -45,8 +45,8 @@ class Watcher:
             self._rest = Probe(self.plain, self._nodes_fused_away(), self._runtime)
         real = {name: x.arrange(ran[x.name]) for name, x in self.survivors.items()}
         feeds = {
-            name: value if x.dtype is None else np.asarray(value, x.dtype, order="C")
-            for (name, x), value in zip(self.survivors.items(), real.values(), strict=True)
+            name: real[name] if x.dtype is None else np.asarray(real[name], x.dtype, order="C")
+            for name, x in self.survivors.items()
         }
         rest = self._rest.run(ChainMap(feeds, dict(known.plain)))
         return Seen({**known.plain, **rest, **real}, {**known.optimized, **ran})
@@ -57,10 +57,10 @@ class Watcher:
         if key not in self._inner:
             plain = Graph(subgraphs(node)[attribute], self.plain.model, self.plain)
             survivor, outer = self.survivors.get(node.output[0]), self.optimized
-            twin = subgraphs(outer.makers[survivor.name]) if outer and survivor else {}
+            branches = subgraphs(outer.makers[survivor.name]) if outer and survivor else {}
             optimized = None
-            if outer and attribute in twin:
-                optimized = Graph(twin[attribute], outer.model, outer)
+            if outer and attribute in branches:
+                optimized = Graph(branches[attribute], outer.model, outer)
             self._inner[key] = Watcher(plain, optimized, self._runtime)
         return self._inner[key]
 
@@ -68,7 +68,7 @@ class Watcher:
         """Where one also makes a value that survived, its users are given the real one."""
         nodes = []
         for node in self.plain.nodes:
-            if any(name and name not in self.survivors for name in node.output):
+            if any(name not in self.survivors for name in writes(node)):
                 nodes.append(copy := onnx.NodeProto())
                 copy.CopyFrom(node)
                 copy.output[:] = [x + " (plain)" * (x in self.survivors) for x in node.output]
