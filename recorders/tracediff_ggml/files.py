@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from tracediff.recorder import HostTensor, Tensors, UnreadableError, decoded_type, dtype_named
-from tracediff_ggml.sightings import PLAIN_TYPES, Sighting
+from tracediff_ggml.snapshots import PLAIN_TYPES, Snapshot
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -51,7 +51,7 @@ class ModelFile:
         ids = (self._field(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos"))
         return {0, 1, 2, *filter(None, ids)}
 
-    def weight(self, leaf: Sighting) -> StoredWeight | None:
+    def weight(self, leaf: Snapshot) -> StoredWeight | None:
         weight = self._weights.get(leaf.name)
         fits = weight and weight.tensor.n_elements == np.prod(leaf.tensor.sizes)
         return weight if weight and fits and weight.type == leaf.type else None

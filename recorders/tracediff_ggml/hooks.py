@@ -12,7 +12,7 @@ from llama_cpp import llama_cpp as library
 from tracediff.recorder import Session, TracediffError
 from tracediff_ggml.files import ModelFile
 from tracediff_ggml.runs import Runs
-from tracediff_ggml.sightings import OVERHEAD, UNKNOWN_LAYOUT, Sighting, Tensor
+from tracediff_ggml.snapshots import OVERHEAD, UNKNOWN_LAYOUT, Snapshot, Tensor
 
 _LAST_NODES = ("result_output", "result_embd")
 _CALLBACKS: list[Any] = []
@@ -72,7 +72,7 @@ class _Watcher:
         self._session, self._runs, self._file = session, runs, file
         self._own = type(parameters).from_buffer_copy(parameters).cb_eval
         self._own_wants_it = False
-        self._sightings: list[Sighting] = []
+        self._snapshots: list[Snapshot] = []
         address, size = ctypes.c_void_p, ctypes.c_size_t
         if _function("ggml_tensor_overhead", size)() != OVERHEAD:
             raise TracediffError(UNKNOWN_LAYOUT)
@@ -91,21 +91,21 @@ class _Watcher:
         return not self._own_wants_it or bool(self._own(node, False, argument))
 
     def end_graph(self, *, is_whole: bool = True) -> None:
-        sightings, self._sightings = self._sightings, []
-        if sightings and is_whole:
-            self._runs.add(sightings, [self._file])
+        snapshots, self._snapshots = self._snapshots, []
+        if snapshots and is_whole:
+            self._runs.add(snapshots, [self._file])
 
     def _see(self, node: int, is_asked: bool) -> None:
         if is_asked:
             sources = filter(None, Tensor.from_address(node).sources)
             leaves = (source for source in sources if Tensor.from_address(source).is_leaf)
-            self._sightings += map(self._sighting, leaves)
+            self._snapshots += map(self._snapshot, leaves)
             return
-        self._sightings.append(self._sighting(node))
-        if self._sightings[-1].name in _LAST_NODES:  # A long prompt takes several graphs.
+        self._snapshots.append(self._snapshot(node))
+        if self._snapshots[-1].name in _LAST_NODES:  # A long prompt takes several graphs.
             self.end_graph()
 
-    def _sighting(self, address: int) -> Sighting:
+    def _snapshot(self, address: int) -> Snapshot:
         tensor = Tensor.from_buffer_copy(Tensor.from_address(address))
         whole = Tensor.from_address(tensor.view_of) if tensor.view_of else tensor
         is_kept = whole.is_leaf and not whole.is_input
@@ -114,7 +114,7 @@ class _Watcher:
         if size:
             self._read(address, data, 0, size)
         is_on_host = not whole.buffer or self._is_on_host(whole.buffer)
-        return Sighting(address, tensor, self._operation_of(address).decode(), is_on_host, data.raw)
+        return Snapshot(address, tensor, self._operation_of(address).decode(), is_on_host, data.raw)
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:

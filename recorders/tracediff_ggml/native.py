@@ -17,7 +17,7 @@ from typing import BinaryIO
 from tracediff.recorder import Session, TracediffError
 from tracediff_ggml.files import ModelFile
 from tracediff_ggml.runs import Runs
-from tracediff_ggml.sightings import UNKNOWN_LAYOUT, Sighting, Tensor
+from tracediff_ggml.snapshots import UNKNOWN_LAYOUT, Snapshot, Tensor
 
 _OTHER_WAY = "Or record llama-cpp-python: in a script, or with --model FILE --backend llama.cpp."
 _POLL_SECONDS = 0.05
@@ -74,19 +74,19 @@ class _Receiver:
                 self.is_refused = True
             case b"G" if self._session.is_open:
                 self.has_graphs = True
-                if sightings := _graph_in(stream):
-                    self.runs.add(sightings, list(self._files.values()))
+                if snapshots := _graph_in(stream):
+                    self.runs.add(snapshots, list(self._files.values()))
 
 
-def _graph_in(stream: BinaryIO) -> list[Sighting]:
+def _graph_in(stream: BinaryIO) -> list[Snapshot]:
     """Nothing, unless it was computed to its end."""
-    found: list[Sighting] = []
+    found: list[Snapshot] = []
     while len(raw := stream.read(ctypes.sizeof(_Header))) == ctypes.sizeof(_Header):
         header = _Header.from_buffer_copy(raw)
         if not header.address:
             return found
         about = header.address, header.tensor, header.operation.decode(), bool(header.is_on_host)
-        found.append(Sighting(*about, stream.read(header.size)))
+        found.append(Snapshot(*about, stream.read(header.size)))
     return []
 
 

@@ -1,4 +1,4 @@
-"""Joins the sightings of one graph into nodes and values."""
+"""Joins the snapshots of one graph into nodes and values."""
 
 import re
 import struct
@@ -8,7 +8,7 @@ from typing import Any
 
 from tracediff.recorder import GraphNode, Value
 from tracediff_ggml.files import StoredWeight, bits_of
-from tracediff_ggml.sightings import PLAIN_TYPES, Sighting
+from tracediff_ggml.snapshots import PLAIN_TYPES, Snapshot
 
 _OPERATIONS = {
     "MUL_MAT": "matmul",
@@ -40,16 +40,16 @@ _COPY_ON_DEVICE = re.compile(r"\w+#(.*)#\d+")
 
 class Graph:
     def __init__(
-        self, sightings: Sequence[Sighting], weight_of: Callable[[Sighting], StoredWeight | None]
+        self, snapshots: Sequence[Snapshot], weight_of: Callable[[Snapshot], StoredWeight | None]
     ) -> None:
         self.nodes: list[GraphNode] = []
         self.inputs: list[Value] = []
         self._weight_of = weight_of
-        self._latest: dict[int, tuple[Sighting, Value]] = {}
+        self._latest: dict[int, tuple[Snapshot, Value]] = {}
         self._named: dict[str, Value] = {}
         self._weights_behind: dict[Value, Value] = {}
-        for sighting in sightings:
-            (self._add_leaf if sighting.tensor.is_leaf else self._add_node)(sighting)
+        for snapshot in snapshots:
+            (self._add_leaf if snapshot.tensor.is_leaf else self._add_node)(snapshot)
 
     def leading_to(self, result: Value) -> list[GraphNode]:
         """A graph also has nodes for other ways to be run, which hold junk."""
@@ -60,7 +60,7 @@ class Graph:
                 found.append(node)
         return found[::-1]
 
-    def _add_leaf(self, leaf: Sighting) -> None:
+    def _add_leaf(self, leaf: Snapshot) -> None:
         known = self._latest.get(leaf.address)
         if known and known[0].name == leaf.name:
             return
@@ -80,7 +80,7 @@ class Graph:
             self.inputs += [value] * leaf.tensor.is_input
         self._latest[leaf.address] = leaf, value
 
-    def _add_node(self, seen: Sighting) -> None:
+    def _add_node(self, seen: Snapshot) -> None:
         sources = [self._latest[x] for x in seen.tensor.sources if x in self._latest]
         inputs = [value for _, value in sources]
         result = Value(seen.name, seen.values(), all(value.is_constant for value in inputs))
@@ -108,13 +108,13 @@ class Graph:
             self._latest[seen.tensor.view_of] = self._latest[seen.tensor.view_of][0], result
 
 
-def _attributes(seen: Sighting) -> dict[str, Any]:
+def _attributes(seen: Snapshot) -> dict[str, Any]:
     layout, names = _PARAMETERS.get(seen.operation, ("", ""))
     numbers = struct.unpack_from(layout, seen.tensor.parameters)
     return {name: x for name, x in zip(names.split(), numbers, strict=True) if x or name == "mode"}
 
 
-def _with_rounding(node: GraphNode, operand_type: str, seen: Sighting) -> GraphNode:
+def _with_rounding(node: GraphNode, operand_type: str, seen: Snapshot) -> GraphNode:
     """Every activation says float32, but a product first rounds it as its weight or cache is."""
     precision = PLAIN_TYPES.get(operand_type, "")
     # Flash attention sums in half precision, and a GPU's products take their operands so.

@@ -18,7 +18,7 @@
 
 enum { SOURCES = 10, NO_OPERATION = 0, IS_INPUT = 1, OVERHEAD = 368, MOST_WATCHERS = 64 };
 
-/* As `Tensor` in sightings.py. */
+/* As `Tensor` in snapshots.py. */
 struct tensor {
     int type;
     void *buffer;

@@ -6,9 +6,9 @@ from tracediff.recorder import GraphNode, GraphRun, Session, Value
 from tracediff_ggml.files import ModelFile, StoredWeights
 from tracediff_ggml.layers import with_scopes
 from tracediff_ggml.nodes import Graph
-from tracediff_ggml.sightings import Sighting
+from tracediff_ggml.snapshots import Snapshot
 
-RESULTS = {
+_RESULTS = {
     "result_output": "logits",
     "result_embd": "last_hidden_state",
     "result_norm": "last_hidden_state",
@@ -22,16 +22,16 @@ class Runs:
         self._session = session
         self._labels: dict[ModelFile, str] = {}
         self._held: GraphRun | None = None
-        self._has_begun: set[str] = set()
+        self._begun_roots: set[str] = set()
         session.add_framework(StoredWeights())
 
-    def add(self, sightings: Sequence[Sighting], files: Sequence[ModelFile]) -> None:
+    def add(self, snapshots: Sequence[Snapshot], files: Sequence[ModelFile]) -> None:
         """`files` may hold its weights. The last that holds the most of them does."""
-        leaves = [seen for seen in sightings if seen.tensor.is_leaf and not seen.data]
+        leaves = [seen for seen in snapshots if seen.tensor.is_leaf and not seen.data]
         file = max(
             reversed(files), key=lambda f: sum(map(bool, map(f.weight, leaves))), default=None
         )
-        graph = Graph(sightings, file.weight if file else lambda _: None)
+        graph = Graph(snapshots, file.weight if file else lambda _: None)
         if file and any(node.weights for node in graph.nodes):
             self._add(self._described(graph, file), file)
         elif any(seen.name.endswith(".weight") for seen in leaves):
@@ -41,7 +41,7 @@ class Runs:
             )
 
     def finish(self) -> None:
-        if self._held and self._held.root not in self._has_begun:
+        if self._held and self._held.root not in self._begun_roots:
             self._session.graphs.add(self._held)
         self._held = None
 
@@ -52,22 +52,22 @@ class Runs:
             self._session.graphs.add(held)
         tokens = [x for value in run.inputs[:1] for x in value.tensor.flat[: _LONGEST_WARM_UP + 1]]
         # A recurrent model states no position, so only its first runs are known to start afresh.
-        is_fresh = run.first_position == 0 or run.root not in self._has_begun
+        is_fresh = run.first_position == 0 or run.root not in self._begun_roots
         is_special = 0 < len(tokens) <= _LONGEST_WARM_UP and set(tokens) <= file.special_tokens
         if is_special and is_fresh and not run.first_position:
             self._held = run
         else:
-            self._has_begun.add(run.root)
+            self._begun_roots.add(run.root)
             self._session.graphs.add(run)
 
     def _described(self, graph: Graph, file: ModelFile) -> GraphRun:
         if file not in self._labels:
             self._labels[file] = self._session.graphs.label(file.name)
         named = {node.name: node.outputs[0] for node in graph.nodes}
-        result = next((named[name] for name in RESULTS if name in named), None)
+        result = next((named[name] for name in _RESULTS if name in named), None)
         result = result or graph.nodes[-1].outputs[0]
         nodes = with_scopes(graph.leading_to(result))
-        result.name = RESULTS.get(result.name, result.name)
+        result.name = _RESULTS.get(result.name, result.name)
         tokens = _index_of(nodes, graph.inputs, "token_embd.weight")
         positions = next((x.inputs[1] for x in nodes if x.type == "ROPE"), None)
         positions = positions or _index_of(nodes, graph.inputs, "position_embd.weight")

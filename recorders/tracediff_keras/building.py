@@ -25,7 +25,7 @@ class Building:
     def is_running(self) -> bool:
         return bool(self._thread.depth)
 
-    def is_trial(self, model: Any) -> bool:
+    def is_dry_run(self, model: Any) -> bool:
         """On JAX, `predict` first runs a model with any unbuilt layer, and drops the result."""
         if not in_stateless_scope():
             return False

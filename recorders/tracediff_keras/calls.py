@@ -52,7 +52,7 @@ def hook_layers(session: Session, kind: KerasLayers, building: Building) -> None
         return result
 
     def outermost(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if building.is_trial(layer):
+        if building.is_dry_run(layer):
             with building.unrecorded():
                 return call(*args, **kwargs)
         with first_calls.around(layer):

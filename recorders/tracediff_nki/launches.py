@@ -40,8 +40,10 @@ class Launcher:
         if _state.is_launching or not self.session.patches.active:
             return self.target(*args, **kwargs)
         if self._is_of_backend:
-            return _alone(self.target, *args, **kwargs)
-        return self.session.guard.call(self._record, partial(_alone, self.target), *args, **kwargs)
+            return _as_outermost(self.target, *args, **kwargs)
+        return self.session.guard.call(
+            self._record, partial(_as_outermost, self.target), *args, **kwargs
+        )
 
     def __getitem__(self, cores: Any) -> "Launcher":
         target: Any = self.target
@@ -67,7 +69,7 @@ class Launcher:
         return Launch(name_of(self.kernel), self.kernel, facts)
 
 
-def _alone(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _as_outermost(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     _state.is_launching = True
     try:
         return target(*args, **kwargs)

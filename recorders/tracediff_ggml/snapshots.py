@@ -53,7 +53,7 @@ class Tensor(ctypes.Structure):
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Snapshot:
     address: int
     tensor: Tensor
     operation: str
