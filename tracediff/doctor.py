@@ -29,7 +29,7 @@ class Outcome:
     recorder: str
     device: str
     verdict: Verdict | None
-    """None if there was nothing to run."""
+    """None for a note, or if there was nothing to run."""
     text: str
     is_note: bool = False
 
@@ -89,7 +89,7 @@ def _of_device(
             yield Outcome(name, check.device, Verdict.FAIL, _labelled(check, _in_one_line(error)))
             continue
         notes |= dict.fromkeys(findings.judgement.alignment.candidate.notes)
-        verdict, text = (_of_fault if check.fault else _of_correct)(name, check, findings)
+        verdict, text = _of_fault(findings) if check.fault else _of_correct(name, check, findings)
         yield Outcome(name, check.device, verdict, _labelled(check, text))
     yield from (Outcome(name, checks[0].device, None, note, is_note=True) for note in notes)
 
@@ -97,8 +97,8 @@ def _of_device(
 def _of_correct(name: str, check: DeviceCheck, findings: Findings) -> tuple[Verdict, str]:
     judgement = findings.judgement
     if findings.verdict is not Verdict.PASS:
-        checks = (f": {fault.ruling.check}" for fault in judgement.faults)
-        return findings.verdict, headline(findings) + next(checks, "")
+        reasons = (f": {fault.ruling.check}" for fault in judgement.faults)
+        return findings.verdict, headline(findings) + next(reasons, "")
     if not check.model:
         version = judgement.alignment.candidate.environment.get(name, "")
         error_size = max(ruling.measurement.relative_error for ruling in judgement.rulings)
@@ -112,7 +112,7 @@ def _of_correct(name: str, check: DeviceCheck, findings: Findings) -> tuple[Verd
     return Verdict.PASS, "uses " + ", ".join(f"{x:.0%} in {stage}" for stage, x in used.items())
 
 
-def _of_fault(name: str, check: DeviceCheck, findings: Findings) -> tuple[Verdict, str]:
+def _of_fault(findings: Findings) -> tuple[Verdict, str]:
     first = findings.first_divergence
     if findings.verdict is not Verdict.FAIL or first is None:
         return Verdict.FAIL, "missed"
