@@ -1,6 +1,5 @@
 // The error through the model, in the order of execution.
 
-const RAIL = 16; // The room for errors that a log scale cannot hold: zero, and no figure at all.
 const [LINE_REACH, MARK_REACH] = [3, 8]; // How near, in pixels, a pointer is on the flag's line or a failure.
 
 /** `stepChosen` is told when the reader chooses a step here. */
@@ -61,7 +60,7 @@ function coursePlot(course, data, open, siblings) {
       hasBroken && gridLine(level(null), left, right, "n/a"),
       allowance(tensors, x, y, floor),
       blockLabels(tensors, x, floor),
-      first >= 0 && flag(x(first), 0, floor, width, "first divergence"),
+      first >= 0 && flag(x(first), floor, width),
       Object.keys(SHAPES).map((s) => marks(s, places.filter((_, n) => tensors[n].status === s), radius)),
       ring,
     ];

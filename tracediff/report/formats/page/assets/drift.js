@@ -50,7 +50,7 @@ function curves(title, steps, first, scaleOf, allSeries) {
       roundTicks(...steps, Math.floor(width / 90), 1).map((step) => (
         svg("text", { x: x(step), y: height - 6, "text-anchor": "middle" }, `step ${step}`)
       )),
-      first && flag(x(clamp(first.step, ...steps)), 0, bottom, width, "first divergence"),
+      first && flag(x(clamp(first.step, ...steps)), bottom, width),
       shown.map(({ tone, points }, n) => {
         const places = points.map(([step, value]) => [x(step), y(value)]);
         const curve = svg("path", { class: `curve ${tone} ${n ? "dashed" : ""}`, d: `M${places.join("L")}` });

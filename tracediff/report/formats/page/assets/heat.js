@@ -90,11 +90,11 @@ function painted(levels, width, height) {
   return canvas;
 }
 
-let colours = null;
+let cachedPalette = null;
 
 /** A canvas cannot use the style sheet's colours, so they are read from it. */
 function palette() {
-  if (colours) return colours;
+  if (cachedPalette) return cachedPalette;
   const probe = document.body.appendChild(html("i"));
   const read = (name) => {
     probe.style.color = `var(--${name})`;
@@ -106,12 +106,12 @@ function palette() {
     const [from, to] = [stops[Math.floor(place)], stops[Math.ceil(place)]];
     return from.map((value, channel) => value + (to[channel] - value) * (place % 1));
   });
-  colours = [...ramp, read("masked"), read("not-finite")];
+  cachedPalette = [...ramp, read("masked"), read("not-finite")];
   probe.remove();
-  return colours;
+  return cachedPalette;
 }
 
 function repaint() {
-  colours = null;
+  cachedPalette = null;
   for (const canvas of document.querySelectorAll("canvas")) painters.get(canvas)();
 }

@@ -1,5 +1,7 @@
 // Axes and marks that the plots share.
 
+const RAIL = 16; // The room for errors that a log scale cannot hold: zero, and no figure at all.
+
 /** A plot that `draw` fills with SVG elements, again whenever its width changes. */
 function plot(label, height, draw) {
   const canvas = svg("svg", { height, role: "img", "aria-label": label });
@@ -46,12 +48,12 @@ function gridLine(y, left, right, label) {
 }
 
 /** The dashed line at the first divergence, labelled on the side that has more room. */
-function flag(x, top, bottom, width, label) {
+function flag(x, bottom, width) {
   const onLeft = x > width / 2;
-  const place = { x: x + (onLeft ? -6 : 6), y: top + 9, "text-anchor": onLeft ? "end" : "start" };
+  const place = { x: x + (onLeft ? -6 : 6), y: 9, "text-anchor": onLeft ? "end" : "start" };
   return [
-    svg("line", { class: "first", x1: x, x2: x, y1: top, y2: bottom }),
-    svg("text", { class: "flag", ...place }, label),
+    svg("line", { class: "first", x1: x, x2: x, y1: 0, y2: bottom }),
+    svg("text", { class: "flag", ...place }, "first divergence"),
   ];
 }
 
