@@ -97,7 +97,7 @@ def _of_device(
 def _of_correct(name: str, check: DeviceCheck, findings: Findings) -> tuple[Verdict, str]:
     judgement = findings.judgement
     if findings.verdict is not Verdict.PASS:
-        reasons = (f": {fault.ruling.check}" for fault in judgement.faults)
+        reasons = (f": {fault.ruling.check}" for fault in judgement.divergences)
         return findings.verdict, headline(findings) + next(reasons, "")
     if not check.model:
         version = judgement.alignment.candidate.environment.get(name, "")

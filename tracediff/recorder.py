@@ -1,9 +1,9 @@
 """All that a recorder imports, the bundled ones too. `docs/recorders.md` is the recipe."""
 
 from tracediff.capture.calls.describe import called_from, frames, program_positions
+from tracediff.capture.calls.dry_run import DryRun
 from tracediff.capture.calls.models import walk, weights_in
 from tracediff.capture.calls.place import Place
-from tracediff.capture.calls.trial_run import TrialRun
 from tracediff.capture.checkup import HEAD, HIDDEN, INPUT, DeviceCheck, tiny_forward_in_numpy
 from tracediff.capture.functional import FunctionalGradients
 from tracediff.capture.graphs.model import Extract, GraphNode, GraphRun, Scope, Value
@@ -39,6 +39,7 @@ __all__ = [
     "INPUT",
     "Array",
     "DeviceCheck",
+    "DryRun",
     "Extract",
     "Forward",
     "FunctionalGradients",
@@ -67,7 +68,6 @@ __all__ = [
     "Tensors",
     "TracediffError",
     "Trial",
-    "TrialRun",
     "UnreadableError",
     "Value",
     "Weight",

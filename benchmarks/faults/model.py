@@ -11,6 +11,7 @@ Plant = Callable[[Any], Any]
 
 FLOAT32 = ("float32",)
 HALF = ("bfloat16", "float16")
+QUANTIZED = ("int8", "Q8_0", "Q4_K_M")
 ALL = (*FLOAT32, *HALF)
 
 HELD_OUT_MODELS = {

@@ -31,14 +31,14 @@ from benchmarks.faults.rivals import RIVALS, final_error
 from benchmarks.ports.port import Port
 from tracediff.golden.archive import write_archive
 from tracediff.pipeline import result_of
-from tracediff.report.faults import Divergence
+from tracediff.report.faults import Explanation
 
 
 @dataclass(frozen=True)
 class Outcome:
     case: Case
     passed: bool
-    first: Divergence | None
+    first: Explanation | None
     strain: float
     """The most of its allowance that a passing tensor used."""
     final_error: float

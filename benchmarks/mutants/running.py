@@ -15,7 +15,7 @@ from benchmarks.faults.rivals import final_error
 from benchmarks.mutants.mutations import Mutation, mutations_in
 from benchmarks.mutants.subjects import Build, Subject
 from tracediff.pipeline import result_of
-from tracediff.report.faults import Divergence
+from tracediff.report.faults import Explanation
 from tracediff.trace.dtypes import Array
 
 DTYPES = ("float32", "bfloat16")
@@ -28,7 +28,7 @@ class Outcome:
     mutation: Mutation | None
     dtype: str
     verdict: str
-    first: Divergence | None
+    first: Explanation | None
     error: float
     """The relative L2 error of the final results, which is all that the rival looks at."""
 

@@ -16,18 +16,18 @@ def replayed(
     free_run: Path | None = None,
     **mode: bool,
 ) -> Path:
-    """`build` makes the port anew for each run. A `free_run` saves the first rehearsal."""
+    """`build` makes the port anew for each run. A `free_run` saves the first dry run."""
 
     def perform(run: Pass) -> None:
         port = build()
         with recording(run.output, run.options(), force=True):
             port.run()
 
-    def rehearse(run: Pass) -> None:
-        if free_run and not run.rehearsal:
+    def run_dry(run: Pass) -> None:
+        if free_run and not run.dry_run:
             run.output.symlink_to(free_run.absolute())
         else:
             perform(run)
 
-    replay(Pass(reference, path, Mode(**mode)), rehearse, perform)
+    replay(Pass(reference, path, Mode(**mode)), run_dry, perform)
     return path

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 import click
 import transformers
 
-from benchmarks.faults.model import HALF, Case
+from benchmarks.faults.model import FLOAT32, HALF, Case
 from benchmarks.faults.running import all_cases, run
 from benchmarks.faults.tables import share
 from benchmarks.replay.cases import hidden_eps, three_at_once
-from benchmarks.replay.running import blamed, can_be_replayed, can_be_stressed
+from benchmarks.replay.running import blamed, can_be_stressed
 from tracediff.text import listed
 
 
@@ -26,7 +26,7 @@ def main(globs: tuple[str, ...], keep: Path | None) -> None:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     culprits = {case.name: modules for case, modules in three_at_once()}
-    singles = (case for case in all_cases() if case.dtype in HALF or not case.fault)
+    singles = (case for case in all_cases() if case.dtype not in FLOAT32 or not case.fault)
     cases = [*singles, *hidden_eps(), *(case for case, _ in three_at_once())]
     cases = [case for case in cases if any(fnmatchcase(case.name, g) for g in globs or ["*"])]
     results: dict[str, list[bool]] = {}
@@ -42,25 +42,25 @@ def main(globs: tuple[str, ...], keep: Path | None) -> None:
 
 
 def _score(case: Case, folder: Path, culprits: dict[str, list[str]]) -> dict[str, bool]:
-    found: list[str] = []
+    found: list[str] | None = None
     if case.name in culprits:
         found = blamed(case, folder)
         scores = {
-            "Three faults at once: those three blamed": set(found) == set(culprits[case.name])
+            "Three faults at once: those three blamed": set(found or ()) == set(culprits[case.name])
         }
     elif case.fault is None:
-        if not can_be_replayed(case, folder):
-            return {}
         stress = can_be_stressed(case)
-        found = blamed(case, folder, stress=stress)
+        if (found := blamed(case, folder, stress=stress)) is None:
+            return {}
         scores = {f"False alarms{', with --stress' if stress else ''}": bool(found)}
     else:
         is_caught = not run(case, folder, keep=True).passed
-        if not is_caught and can_be_replayed(case, folder):
+        if not is_caught:
             found = blamed(case, folder, stress=can_be_stressed(case))
-        scores = {"Half-precision faults caught by a free run": is_caught}
-        scores["Half-precision faults caught with replay too"] = is_caught or bool(found)
-    print(case.name, *map(int, scores.values()), listed(found), file=sys.stderr, flush=True)
+        kind = "Half-precision" if case.dtype in HALF else "Quantised"
+        scores = {f"{kind} faults caught by a free run": is_caught}
+        scores[f"{kind} faults caught with replay too"] = is_caught or bool(found)
+    print(case.name, *map(int, scores.values()), listed(found or ()), file=sys.stderr, flush=True)
     return scores
 
 

@@ -51,7 +51,7 @@ def describe(update: Any, before: Any, after: Any) -> list[tuple[str, list[Leaf]
     return groups
 
 
-def gatherer_in(update: Any) -> Any | None:
+def accumulator_in(update: Any) -> Any | None:
     """The MultiSteps that an optimizer is, or is made with."""
     parts = (part for group in _groups(update) for part in group)
     return next((part.values["steps"] for part in parts if part.maker == _GATHERER), None)

@@ -8,7 +8,7 @@ import jax
 import optax
 
 from tracediff.recorder import Replacements, Session
-from tracediff_jax.optimizer_settings import describe, gatherer_in
+from tracediff_jax.optimizer_settings import accumulator_in, describe
 from tracediff_jax.optimizer_state import named_state
 from tracediff_jax.trees import parameters_in
 from tracediff_jax.updates import hook_apply_updates, optimizing, starting_from_given
@@ -24,7 +24,7 @@ def install(session: Session) -> None:
         args, kwargs = starting_from_given(session, args, kwargs)
         with optimizing.inside(), session.unobserved:
             result = update(updates, state, *args, **kwargs)
-        steps = gatherer_in(own)
+        steps = accumulator_in(own)
         report = _report if steps is None else partial(_report_if_gathered, steps)
         return session.replaced(result, report(session, own, updates, state, result[1]))
 

@@ -13,14 +13,14 @@ import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.variables import Variable
 
-from tracediff.recorder import Session, TrialRun
+from tracediff.recorder import DryRun, Session
 
 _NOTE = "the call that built a Keras model was left out, since all its weights were then replaced"
 
 
 @dataclass
 class _FirstCall:
-    run: TrialRun
+    run: DryRun
     unset: set[int]
     """The ids of the parameters that still have their initial values."""
 
@@ -42,7 +42,7 @@ class FirstCalls:
             yield
             return
         self._just_built.clear()
-        run = TrialRun(self._session)
+        run = DryRun(self._session)
         with run.running():
             yield
         if unset := {id(variable) for variable in model.trainable_weights}:

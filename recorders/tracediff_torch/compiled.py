@@ -95,7 +95,7 @@ class CompiledEvents:
             return call(*args, **kwargs)
         self._pending.append(("launch", launch, _copy(args), _copy(kwargs)))
         result = call(*args, **kwargs)
-        self._pending.append(("land", launch, _copy(args), _copy(kwargs), _copy(result)))
+        self._pending.append(("return", launch, _copy(args), _copy(kwargs), _copy(result)))
         return result
 
     def resume(self, compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -106,9 +106,9 @@ class CompiledEvents:
         finally:
             set_eval_frame(None)
             with self._session.guard:
-                self.replay()
+                self.flush()
 
-    def replay(self) -> None:
+    def flush(self) -> None:
         """Record what compiled code has left in the list."""
         while subgraphs.skipped:
             self._session.note(
@@ -147,7 +147,7 @@ class CompiledEvents:
                         calls.exit(result, drew=drew and module.training)
                 case ("launch", launch, args, kwargs):
                     calls.enter(kernels, launch, kernels.arguments(launch, args, kwargs))
-                case ("land", launch, args, kwargs, result):
+                case ("return", launch, args, kwargs, result):
                     calls.exit(result, left=kernels.arguments(launch, args, kwargs))
                 case ("log", name, value, stage):
                     self._log(name, value, stage)

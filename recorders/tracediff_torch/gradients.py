@@ -54,7 +54,7 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
 
     def backward(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         def accumulated(_: None) -> list[Weight]:
-            return [replace(p, value=_grad(p.value)) for p in parameters(session)]
+            return [replace(p, value=gradient_of(p.value)) for p in parameters(session)]
 
         return differentiate(tensors, accumulated, lambda: original(tensors, *args, **kwargs))
 
@@ -116,7 +116,7 @@ def _named(
     ]
 
 
-def _grad(parameter: Any) -> Any:
+def gradient_of(parameter: Any) -> Any:
     return parameter.grad if parameter.is_leaf else None
 
 

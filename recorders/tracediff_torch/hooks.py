@@ -23,7 +23,7 @@ def install(session: Session) -> None:
     kind = TorchModules(products)
     session.calls.register(kind)
     compiled = CompiledEvents(session, kind, kind.earlier_values)
-    tensors = TorchTensors(compiled.replay, LazyQueue(session), products)
+    tensors = TorchTensors(compiled.flush, LazyQueue(session), products)
     session.add_framework(tensors)
     watcher = OperationWatcher(session, tensors)
     hook_modules(session, kind, compiled, watcher)

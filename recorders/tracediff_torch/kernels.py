@@ -19,7 +19,7 @@ def hook_kernels(session: Session, compiled: CompiledEvents) -> None:
         # A custom operator's body also runs on fake tensors, to learn its results' shapes.
         if torch.compiler.is_compiling() or any(map(has_no_values, (*args, *kwargs.values()))):
             return forward(*args, **kwargs)
-        compiled.replay()
+        compiled.flush()
         return original(launch, forward, args, kwargs)
 
     def run(

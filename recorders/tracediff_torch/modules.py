@@ -15,22 +15,20 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 
 from tracediff.recorder import Modules, Role, Session, frames
 from tracediff_torch.compiled import CompiledEvents
-from tracediff_torch.operations import OperationWatcher
+from tracediff_torch.operations import FUSED_UNLESS_WATCHED, OperationWatcher
 from tracediff_torch.precision import Products, autocast_devices
 from tracediff_torch.quantized import input_format, packed_weights
 from tracediff_torch.stand_ins import notice_offloaded, original_of
 from tracediff_torch.tensors import overwrite
 
 _WRAPPERS = nn.parallel.DistributedDataParallel | nn.DataParallel
-_PREPARED = nn.TransformerEncoderLayer | nn.TransformerEncoder | nn.MultiheadAttention
-"""They must run in the same way whether their call is kept or not."""
 
 
 class TorchModules(Modules):
     def __init__(self, products: Products) -> None:
         self._products = products
         self.earlier_values: dict[int, Any] = {}
-        """By id, what buffers held when the compiled call that is being replayed began."""
+        """By id, what buffers held when the compiled call that is being recorded began."""
 
     def is_module(self, value: object) -> bool:
         return isinstance(value, nn.Module)
@@ -99,7 +97,7 @@ def hook_modules(
             return forward(*args, **kwargs)
         if isinstance(module, nn.DataParallel):  # Its replicas are recorded, each in its thread.
             return forward(*args, **kwargs)
-        compiled.replay()
+        compiled.flush()
         inner = kind.unwrapped(module)
         if kind.kind_of(inner) is not kind:
             return forward(*args, **kwargs)
@@ -125,7 +123,7 @@ def hook_modules(
             # What compiled code still holds may end the brief call.
             is_unkept = compiler is None and calls.is_in_brief_call and not compiled.has_pending
             is_graph = not is_unkept and _is_compiled_graph(module)
-        if is_unkept and not isinstance(module, _PREPARED):
+        if is_unkept and not isinstance(module, FUSED_UNLESS_WATCHED):
             with calls.log.passed_over:
                 return original(module, *args, **kwargs)
         if is_graph:

@@ -17,7 +17,7 @@ _RANDOM = {
     *("bernoulli_", "normal_", "uniform_", "exponential_", "random_"),
     *("_standard_gamma", "_sample_dirichlet", "binomial"),
 }
-_FUSED_UNLESS_WATCHED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+FUSED_UNLESS_WATCHED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
 class OperationWatcher(TorchFunctionMode):  # type: ignore[misc]
@@ -49,7 +49,7 @@ class OperationWatcher(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         """`record(forward)`, with only `forward` watched: every look at a tensor would be slow."""
         # Such a module must compute what it does when nothing watches.
-        is_fused = isinstance(module, _FUSED_UNLESS_WATCHED) and not module.training
+        is_fused = isinstance(module, FUSED_UNLESS_WATCHED) and not module.training
         place = self.step_aside()
 
         def watched(*args: Any, **kwargs: Any) -> Any:

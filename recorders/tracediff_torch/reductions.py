@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tracediff.recorder import Session, Weight, find_leaves
-from tracediff_torch.gradients import parameters
+from tracediff_torch.gradients import gradient_of, parameters
 from tracediff_torch.shards import local_part
 from tracediff_torch.tensors import TorchTensors
 
@@ -70,7 +70,7 @@ class Reductions:
     def _collective(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_open and not torch.compiler.is_compiling():
             trained = self._reduced or [
-                p for p in parameters(self._session) if _gradient(p) is not None
+                p for p in parameters(self._session) if gradient_of(p.value) is not None
             ]
             sizes = {p.value.numel() for p in trained}
             sent = [leaf.value for leaf in find_leaves((args, kwargs), torch.is_tensor)]
@@ -107,7 +107,7 @@ class Reductions:
         self._report([p for p in reduced if id(p.value) not in self._unclipped])
 
     def _report(self, reduced: Sequence[Weight]) -> None:
-        gradients = [replace(p, value=_gradient(p)) for p in reduced]
+        gradients = [replace(p, value=gradient_of(p.value)) for p in reduced]
         # A program that updates its weights itself may have cleared them by now.
         if any(g.value is not None and local_part(g.value)[0].any() for g in gradients):
             if self._is_scaled:
@@ -115,12 +115,8 @@ class Reductions:
             self._session.training.gradients(gradients)
 
 
-def _gradient(parameter: Weight) -> Any:
-    return parameter.value.grad if parameter.value.is_leaf else None
-
-
 def _whose(tensors: Sequence[Any], trained: Sequence[Weight]) -> list[Weight]:
     """The parameters whose gradients these are, or views of."""
     places = {local_part(tensor)[0].data_ptr() for tensor in tensors if not tensor.is_sparse}
-    dense = (p for p in trained if (g := _gradient(p)) is not None and not g.is_sparse)
-    return [p for p in dense if local_part(_gradient(p))[0].data_ptr() in places]
+    dense = (p for p in trained if (g := gradient_of(p.value)) is not None and not g.is_sparse)
+    return [p for p in dense if local_part(gradient_of(p.value))[0].data_ptr() in places]

@@ -36,3 +36,10 @@ def test_a_rule_may_take_only_a_part(tmp_path):
         "reference_layout = [{slice = [0, 0, 16]}]"
     )
     assert tracediff.compare(*saved(tmp_path, (Q, K, V), (Q,)), config=config).passed
+
+
+def test_a_generated_map_does_not_let_the_missing_part_go(tmp_path):
+    paths = saved(tmp_path, (Q, K, V), (Q, K, -V))
+    run("align", *paths, "-o", tmp_path / "map.toml")
+    report = run("compare", *paths, "--config", tmp_path / "map.toml", status=1)
+    assert "lacks part of qkv.weight" in report

@@ -78,8 +78,33 @@ def test_a_fault_that_half_precision_hides_is_found_by_the_replay(reference):
     done = check(f"model.py {reference} none", "model.py bfloat16 tanh", status=1)
     assert "PASS so far" in done.stderr
     assert "first divergence in 1 " in done.stdout
+    assert "model.py:" in done.stdout
     traces = "traces/check/reference", "traces/check/replay"
     assert tracediff.compare(*traces, stages=["logits"]).verdict == "inconclusive"
+
+
+QUANTISED = """
+import sys, mlx.core as mx
+from mlx import nn
+
+mx.random.seed(0)
+model = nn.Sequential(nn.Linear(64, 64), nn.GELU(sys.argv[1]), nn.Linear(64, 64))
+x = 2 * mx.random.normal((16, 64))
+if "4" in sys.argv:
+    nn.quantize(model, bits=4)
+mx.eval(model(x))
+"""
+
+
+def test_a_fault_that_quantisation_hides_is_found_by_the_replay():
+    Path("quantised.py").write_text(QUANTISED)
+    done = check("quantised.py none", "quantised.py precise 4", status=1)
+    assert "PASS so far" in done.stderr
+    assert "first divergence in layers.1 " in done.stdout
+    report = check("quantised.py none", "quantised.py none 4", status=0).stdout
+    assert "finds no fault either" in report
+    assert "is off by" in report
+    assert "tracediff replay" not in report
 
 
 def test_a_replay_isolates_only_what_is_then_judged():

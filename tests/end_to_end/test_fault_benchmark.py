@@ -5,9 +5,10 @@ from fnmatch import fnmatchcase
 import pytest
 from click.testing import CliRunner
 
+import tracediff
 from benchmarks.faults import gguf_faults
 from benchmarks.faults.model import Case
-from benchmarks.faults.running import all_cases, run
+from benchmarks.faults.running import all_cases, run, traces_of
 from benchmarks.faults.tables import line, tables
 from benchmarks.replay.__main__ import main as replay_benchmark
 
@@ -58,6 +59,9 @@ def test_the_verdict_the_place_and_the_cause(folder, case):
 def test_a_sketch_that_hides_a_weights_results_raises_no_alarm(folder, subject):
     [case] = [case for case in CASES if case.name == f"{subject}/correct/float32"]
     assert run(case, folder, sketch=True).sketched.is_inconclusive
+    sketch, candidate = folder / subject / "reference.zip", traces_of(case, folder)[1]
+    report = tracediff.compare(sketch, candidate, stages=["parameters", "activations"])
+    assert report.verdict == "inconclusive"
 
 
 def test_a_quantised_port_that_takes_a_token_at_a_time_still_shows_a_fault(folder):

@@ -200,3 +200,35 @@ def test_what_numpy_makes_of_an_output_is_a_result(tmp_path, argument, name, lin
     blame = report["first_divergence"]
     assert (blame and blame["candidate"]) == name
     assert not blame or line in [place["line"] for place in blame["lines"]["candidate"][:3]]
+
+
+@pytest.mark.parametrize(
+    ("finish", "verdict"),
+    [(lambda out: out[1].sum(), "inconclusive"), (lambda out: out[0].sum(), "pass")],
+    ids=["read", "never read"],
+)
+def test_a_second_output_that_the_port_lacks_is_open_if_it_is_read(tmp_path, finish, verdict):
+    class Both(nn.Sequential):
+        def forward(self, given):
+            return (y := self[0](given)), y.amax(1)
+
+    class First(nn.Sequential):
+        def forward(self, given):
+            return (self[0](given),)
+
+    reference = run(tmp_path / "a", finish, model=Both(net()))
+    candidate = run(tmp_path / "b", lambda out: out[0].sum(), model=First(net()))
+    assert tracediff.compare(reference, candidate).verdict == verdict
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 8), (1, 2, 0, 8)])
+def test_an_empty_input_pairs(tmp_path, shape):
+    class Joining(nn.Linear):
+        def forward(self, x, past):
+            return super().forward(torch.cat([past.reshape(-1, 8), x]))
+
+    model, x = Joining(8, 8), torch.randn(3, 8)
+    for name in "ab":
+        with tracediff.record(tmp_path / name):
+            model(x, torch.zeros(shape))
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").passed

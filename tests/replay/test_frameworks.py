@@ -55,6 +55,8 @@ def test_upcast_finds_a_gelu_variant_in_bfloat16(references, tmp_path, reference
     replayed(references[reference], faulty, tmp_path / "faulty", isolate=True, upcast=True)
     found = divergences(references[reference], tmp_path / "faulty")
     assert [(stage, kind) for stage, _, kind in found] == [("activations", "activation")] * 2
+    lines = tracediff.compare(references[reference], tmp_path / "faulty").first_divergence.lines
+    assert ("mlp" if candidate == "torch" else "gelu") in lines.candidate[0].text
     correct = port(candidate, dtype="bfloat16")
     replayed(references[reference], correct, tmp_path / "correct", isolate=True, upcast=True)
     report = tracediff.compare(references[reference], tmp_path / "correct")

@@ -30,9 +30,12 @@ def map_file(alignment: Alignment) -> str:
     trace = alignment.reference
     weights = [entry.path for entry in trace if belongs_to_weight(entry)]
     named = [entry.name for entry in trace if entry.role is Role.NAMED]
+    # A rule for some parts of a weight would say that the rest needs no partner.
+    lone = {item.entry for item in alignment.unpaired}
+    whole = (pair for pair in alignment.weights if pair.reference.entry not in lone)
     sections = {
         "Weights. A layout holds for the gradient, the optimizer state and the update too.": _rules(
-            list(map(_weight_line, alignment.weights)), weights
+            list(map(_weight_line, whole)), weights
         ),
         "Modules.": _rules(_module_lines(alignment), [call.path for call in trace.calls.values()]),
         "Tensors named by hand.": _rules(_named_lines(alignment), named),

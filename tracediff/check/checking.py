@@ -1,7 +1,7 @@
 """The steps of a check, each of which says what it is doing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracediff.check.programs import Command
@@ -15,6 +15,7 @@ from tracediff.check.settling import (
 from tracediff.errors import TracediffError
 from tracediff.judge.model import Verdict
 from tracediff.report.content.summary import headline
+from tracediff.report.figures.predictions import differs_in_quantization
 from tracediff.report.result import Result
 from tracediff.streams import warn
 from tracediff.trace.journal import journals
@@ -30,7 +31,8 @@ class Checker:
     folder: Path
     record_options: Sequence[str]
     replay_options: Sequence[str]
-    compare: Callable[[Path, Path], Result]
+    compare: Callable[..., Result]
+    """It takes two traces, and any options that are to differ from the user's."""
     replays: bool
     isolates: bool
     """Whether activations are judged. If not, isolation would hide their faults."""
@@ -56,45 +58,64 @@ class Checker:
             remove_trace(stale)
             remove_if_empty(stale)
         free = self.compare(ours, theirs)
-        if self.replays and self.isolates and needs_following(free.worst.judgement):
-            return self._followed(free)
-        return self._settled(free) if self.replays and needs_replay(free.worst.judgement) else free
+        if not (self.replays and needs_replay(judgement := free.worst.judgement)):
+            return free
+        try:
+            if self.isolates and needs_following(judgement):
+                return self._followed(free)
+            return self._settled(free)
+        except _UnsettledError as reason:
+            warn(f"{reason}, so the report is that of the first runs")
+            return free
 
     def _followed(self, free: Result) -> Result:
         _, theirs, _, replay = self.traces
         warn(f"{free.verdict.upper()} so far: {headline(free.worst)}")
         warn("quantisation hides faults, so replaying the reference on the candidate's values")
-        if self.reference.run("replay", theirs, "--isolate", "--upcast", "-o", replay):
-            return _unsettled(free, "the reference did not run in the replay")
-        replayed = self.compare(theirs, replay)
+        _replay("reference", self.reference, theirs, replay, "--isolate")
+        # These two say what the reference is, and here the sides have changed places.
+        replayed = self.compare(theirs, replay, strict=None, baseline=None)
         if replayed.verdict is not Verdict.FAIL:
-            warn(f"the replay finds no fault: {headline(replayed.worst)}")
-            return free  # It also says what the quantisation costs.
+            return _confirmed(free, replayed)
         warn("the replay finds a fault. In its report, the quantised model is the reference")
         return replayed
 
     def _settled(self, free: Result) -> Result:
         ours, _, upcast, replay = self.traces
-        alignment = free.worst.judgement.alignment
-        if obstacle := obstacle_to_replay(alignment.reference, alignment.candidate):
-            warn(f"half precision hides small faults, and no replay can show them: {obstacle}")
+        judgement = free.worst.judgement
+        if obstacle := obstacle_to_replay(
+            judgement.alignment.reference, judgement.alignment.candidate
+        ):
+            warn(f"rounding hides small faults, and no replay can show them: {obstacle}")
             return free
         warn(f"{free.verdict.upper()} so far: {headline(free.worst)}")
-        if runs_in_half(alignment.reference) and not self.is_narrowed:
+        if runs_in_half(judgement.alignment.reference) and not self.is_narrowed:
             warn("half precision hides small faults, so replaying the reference in float32")
-            if self.reference.run("replay", ours, "--upcast", "-o", upcast):
-                return _unsettled(free, "the reference did not run in float32")
+            _replay("reference", self.reference, ours, upcast)
             ours = upcast
         warn("replaying the candidate in float32, with the reference's inputs")
-        options = *["--isolate"] * self.isolates, "--upcast", *self.replay_options
-        if self.candidate.run("replay", ours, *options, "-o", replay):
-            return _unsettled(free, "the candidate did not run in the replay")
+        options = *["--isolate"] * self.isolates, *self.replay_options
+        _replay("candidate", self.candidate, ours, replay, *options)
         replayed = self.compare(ours, replay)
-        if settles(free.worst.judgement, replayed.worst.judgement):
-            return replayed
-        return _unsettled(free, f"the replay settles nothing ({headline(replayed.worst)})")
+        if not settles(judgement, replayed.worst.judgement):
+            raise _UnsettledError(f"the replay settles nothing ({headline(replayed.worst)})")
+        are_both_passes = free.verdict is replayed.verdict
+        if are_both_passes and self.isolates and differs_in_quantization(judgement):
+            return _confirmed(free, replayed)
+        return replayed
 
 
-def _unsettled(free: Result, reason: str) -> Result:
-    warn(f"{reason}, so the report is that of the first runs")
-    return free
+class _UnsettledError(Exception):
+    """Why a replay tells no more than the first runs."""
+
+
+def _replay(side: str, program: Command, source: Path, output: Path, *options: str) -> None:
+    if program.run("replay", source, "--upcast", *options, "-o", output):
+        raise _UnsettledError(f"the {side} did not run in the replay")
+
+
+def _confirmed(free: Result, replayed: Result) -> Result:
+    """The first report stays, since it also says what the quantisation costs."""
+    if replayed.verdict is not Verdict.PASS:
+        raise _UnsettledError(f"the replay settles nothing ({headline(replayed.worst)})")
+    return Result([replace(free.worst, is_confirmed=True)])

@@ -2,7 +2,7 @@
 
 from tracediff.judge.model import Judgement, Status, Verdict
 from tracediff.judge.rounding.precision import is_low
-from tracediff.report.figures.predictions import is_drowned_by_quantization
+from tracediff.report.figures.predictions import differs_in_quantization
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Trace
 from tracediff.trace.stages import FORWARD
@@ -16,15 +16,15 @@ def runs_in_half(trace: Trace) -> bool:
 
 def needs_replay(judgement: Judgement) -> bool:
     traces = judgement.alignment.reference, judgement.alignment.candidate
-    return judgement.verdict is not Verdict.FAIL and any(map(runs_in_half, traces))
+    is_coarse = any(map(runs_in_half, traces)) or differs_in_quantization(judgement)
+    return is_coarse and judgement.verdict is not Verdict.FAIL
 
 
 def needs_following(judgement: Judgement) -> bool:
     """A quantised graph cannot be fed, but the reference can be fed its weights and values."""
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     can_follow = candidate.runs_graphs and not reference.runs_graphs and reference.ranks == 1
-    is_open = judgement.verdict is not Verdict.FAIL
-    return can_follow and is_open and is_drowned_by_quantization(judgement)
+    return can_follow and differs_in_quantization(judgement)
 
 
 def obstacle_to_replay(reference: Trace, candidate: Trace) -> str | None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from tracediff.trace.stages import Stage
 _FOLDER = Path("traces", "check")
 _OF_EACH = ("model", "backend", "dtype", "device")
 _OF_BOTH = ("prompt", "generate")
-_RECORDING = "include exclude depth steps activation_grads no_dropout no_lines"
 
 
 @click.command()
@@ -41,17 +41,16 @@ def check(
 ) -> None:
     """Record two programs, and say whether the second agrees with the first.
 
-    Put each program in quotes with its arguments. If half precision could hide a fault, a replay
-    in float32 follows. The traces are kept.
+    Put each program in quotes with its arguments. If half precision or quantisation could hide a
+    fault, a replay follows. The traces are kept.
     """
     from tracediff.check.checking import Checker
     from tracediff.check.programs import Command
     from tracediff.streams import warn
 
     model = {key: given.pop(key) for key in (*_OF_EACH, *_OF_BOTH)}
-    recording = {key: given.pop(key) for key in _RECORDING.split()}
-    is_narrowed = Options.parse(stages=(), **recording).leaves_out_modules
     comparison = Comparison.take(given)
+    is_narrowed = Options.parse(stages=(), **given).leaves_out_modules
     if programs and any(value not in (None, ()) for value in model.values()):
         raise click.UsageError("give two programs, or --model with its options, but not both.")
     if len(programs) != 2 and not model["model"]:
@@ -65,9 +64,9 @@ def check(
         reference=ours,
         candidate=theirs,
         folder=folder,
-        record_options=list(as_words(click.get_current_context().command, recording)),
+        record_options=list(as_words(click.get_current_context().command, given)),
         replay_options=[f"--config={comparison.config}"] if comparison.config else [],
-        compare=lambda reference, candidate: comparison.result(reference, [candidate]),
+        compare=lambda a, b, **changes: replace(comparison, **changes).result(a, [b]),
         replays=not no_replay,
         isolates=not comparison.stages or Stage.ACTIVATIONS in map(Stage.parse, comparison.stages),
         is_narrowed=is_narrowed,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -59,8 +59,10 @@ class Comparison:
 
     @classmethod
     def take(cls, given: dict[str, Any]) -> "Comparison":
+        """Takes its own options out of `given`."""
         files = {name: path for name in FORMATS if (path := given.pop(name))}
-        return cls(**given, files=files)
+        own = {x.name: given.pop(x.name) for x in fields(cls) if x.name in given}
+        return cls(**own, files=files)
 
     def check_files(self, traces: Iterable[str | Path]) -> None:
         from tracediff.report.destinations import check_destinations

@@ -21,5 +21,5 @@ class Suggested(click.types.StringParamType):
 PATH = click.Path(readable=False, path_type=Path)
 PATH_OR_URL = click.Path(readable=False)
 STAGE = Suggested("stage", *Stage)
-BACKEND = Suggested("backend", "torch", "mlx")
+BACKEND = Suggested("backend", "torch", "mlx", "onnx", "llama.cpp")
 DTYPE = Suggested("dtype", "float32", "bfloat16", "float16", "float64")

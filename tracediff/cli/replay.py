@@ -63,15 +63,15 @@ def replay(
     if program.is_module and starter_of_workers(words[0]):
         raise TracediffError(f"{words[0]} starts several ranks, {passes.ONE_PROCESS_ONLY}")
     passes.check(final)
-    claim(output, force=force).abandon()  # Refuse a bad path now, not after the rehearsal.
+    claim(output, force=force).abandon()  # Refuse a bad path now, not after the dry run.
 
     def perform(run: "Pass") -> None:
         sys.exit(program.record(output, run.options(), force=force))
 
-    passes.replay(final, partial(_rehearse, program), perform)
+    passes.replay(final, partial(_run_dry, program), perform)
 
 
-def _rehearse(program: Program, run: "Pass") -> None:
+def _run_dry(program: Program, run: "Pass") -> None:
     """In a process of its own, since a script is written to run once."""
     from multiprocessing import get_context
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.explain.axes import Axis, axes_of
-from tracediff.explain.regions import Stretch
-from tracediff.judge.model import Fault, Judgement, Ruling
+from tracediff.explain.regions import RegionSide
+from tracediff.judge.model import Divergence, Judgement, Ruling
 from tracediff.judge.rounding.noise import ERROR
 from tracediff.judge.rounding.precision import FLOAT32_EPS, stored_eps
 from tracediff.measure.floats import finite_floats
@@ -84,13 +84,13 @@ class Cause:
 
 @dataclass(frozen=True, eq=False)
 class FaultContext:
-    fault: Fault
+    divergence: Divergence
     judgement: Judgement
-    region: Sequence[Stretch | None] = (None, None)
+    region: Sequence[RegionSide | None] = (None, None)
 
     @property
     def ruling(self) -> Ruling:
-        return self.fault.ruling
+        return self.divergence.ruling
 
     @property
     def entry(self) -> Entry:
@@ -123,7 +123,7 @@ class FaultContext:
 
     def operands(self) -> Iterator[Ruling]:
         """The tensors that the blamed code had in hand, latest first."""
-        measurable = (r for r in reversed(self.fault.agreeing) if r.pair.is_measurable)
+        measurable = (r for r in reversed(self.divergence.agreeing) if r.pair.is_measurable)
         return (ruling for ruling in measurable if not ruling.pair.reference.dtype.is_exact)
 
 

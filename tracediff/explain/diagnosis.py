@@ -32,8 +32,8 @@ from tracediff.explain.lines import BlamedLines, blamed_lines
 from tracediff.explain.location import locate
 from tracediff.explain.quantized_context import Block, QuantizedContext
 from tracediff.explain.regions import region_of
-from tracediff.judge.model import Fault, Judgement, Status
-from tracediff.judge.rules.module_settings import DROPOUT
+from tracediff.judge.model import Divergence, Judgement, Status
+from tracediff.judge.rules.module_settings import DROPOUT, EPS
 from tracediff.judge.rules.optimizer_settings import SETTING
 from tracediff.judge.rules.sanity import SANITY_RULES
 from tracediff.trace.operations import Graph
@@ -120,11 +120,11 @@ class Diagnosis:
     lines: BlamedLines = field(default_factory=BlamedLines)
 
 
-def diagnose(fault: Fault, judgement: Judgement, graphs: Sequence[Graph]) -> Diagnosis:
-    ruling = fault.origin or fault.ruling
+def diagnose(divergence: Divergence, judgement: Judgement, graphs: Sequence[Graph]) -> Diagnosis:
+    ruling = divergence.origin or divergence.ruling
     with np.errstate(all="ignore"):
         region = region_of(ruling, judgement, graphs)
-    found = _diagnosis(FaultContext(fault, judgement, region))
+    found = _diagnosis(FaultContext(divergence, judgement, region))
     return replace(found, lines=blamed_lines(ruling, judgement, graphs, region, found.cause))
 
 
@@ -149,7 +149,7 @@ def _diagnosis(context: FaultContext) -> Diagnosis:
             and (odd := settings.odd_setting(context))
         ):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
-        is_in_values = has_values and ruling.check.quantity not in ("eps", DROPOUT, SETTING)
+        is_in_values = has_values and ruling.check.quantity not in (EPS, DROPOUT, SETTING)
         is_in_values &= ruling.inner is None
         where = locate(context) if is_in_values else None
         return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(context) if has_values else ())

@@ -8,7 +8,7 @@ from itertools import islice
 from tracediff.align.side import belongs_to_weight
 from tracediff.align.tensors.masks import is_mask
 from tracediff.explain.context import Cause
-from tracediff.explain.regions import Stretch
+from tracediff.explain.regions import RegionSide
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.trace.model import Entry, Role, SourceLine, Trace
 from tracediff.trace.operation_names import COPIES, MOVES, UPDATE
@@ -35,19 +35,19 @@ def blamed_lines(
     ruling: Ruling,
     judgement: Judgement,
     graphs: Sequence[Graph],
-    region: Sequence[Stretch | None],
+    region: Sequence[RegionSide | None],
     cause: Cause | None,
 ) -> BlamedLines:
     traces = judgement.alignment.reference, judgement.alignment.candidate
     found = []
     for side, (trace, entry) in enumerate(zip(traces, ruling.pair.entries, strict=True)):
-        graph, stretch = graphs[side], region[side]
+        graph, region_side = graphs[side], region[side]
         if entry.stage is Stage.GRADIENTS and entry.role is not Role.NAMED:
             lines = _own_lines(_behind_gradient(ruling, judgement, graphs, side))
-        elif stretch and [operation.name for operation in stretch.operations] == [UPDATE]:
-            lines = _own_lines(stretch.operations)
+        elif region_side and [operation.name for operation in region_side.operations] == [UPDATE]:
+            lines = _own_lines(region_side.operations)
         else:
-            lines = list(_in_stretch(stretch, trace, entry)) if stretch else []
+            lines = list(_in_stretch(region_side, trace, entry)) if region_side else []
         if cause and cause.kind == "mask":
             lines[1:1] = _own_lines(_lone_masks(judgement, graph, side))[:1]
         if belongs_to_weight(entry) and entry.stage is Stage.PARAMETERS:
@@ -57,51 +57,51 @@ def blamed_lines(
     return BlamedLines(*found)
 
 
-def _in_stretch(stretch: Stretch, trace: Trace, entry: Entry) -> Iterator[SourceLine]:
+def _in_stretch(region_side: RegionSide, trace: Trace, entry: Entry) -> Iterator[SourceLine]:
     """The suspects' lines, then what they were handed, then the rest of the way.
 
     A line in a library's helper stands for the line that calls it from the blamed code's own file.
     """
     handing_over = _handing_over(trace, entry)
-    if stretch.is_omission:
+    if region_side.is_omission:
         yield from handing_over[:1]
     home = {line.file for line in handing_over}
-    led = {operation for operations in stretch.fronts.values() for operation in operations}
-    ranked = _ranked(stretch, home)
+    led = {operation for operations in region_side.fronts.values() for operation in operations}
+    ranked = _ranked(region_side, home)
     suspects = [operation for operation in ranked if operation in led]
     calling = (trace.lines.get(id) for call in trace.calls.values() for id in call.lines[:1] if id)
-    computing = {*_own_lines(stretch.graph), *filter(None, calling)}
+    computing = {*_own_lines(region_side.graph), *filter(None, calling)}
     for operation in suspects:
         lines = [line for line in operation.lines if line.file in home][:1] or operation.lines[:1]
         yield from lines
-        if operation in stretch.lone_numbers:
+        if operation in region_side.lone_numbers:
             yield from _settings(lines, trace, computing)[:1]
     yield from (line for first in suspects[:1] for line in first.lines[:2] if line.file in home)
-    given = (x for operation in suspects for x in stretch.graph.operands(operation))
-    yield from _own_lines(x for first in given for x in _rearranged(first, stretch.graph))[:1]
+    given = (x for operation in suspects for x in region_side.graph.operands(operation))
+    yield from _own_lines(x for first in given for x in _rearranged(first, region_side.graph))[:1]
     for operation in suspects:
         yield from _settings(operation.lines, trace, computing)[:1]
         yield from operation.lines
     yield from _own_lines(ranked)
 
 
-def _ranked(stretch: Stretch, home: Collection[str]) -> list[Operation]:
+def _ranked(region_side: RegionSide, home: Collection[str]) -> list[Operation]:
     """One fault must account for every wrong value, and can have spoiled no right one."""
-    covers = Counter(line for led in stretch.fronts.values() for line in set(_own_lines(led)))
-    innocent = {(x.lines[0], x.name) for x in stretch.vouched if x.lines}
+    covers = Counter(line for led in region_side.fronts.values() for line in set(_own_lines(led)))
+    innocent = {(x.lines[0], x.name) for x in region_side.verified if x.lines}
 
     def rank(operation: Operation) -> tuple[object, ...]:
-        is_front = operation in stretch.fronts
+        is_front = operation in region_side.fronts
         return (
             (operation.lines[0], operation.name) in innocent and not is_front,
             -covers[operation.lines[0]],
             not (is_front or not home or operation.lines[0].file in home),
-            operation not in stretch.lone_numbers,
+            operation not in region_side.lone_numbers,
             not is_front and (operation.name in MOVES or not operation.is_float),
             operation.id,
         )
 
-    return sorted(stretch.operations, key=rank)
+    return sorted(region_side.operations, key=rank)
 
 
 def _rearranged(operation: Operation, graph: Graph) -> Iterator[Operation]:

@@ -98,9 +98,8 @@ def _along_axes(context: FaultContext) -> Iterator[str]:
             yield f"{agreeing}; {later}"
         elif axis is Axis.POSITION and bad[:-1].mean() > 0.7 and not bad[-1]:
             yield "the last position agrees; earlier ones differ"
-        elif bad.mean() <= 0.5 or len(runs := _runs(bad)) == 1:
-            runs = _runs(bad)
-            yield f"only {name} {listed(runs)} (of {bad.size:,})"
+        elif bad.mean() <= 0.5 or len(_runs(bad)) == 1:
+            yield f"only {name} {listed(_runs(bad))} (of {bad.size:,})"
 
 
 def _runs(bad: Array, starts: Array | None = None) -> list[str]:

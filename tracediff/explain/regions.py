@@ -27,7 +27,7 @@ _BESIDE = 50
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class RegionSide:
     """One side of a region."""
 
     graph: Graph
@@ -35,7 +35,7 @@ class Stretch:
     """Those that lead to the difference through no value that the other side has, in order."""
     counterparts: Mapping[Operation, Operation]
     """For those whose value is near one of the other side's, the nearest."""
-    vouched: Collection[Operation]
+    verified: Collection[Operation]
     """Those that lead to a value that agrees, too."""
     lone_numbers: Collection[Operation]
     """Those that are given a number which the other side's operations never are."""
@@ -64,7 +64,7 @@ class Stretch:
 
 def region_of(
     ruling: Ruling, judgement: Judgement, graphs: Sequence[Graph]
-) -> tuple[Stretch | None, Stretch | None]:
+) -> tuple[RegionSide | None, RegionSide | None]:
     """None for a side whose operations were not recorded."""
     agreeing = [r.pair.entries for r in judgement.rulings if r.status.agrees]
     starts = ruling.inner or list(map(Graph.maker, graphs, ruling.pair.entries))
@@ -77,8 +77,8 @@ def region_of(
         for graph, start, stops in zip(graphs, starts, ends, strict=True)
     ]
     distances = dict(_distances(behind[0], behind[1], real_in(ruling.pair.keep)))
-    tolerance = _tolerance(ruling)
-    matched = [{pair[n] for pair, gap in distances.items() if gap <= tolerance} for n in (0, 1)]
+    allowance = _allowance(ruling)
+    matched = [{pair[n] for pair, gap in distances.items() if gap <= allowance} for n in (0, 1)]
     own = []
     for graph, start, stops, same in zip(graphs, starts, ends, matched, strict=True):
         stops = (stops | {x.id for x in same}) - {start and start.id}
@@ -91,21 +91,21 @@ def region_of(
     near.sort(key=distances.__getitem__, reverse=True)
     nearest = dict(near) | {b: a for a, b in near}
 
-    def stretch(side: int) -> Stretch | None:
+    def region_side(side: int) -> RegionSide | None:
         graph, start = graphs[side], starts[side]
         if start is None:
             return None
         beside = (x for x in graph if x.id in ends[side] and abs(x.id - start.id) < _BESIDE)
         right = [x for x in (*matched[side], *beside) if x.is_float and x is not start]
-        vouched = {x for value in right for x in graph.behind(value, ends[side] - {value.id})}
+        verified = {x for value in right for x in graph.behind(value, ends[side] - {value.id})}
         numbers = [number for x in behind[1 - side] for number in x.numbers.values()]
         lone = {x for x in own[side] if not all(_is_among(n, numbers) for n in x.numbers.values())}
         is_omission = not ruling.inner and (
             start in matched[side] or any(pair[side].made_by == start.id for pair in agreeing)
         )
-        return Stretch(graph, own[side], nearest, vouched - {start}, lone, is_omission)
+        return RegionSide(graph, own[side], nearest, verified - {start}, lone, is_omission)
 
-    return stretch(0), stretch(1)
+    return region_side(0), region_side(1)
 
 
 def _is_among(number: float, others: Iterable[float]) -> bool:
@@ -114,7 +114,7 @@ def _is_among(number: float, others: Iterable[float]) -> bool:
     return not number or any(math.isclose(abs(number), abs(form), rel_tol=1e-6) for form in forms)
 
 
-def _tolerance(ruling: Ruling) -> float:
+def _allowance(ruling: Ruling) -> float:
     """The judge's allowance, or less where the difference itself is hardly more."""
     allowed = next((check.allowed for check in ruling.checks if check.quantity == ERROR), 1e-4)
     if ruling.inner:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracediff.align.side import belongs_to_weight
-from tracediff.judge.model import Fault, Ruling
+from tracediff.judge.model import Divergence, Ruling
 from tracediff.judge.propagation import ErrorPropagation
 from tracediff.judge.ruling_index import RulingIndex
 from tracediff.measure.engine import measure
@@ -26,14 +26,14 @@ class Blame:
         self._propagation = propagation
         self._traces = index.alignment.reference, index.alignment.candidate
 
-    def fault(self, ruling: Ruling) -> Fault:
+    def divergence(self, ruling: Ruling) -> Divergence:
         ours, theirs = ruling.pair.entries
         if ours.role is Role.GRADIENT and self._is_loss_misweighed(ruling):
-            return Fault(ruling, LOSS, LOSS)
+            return Divergence(ruling, LOSS, LOSS)
         if belongs_to_weight(ours):
-            return Fault(ruling, ours.path, theirs.path, agreeing=self._causes(ruling))
+            return Divergence(ruling, ours.path, theirs.path, agreeing=self._causes(ruling))
         if ours.role not in _OF_CALLS or theirs.role not in _OF_CALLS:
-            return Fault(ruling, ours.name, theirs.name)
+            return Divergence(ruling, ours.name, theirs.name)
         origin = self._origin_of_nan(ruling)
         scope = self._propagation.scope_of(origin.pair)
         agreeing = [r for r in scope.rulings if r.status.agrees and r.entry.id < origin.entry.id]
@@ -44,11 +44,11 @@ class Blame:
             for side, trace in enumerate(self._traces)
         ]
         if not all(makers) or (ours.stage is Stage.LOSS and not makers[0][0].path):
-            return Fault(ruling, ours.name, theirs.name)
+            return Divergence(ruling, ours.name, theirs.name)
         reference, candidate = _named(makers[0], makers[1])
         candidate = _kernel_behind(self._traces[1], origin.pair.candidate.entry) or candidate
         running = next(self._traces[1].lineage(origin.pair.candidate.entry.call))
-        return Fault(
+        return Divergence(
             ruling,
             reference.path or reference.root,
             candidate.path or candidate.root,

@@ -45,8 +45,9 @@ def gaps(
         for entry in lost
         if config.requires(entry) and (entry.step, entry.stage) not in reported
     ]
+    compared = {pair.reference.entry for pair in pairs} if required else ()
     for entries in grouped(required, lambda entry: entry.stage).values():
-        names = listed(dict.fromkeys(entry.name for entry in entries))
+        names = listed(dict.fromkeys("part of " * (e in compared) + e.name for e in entries))
         found.append(Gap(f"the candidate lacks {names}", entry=entries[0]))
     if hidden := [item.entry for item in unpaired if item.entry.fed and item.side == "candidate"]:
         names = listed(dict.fromkeys(entry.name for entry in hidden))

@@ -10,7 +10,7 @@ from tracediff.config.tolerances import tolerance_for
 from tracediff.judge.blame import Blame
 from tracediff.judge.coverage import gaps
 from tracediff.judge.ledger import Ledger
-from tracediff.judge.model import Fault, Gap, Judgement, Status, Verdict
+from tracediff.judge.model import Divergence, Gap, Judgement, Status, Verdict
 from tracediff.judge.pair_judge import PairJudge
 from tracediff.judge.pairs.effective_updates import with_effective_updates
 from tracediff.judge.pairs.loss_scale import without_loss_scale
@@ -71,15 +71,15 @@ def judge(
     )
     propagation = ErrorPropagation(index, hidden)
     pair_judge, blame = PairJudge(index, propagation), Blame(index, propagation)
-    faults: dict[tuple[Stage, str], Fault] = {}
+    divergences: dict[tuple[Stage, str], Divergence] = {}
     for pair, (_, tolerance) in evidence.items():
         if not is_selected(pair.reference.entry):
             pair_judge.note_rounding(pair, tolerance)
             continue
         ruling = pair_judge.rule_on(pair, tolerance)
         if ruling.status is Status.FAIL or (ruling.status is Status.INCONCLUSIVE and ruling.reason):
-            fault = blame.fault(ruling)
-            faults.setdefault((ruling.entry.stage, fault.reference), fault)
+            divergence = blame.divergence(ruling)
+            divergences.setdefault((ruling.entry.stage, divergence.reference), divergence)
 
     lone = [item.entry for item in unpaired if item.side == "candidate"]
     unsound = sanity_gaps(lone, alignment.candidate.entries, config)
@@ -93,7 +93,9 @@ def judge(
         alignment=alignment,
         rulings=index.rulings,
         unpaired=unpaired,
-        faults=sorted(faults.values(), key=lambda fault: fault.ruling.status is not Status.FAIL),
+        divergences=sorted(
+            divergences.values(), key=lambda divergence: divergence.ruling.status is not Status.FAIL
+        ),
         gaps=[
             *(missing or ledger.open_values()),  # A gap explains whatever is open.
             *unsound,

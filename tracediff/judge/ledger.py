@@ -1,7 +1,7 @@
 """Accounts for every value of the reference. One that nothing vouches for is open."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from tracediff.align.model import Alignment, Unpaired, weight_key
 from tracediff.align.side import Side, belongs_to_weight, module_key
@@ -49,6 +49,7 @@ class Ledger:
             for e in reference.trace
             if e.stage is Stage.PARAMETERS
         }
+        self._lone_results = [entry for entry in lone if entry.role is Role.RESULT]
         self._lone = {entry: self._account(entry) for entry in lone}
 
     def states(self) -> Mapping[Entry, State]:
@@ -95,11 +96,10 @@ class Ledger:
             return State.COVERED, ""  # The run that it is part of answers for it.
         if call in self._seen_runs or entry.optional:
             # A loss that the model returns is the one that is then differentiated.
-            is_used = entry.kept and (entry.step, entry.stage) != (
-                self._last_seen.get(Stage.LOSS),
-                Stage.LOSS,
-            )
-            why = f"is a result that the reference keeps, and the candidate lacks. {_PAIR_IT}"
+            is_loss = entry.stage is Stage.LOSS
+            is_kept = entry.kept and not (is_loss and entry.step == self._last_seen.get(Stage.LOSS))
+            is_used = is_kept or (not is_loss and entry.made_by in self._read)
+            why = f"is a result that the reference uses, and the candidate lacks. {_PAIR_IT}"
             return (State.OPEN, why) if is_used else (State.UNUSED, "")
         if not self._has_weights(call):
             return State.UNUSED, ""  # Such as a softmax, which the other side has as a function.
@@ -133,6 +133,13 @@ class Ledger:
         return _covered_if(
             is_used_later, f"is updated, and that update was not compared. {_PAIR_IT}"
         )
+
+    @cached_property
+    def _read(self) -> set[int]:
+        """The operations behind the results that nothing was compared with."""
+        graph, outputs = self._side.graph, self._side.outputs_by_maker
+        makers = filter(None, map(graph.maker, self._lone_results))
+        return {operation.id for maker in makers for operation in graph.behind(maker, outputs)}
 
     def _find_weights(self, call: Call) -> bool:
         owners = (

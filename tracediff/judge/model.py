@@ -1,4 +1,4 @@
-"""What the judge decides: about one pair, about one fault, and about the whole comparison."""
+"""What the judge decides: about one pair, about one divergence, and about the whole comparison."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -122,7 +122,7 @@ class Assessment(Frozen, frozen=True):
 
 
 @dataclass(frozen=True, eq=False)
-class Fault:
+class Divergence:
     """A difference that nothing earlier accounts for, and the module or weight to blame."""
 
     ruling: Ruling
@@ -155,7 +155,7 @@ class Judgement:
     rulings: Sequence[Ruling]
     """In the order of cause."""
     unpaired: Sequence[Unpaired]
-    faults: Sequence[Fault]
+    divergences: Sequence[Divergence]
     gaps: Sequence[Gap]
     warnings: Sequence[str]
     precision_drops: Sequence[str]

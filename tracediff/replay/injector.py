@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tracediff.capture.injector import Injector, Invocation, Replacements
+from tracediff.capture.recorder import Tensors
 from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
 from tracediff.replay.feeds import Feed
@@ -63,7 +64,7 @@ class PlannedInjector(Injector):
         for entry, value in recorded:
             tensors = self._session.framework_of(value)
             if tensors and id(value) not in found and (feed := self._plan.after(entry)):
-                found[id(value)] = tensors.substitute(self._upcast(value), feed.values, feed.where)
+                found[id(value)] = self._substitute(tensors, value, feed)
                 if entry is entries[0] and entry.role is Role.INPUT:
                     self._main = found[id(value)], feed
         for entry, value in recorded:
@@ -109,6 +110,9 @@ class PlannedInjector(Injector):
             replacements = {**{id(a): b for a, b in cast if a is not b}, **replacements}
             if own := {id(w): replacements[id(w)] for w in weights if id(w) in replacements}:
                 afterwards.callback(call.kind.assign(call.module, own))
+                changed = (w for w in call.place.weights if id(w.value) in own)
+                renewed = [replace(w, value=own[id(w.value)]) for w in changed]
+                self._session.deliver(self._session.calls.log.weights.notice_replaced, renewed)
             afterwards.enter_context(call.kind.full_precision())
         return self._with_arguments(call, replacements)
 
@@ -150,12 +154,24 @@ class PlannedInjector(Injector):
         return self._substitutes(keys)
 
     def _substitutes(self, values: Iterable[tuple[Any, Key]]) -> Replacements:
-        """In float32 under an upcast, or the reference's values would be rounded on the way in."""
         return {
-            id(value): tensors.substitute(self._upcast(value), feed.values, feed.where)
+            id(value): self._substitute(tensors, value, feed)
             for value, key in values
             if (tensors := self._session.framework_of(value)) and (feed := self._plan.given(key))
         }
+
+    def _substitute(self, tensors: Tensors, value: Any, feed: Feed) -> Any:
+        """In float32 under an upcast, or the reference's values would be rounded on the way in."""
+        return self._in_place_of(
+            value, tensors.substitute, self._upcast(value), feed.values, feed.where
+        )
+
+    def _in_place_of(self, value: Any, make: Callable[..., Any], *arguments: Any) -> Any:
+        """The replay's own work is on no line of the program."""
+        with self._session.unobserved:
+            made = make(*arguments)
+        self._session.operations.stand_in(made, value)
+        return made
 
     def _upcast(self, value: Any) -> Any:
         tensors = self._session.framework_of(value)
@@ -164,7 +180,7 @@ class PlannedInjector(Injector):
         if tensors.as_quantized(value):
             return value
         is_half = dtype_named(tensors.dtype(value)).eps > dtype_named(_FULL).eps
-        return tensors.convert(value, _FULL) if is_half else value
+        return self._in_place_of(value, tensors.convert, value, _FULL) if is_half else value
 
     def _as_expected(self, result: Any, logged: Call | None) -> Any:
         """The program goes on in the types that it had without the upcast."""
@@ -173,7 +189,9 @@ class PlannedInjector(Injector):
             tensors = self._session.framework_of(leaf.value)
             dtype = self._plan.result_dtype(logged, leaf.slot)
             if tensors and dtype and not leaf.cached and dtype != tensors.dtype(leaf.value):
-                cast[id(leaf.value)] = tensors.convert(leaf.value, dtype)
+                cast[id(leaf.value)] = self._in_place_of(
+                    leaf.value, tensors.convert, leaf.value, dtype
+                )
         return self._session.replaced(result, cast)
 
     def _stress(self, call: Invocation, main: Any, feed: Feed) -> Sequence[Leaf]:
@@ -182,7 +200,8 @@ class PlannedInjector(Injector):
             return []
         self.is_running_a_copy = True
         try:
-            return list(stressed(self._session, call, tensors, main, feed))
+            with self._session.unobserved:
+                return list(stressed(self._session, call, tensors, main, feed))
         except Exception as error:  # Anything may be in a module that cannot be copied.
             kind = type(call.module).__name__
             self._session.note(f"not stressed: a copy of {kind} raised {type(error).__name__}")

@@ -63,14 +63,23 @@ def _with_channels_like(values: Array, entry: Entry) -> Array:
     return values.transpose(0, 3, 1, 2) if is_last else values
 
 
+def searches_beams(alignment: Alignment) -> bool:
+    """Whether the candidate moves its texts, and so its cache, from row to row."""
+    return any(theirs.has_beams for _, theirs in _generations(alignment))
+
+
 def _tokens(alignment: Alignment) -> Iterator[tuple[Key, Feed]]:
     """In a generation, every call gets the reference's tokens at its own positions."""
-    sides = Side(alignment.reference), Side(alignment.candidate)
+    for ours, theirs in _generations(alignment):
+        if ours.tokens and theirs.is_generation and not (ours.has_beams or theirs.has_beams):
+            yield from _chunks(ours, theirs)
+
+
+def _generations(alignment: Alignment) -> Iterator[tuple[Histories, Histories]]:
+    ours, theirs = Side(alignment.reference), Side(alignment.candidate)
     roots = [(a, b) for a, b, _ in alignment.calls if a.parent is None and b.parent is None]
     for (a, b), *_ in grouped(roots, lambda calls: (calls[1].step, module_key(calls[1]))).values():
-        ours, theirs = map(_histories, sides, (a, b))
-        if ours.tokens and theirs.is_generation:
-            yield from _chunks(ours, theirs)
+        yield _histories(ours, a), _histories(theirs, b)
 
 
 def _histories(side: Side, call: Call) -> Histories:

@@ -1,4 +1,4 @@
-"""A replay is one or two rehearsals, from which the pairing is learnt, and then the real run."""
+"""A replay is one or two dry runs, from which the pairing is learnt, and then the real run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -32,13 +32,14 @@ class Pass:
     output: Path
     mode: Mode
     config: Path | None = None
-    rehearsal: Path | None = None
+    dry_run: Path | None = None
     """The earlier run whose pairing this one is fed by."""
     other_inputs: tuple[str, ...] = ()
+    is_dry: bool = False
 
     def plan(self) -> Plan:
-        assert self.rehearsal is not None
-        return Plan(aligned(self.reference, self.rehearsal, load_config(self.config)), self.mode)
+        assert self.dry_run is not None
+        return Plan(aligned(self.reference, self.dry_run, load_config(self.config)), self.mode)
 
     def options(self) -> Options:
         """Records what the reference recorded."""
@@ -47,27 +48,28 @@ class Pass:
         return Options(
             full_steps=tuple(range(step, step + 1) for step in steps),
             briefs=False,
-            lines=False,
+            stages=frozenset(Stage) - {Stage.RESULTS},
+            lines=bool(trace.operation_blocks) and not self.is_dry,
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
             no_dropout=bool(trace.environment.get("no_dropout")),
             injector=partial(PlannedInjector, self.plan(), self.other_inputs)
-            if self.rehearsal
+            if self.dry_run
             else None,
         )
 
 
-def replay(final: Pass, rehearse: Callable[[Pass], None], perform: Callable[[Pass], None]) -> None:
+def replay(final: Pass, run_dry: Callable[[Pass], None], perform: Callable[[Pass], None]) -> None:
     mode = final.mode
     with TemporaryDirectory(prefix="tracediff-") as folder:
         first, second = Path(folder, "first"), Path(folder, "second")
-        rehearse(replace(final, output=first))
-        final = replace(final, rehearsal=first)
+        run_dry(replace(final, output=first, is_dry=True))
+        final = replace(final, dry_run=first)
         plan = final.plan()
         final = replace(final, other_inputs=plan.other_inputs)
         # Activations pair by their values too, so those must come from the same inputs.
         if (mode.isolate or mode.upcast) and not plan.was_given_the_same:
-            rehearse(replace(final, output=second, mode=Mode(weights=mode.weights)))
-            final = replace(final, rehearsal=second)
+            run_dry(replace(final, output=second, mode=Mode(weights=mode.weights), is_dry=True))
+            final = replace(final, dry_run=second)
         perform(final)
 
 

@@ -1,4 +1,4 @@
-"""Which of the reference's values go where, as learnt from a rehearsal of the candidate."""
+"""Which of the reference's values go where, as learnt from a dry run of the candidate."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,12 +9,14 @@ from tracediff.align.sampling import SAME_WEIGHT, Sampler
 from tracediff.align.side import belongs_to_weight
 from tracediff.errors import TracediffError
 from tracediff.grouping import grouped
+from tracediff.judge.rounding.precision import is_low
 from tracediff.measure.engine import measure
 from tracediff.replay.choices import REORDERED, within_reordered_blocks
 from tracediff.replay.feeds import Feed, can_be_fed
-from tracediff.replay.inputs import Key, key_of, model_inputs
+from tracediff.replay.inputs import Key, key_of, model_inputs, searches_beams
 from tracediff.replay.mode import Mode
 from tracediff.text import counted, listed
+from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.stages import Stage
 
@@ -35,6 +37,12 @@ class Plan:
             if entry.role is Role.OUTPUT and not entry.path
             for root in (entry.root, None)
         }
+        is_half = any(is_low(dtype_named(name).eps) for name in self._results.values())
+        if mode.upcast and is_half and searches_beams(alignment):
+            raise TracediffError(
+                "in float32 the program's beam search may keep other beams than those that it "
+                "would be fed. Replay it with greedy decoding, or without --upcast."
+            )
         self._reordered = within_reordered_blocks(alignment)
         pairs = (
             pair
@@ -51,14 +59,14 @@ class Plan:
 
     @property
     def was_given_the_same(self) -> bool:
-        """Whether the rehearsal already had the inputs, and weights, that it is to be given."""
+        """Whether the dry run already had the inputs, and weights, that it is to be given."""
         if self.mode.weights and self._unlike:
             return False
         return not (self.other_inputs or self.alignment.partings)
 
     @property
     def other_inputs(self) -> tuple[str, ...]:
-        """The names of the rehearsal's inputs that were not the reference's."""
+        """The names of the dry run's inputs that were not the reference's."""
         inputs = (p for p in self.alignment.pairs if p.candidate.entry.stage is Stage.INPUTS)
         return tuple(
             dict.fromkeys(p.candidate.entry.name for p in inputs if not self._are_alike(p))
@@ -88,7 +96,7 @@ class Plan:
         return sorted(set(self._results.values()))
 
     def result_dtype(self, call: Call | None, slot: str) -> str | None:
-        """In the rehearsal. With no call, as in a step that is not recorded, for any model."""
+        """In the dry run. With no call, as in a step that is not recorded, for any model."""
         return self._results.get((call.root if call else None, slot))
 
     def why_not_isolated(self, isolated: set[Key]) -> Iterator[str]:

@@ -8,13 +8,19 @@ from functools import cached_property
 from tracediff.judge.model import Judgement, Ruling, Status, Verdict
 from tracediff.report.content.advice import next_command
 from tracediff.report.content.notes import notes_on
-from tracediff.report.faults import Divergence, Place, Places
+from tracediff.report.faults import Explanation, Place, Places
 from tracediff.report.figures.cases import Case, cases_of, in_common
 from tracediff.report.figures.courses import Course, courses_of
 from tracediff.report.figures.drift import Drift, drift_by_step
-from tracediff.report.figures.predictions import Predictions, predictions_of
+from tracediff.report.figures.predictions import (
+    Predictions,
+    is_drowned_by_quantization,
+    predictions_of,
+)
 from tracediff.report.figures.sensitivity import Sensitivity, sensitivity_of
 from tracediff.trace.stages import Stage
+
+UNPAIRED = "unpaired"
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,14 @@ class StageSummary:
     statuses: Mapping[Status, int]
     reference_only: int
     candidate_only: int
+    has_fault: bool
+    """Whether one starts here. A stage that only inherits has the verdict `fail` too."""
+
+    @property
+    def mark(self) -> str:
+        if self.verdict is Verdict.FAIL and not self.has_fault:
+            return Status.INHERITED
+        return UNPAIRED if self.verdict is Verdict.PASS and not self.paired else self.verdict
 
     @property
     def paired(self) -> int:
@@ -32,6 +46,8 @@ class StageSummary:
 @dataclass(frozen=True, eq=False)
 class Findings:
     judgement: Judgement = field(repr=False)
+    is_confirmed: bool = False
+    """Whether a replay that sets quantisation aside has found no fault either."""
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -48,28 +64,31 @@ class Findings:
         return self._places.by_cause
 
     @property
-    def first_divergence(self) -> Divergence | None:
+    def first_divergence(self) -> Explanation | None:
         return self.faults[0][1] if self.faults else next(self.gap_faults, None)
 
     @property
-    def gap_faults(self) -> Iterator[Divergence]:
+    def gap_faults(self) -> Iterator[Explanation]:
         """What is wrong though no pair differs, such as a tensor that the candidate lacks."""
         for gap in self.judgement.gaps:
             if (entry := gap.entry) is not None and gap.verdict is Verdict.FAIL:
                 name = entry.path or entry.name
                 partner = None if gap.kind == "missing" else name
-                yield Divergence(entry.stage, entry.step, name, partner, gap.problem, gap.kind)
+                yield Explanation(entry.stage, entry.step, name, partner, gap.problem, gap.kind)
 
     @cached_property
     def stages(self) -> Mapping[Stage, StageSummary]:
         judgement = self.judgement
         alone = Counter((item.entry.stage, item.side) for item in judgement.unpaired)
+        faulty = {r.entry.stage for r in judgement.rulings if r.status is Status.FAIL}
+        faulty |= {found.stage for found in self.gap_faults}
         summaries = {
             stage: StageSummary(
                 judgement.verdict_of(stage),
                 Counter(r.status for r in judgement.rulings if r.entry.stage is stage),
                 alone[stage, "reference"],
                 alone[stage, "candidate"],
+                stage in faulty,
             )
             for stage in Stage
         }
@@ -128,10 +147,19 @@ class Findings:
 
     @cached_property
     def notes(self) -> Sequence[str]:
-        return list(notes_on(self.judgement))
+        notes = list(notes_on(self.judgement))
+        if self.is_confirmed:
+            return ["a replay that sets quantisation aside finds no fault either", *notes]
+        is_drowned = is_drowned_by_quantization(self.judgement)
+        hidden = (
+            "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
+        )
+        return [hidden, *notes] if is_drowned else notes
 
     @property
     def next_command(self) -> str | None:
+        if self.is_confirmed:
+            return None
         return next_command(self.judgement, is_widespread=any(d.also for _, d in self.faults[:1]))
 
     @cached_property

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracediff.judge.model import Verdict
-from tracediff.report.faults import Divergence
+from tracediff.report.faults import Explanation
 from tracediff.report.formats import terminal
 from tracediff.report.formats.as_json import as_json
 from tracediff.report.result import Result
@@ -25,7 +25,7 @@ class Report:
         return self.verdict is Verdict.PASS
 
     @property
-    def first_divergence(self) -> Divergence | None:
+    def first_divergence(self) -> Explanation | None:
         """That of the first candidate with the worst verdict."""
         return self._result.worst.first_divergence
 

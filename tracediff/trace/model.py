@@ -293,6 +293,10 @@ class Trace:
             or (entry.role is Role.GRADIENT and (entry.rank, entry.step) not in optimized)
         )
 
+    @property
+    def is_replay(self) -> bool:
+        return "replay" in self.environment
+
     @cached_property
     def runs_graphs(self) -> bool:
         return any(call.is_graph for call in self.calls.values())

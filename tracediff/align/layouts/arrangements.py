@@ -25,10 +25,12 @@ class Arrangement:
 @lru_cache(maxsize=4096)
 def arrangements(source: Shape, target: Shape) -> tuple[Arrangement, ...]:
     """Transpose, and split or merge axes, to turn `source` into `target`. Simplest first."""
-    if math.prod(source) != math.prod(target) or (0 in source and source != target):
+    if 0 in source:
+        return (Arrangement((), ()),) if source == target else ()
+    if math.prod(source) != math.prod(target):
         return ()
     found: dict[tuple[Shape, tuple[int, ...]], Arrangement] = {}
-    if _regroups(source, target) or 0 in source:
+    if _regroups(source, target):
         is_loose = not _only_splits_or_merges(source, target)
         found[(), ()] = Arrangement(_steps(source, source, None, target), (), is_loose)
     axes, wanted = _squeezed(source), _squeezed(target)

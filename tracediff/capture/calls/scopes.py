@@ -46,7 +46,7 @@ class Scopes:
     def at_the_end(self) -> list[Scope]:
         """Innermost first."""
         script = vars(sys.modules["__main__"])
-        found = {}
+        found: dict[tuple[str, str], Mapping[str, Any]] = {}
         for frame in (*reversed(self._held), *program_frames()):
             found.setdefault((frame.f_code.co_filename, frame.f_code.co_name), frame.f_locals)
         found.setdefault((str(script.get("__file__")), SCRIPT), script)

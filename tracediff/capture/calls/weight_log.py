@@ -76,6 +76,12 @@ class WeightLog:
                     weight.name, Stage.UPDATES, snapshot, optional=True, **_about(weight)
                 )
 
+    def notice_replaced(self, weights: Sequence[Weight]) -> None:
+        """What a replay puts in their place is no update."""
+        for weight in () if self._steps.has_optimizer else weights:
+            if _key(weight) in self._seen:
+                self._change_in(weight)
+
     def notice_statistics(self, weights: Sequence[Weight]) -> None:
         """After a run, keep the small buffers that it changed, as calibration does."""
         steps = self._steps

@@ -37,7 +37,7 @@ class Functions:
         """It has used every weight, but its caller may go on to use a tied one again."""
         self._weightless: set[CodeType] = set()
         self._drew = self._is_recording = self._has_recorded = False
-        operations.listener = self._on_operation
+        operations.listener = None if channel.is_replay else self._on_operation
         calls.weight_listeners.append(self._on_weights)
         calls.before_joining = self._let_go
         channel.patches.on_undo(self._let_go)

@@ -48,7 +48,7 @@ class Operations:
     def __init__(self, channel: Channel) -> None:
         options = channel.options
         is_wanted = options.lines and options.stages & {Stage.ACTIVATIONS, Stage.RESULTS}
-        self.are_recorded = bool(is_wanted) and channel.ranks == 1 and not channel.is_replay
+        self.are_recorded = bool(is_wanted) and channel.ranks == 1
         self.listener: Callable[[str, Sequence[Any], str | None], None] | None = None
         """It is given the name, arguments and draw of each operation outside a call."""
         self.are_in_function = False

@@ -76,7 +76,11 @@ def _row_of(pair: Pair, row: int) -> tuple[Array, Array]:
 def _biases(context: FaultContext, row: int) -> Iterator[Array]:
     """What the reference had in hand that has a value for each head, query and key."""
     trace, (batch, length) = context.judgement.alignment.reference, context.values[0].shape[:2]
-    given = trace.tensors_of(context.fault.calls[0], Role.INPUT) if context.fault.calls else ()
+    given = (
+        trace.tensors_of(context.divergence.calls[0], Role.INPUT)
+        if context.divergence.calls
+        else ()
+    )
     for entry in dict.fromkeys([*given, *(ruling.entry for ruling in context.operands())]):
         if entry.absent or dtype_named(entry.dtype).is_exact or sketch_of(entry):
             continue

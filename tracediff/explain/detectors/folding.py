@@ -37,11 +37,11 @@ def folded_eps(context: FaultContext) -> Cause | None:
 
 def other_table(context: FaultContext) -> Cause | None:
     """One side may load a fixed table, such as of positions, that the other computes."""
-    if context.fault.calls is None:
+    if context.divergence.calls is None:
         return None
     ours, theirs = (
-        [e for e in _lone_weights(context, side) if e.path.startswith(call.path) and e.shape[1:]]
-        for side, call in zip(("reference", "candidate"), context.fault.calls, strict=True)
+        [e for e in _lone_weights(context, side) if _is_within(e.path, call.path) and e.shape[1:]]
+        for side, call in zip(("reference", "candidate"), context.divergence.calls, strict=True)
     )
     for a, b in ((a, b) for a in ours for b in theirs if a.size == b.size):
         error = relative_error(finite_floats(a.read()), finite_floats(b.read()).reshape(a.shape))
@@ -56,3 +56,7 @@ def other_table(context: FaultContext) -> Cause | None:
 def _lone_weights(context: FaultContext, side: str) -> list[Entry]:
     lone = (item.entry for item in context.judgement.unpaired if item.side == side)
     return [e for e in lone if belongs_to_weight(e) and e.stage is Stage.PARAMETERS and not e.step]
+
+
+def _is_within(path: str, module: str) -> bool:
+    return not module or path.startswith(f"{module}.")

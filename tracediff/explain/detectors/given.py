@@ -40,9 +40,9 @@ def swapped_weight(context: FaultContext) -> Cause | None:
 
 def crossed_weights(context: FaultContext) -> Cause | None:
     """Two weights pair by their values, and each has a name that fits the other's partner."""
-    if context.fault.calls is None:
+    if context.divergence.calls is None:
         return None
-    module = context.fault.calls[0].path
+    module = context.divergence.calls[0].path
     inside = [
         pair.entries
         for pair in context.judgement.alignment.weights
@@ -80,13 +80,13 @@ def unrelated_weight(context: FaultContext) -> Cause | None:
 
 def missing_weight(context: FaultContext) -> Cause | None:
     """A parameter that the blamed code uses on one side only, such as a bias or an untied head."""
-    if context.fault.calls is None:
+    if context.divergence.calls is None:
         return None
     alignment = context.judgement.alignment
     if not alignment.weights:
         return None  # A side that shows no weights lacks none in particular.
     compared = {call for ours, theirs, _ in alignment.calls for call in (ours, theirs)}
-    for side, call in zip(("reference", "candidate"), context.fault.calls, strict=True):
+    for side, call in zip(("reference", "candidate"), context.divergence.calls, strict=True):
         children = (c for c in getattr(alignment, side).calls.values() if c.parent == call.id)
         modules = {(c.root, c.path) for c in (call, *(c for c in children if c not in compared))}
         names = [

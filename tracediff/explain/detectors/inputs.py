@@ -89,11 +89,11 @@ def _normalisation(context: FaultContext) -> Cause | None:
 
 
 def _between_calls(context: FaultContext) -> Cause | None:
-    stretch, trace = context.region[1], context.judgement.alignment.candidate
-    if not (stretch and stretch.operations) or context.ruling.pair.reference.dtype.is_exact:
+    region_side, trace = context.region[1], context.judgement.alignment.candidate
+    if not (region_side and region_side.operations) or context.ruling.pair.reference.dtype.is_exact:
         return None
     outputs = {entry.made_by for entry in trace if entry.role is Role.OUTPUT}
-    behind = stretch.graph.behind(stretch.operations[-1], outputs)
+    behind = region_side.graph.behind(region_side.operations[-1], outputs)
     if not any(x.id in outputs and x.is_float for x in behind[:-1]):
         return None
     how = operations.other_operations(context)

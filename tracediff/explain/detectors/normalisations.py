@@ -48,9 +48,9 @@ def eps(context: FaultContext) -> Cause | None:
     limit = min(context.allowed, 0.3 * relative_error(ours, theirs))
     if relative_error(ours * fitted_factor(ours, theirs), theirs) <= limit:
         return None
-    stretch = fitted_factor(ours, theirs, (-1,)) ** -2.0 - 1
+    region_side = fitted_factor(ours, theirs, (-1,)) ** -2.0 - 1
     for variance in (given.var(-1, keepdims=True), np.mean(given**2, -1, keepdims=True)):
-        change = float(np.median(stretch * variance))
+        change = float(np.median(region_side * variance))
         rescaled = ours / np.sqrt(1 + change / variance)
         if abs(change) < 0.1 and relative_error(rescaled, theirs) <= limit:
             direction = "larger" if change > 0 else "smaller"
@@ -78,7 +78,8 @@ def _misfit(normalised: Array, result: Array) -> float:
 
 
 def _bias(context: FaultContext, length: int) -> Array:
+    wanted = context.entry.root, f"{context.entry.path}.bias", context.entry.step, (length,)
     for ruling in context.judgement.rulings:
-        if ruling.entry.name == f"{context.entry.path}.bias" and ruling.entry.shape == (length,):
+        if (ruling.entry.root, ruling.entry.name, ruling.entry.step, ruling.entry.shape) == wanted:
             return values_of(ruling.pair)[0]
     return np.zeros(length)

@@ -55,7 +55,7 @@ def other_operations(context: FaultContext) -> Cause | None:
         return Cause("argument", text, evidence) if text else None
     if not (lacking and added):
         short = context.region[bool(lacking)]
-        if short and {*lacking, *added} <= {operation.name for operation in short.vouched}:
+        if short and {*lacking, *added} <= {operation.name for operation in short.verified}:
             return None  # That side may well run them, to no effect.
         verb = "lacks" if lacking else "adds"
         return Cause("operation", f"the candidate {verb} {listed(lacking or added)}", evidence)

@@ -167,7 +167,7 @@ def _moves(context: FaultContext) -> tuple[Array, Array, Array] | None:
     """The weight before its update, and how each side's moved."""
     if context.entry.stage not in (Stage.UPDATES, Stage.PARAMETERS):
         return None
-    for ruling in reversed(context.fault.agreeing):
+    for ruling in reversed(context.divergence.agreeing):
         if ruling.entry.stage is Stage.PARAMETERS and ruling.pair.is_measurable:
             before = elements_of(ruling.pair)
             if before[0].shape == context.values[0].shape:

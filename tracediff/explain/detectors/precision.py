@@ -16,7 +16,7 @@ def non_finite(context: FaultContext) -> Cause | None:
     measured, pair = context.ruling.measurement, context.ruling.pair
     if not (measured.unequal_non_finite or context.ruling.check.quantity == "NaN"):
         return None
-    if origin := context.fault.origin:
+    if origin := context.divergence.origin:
         evidence = f"it begins at the padded positions of {origin.entry.name}"
         return Cause("nan", "a NaN that leaks from padding, as from a fully masked row", evidence)
     if measured.candidate_infinities != measured.reference_infinities and pair.is_measurable:

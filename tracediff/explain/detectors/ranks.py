@@ -165,7 +165,7 @@ def _group_sizes(context: FaultContext) -> list[int]:
 
 def _biases(context: FaultContext) -> Iterator[tuple[str, Array]]:
     """Those inside the blamed module."""
-    module = context.fault.calls[0].path if context.fault.calls else None
+    module = context.divergence.calls[0].path if context.divergence.calls else None
     for ruling in context.judgement.rulings if module is not None and _group_sizes(context) else ():
         entry = ruling.entry
         is_bias = entry.stage is Stage.PARAMETERS and entry.name.endswith("bias")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from tracediff.align.names import without_numbers
 from tracediff.explain.context import Cause, FaultContext
-from tracediff.judge.rules.module_settings import DROPOUT
+from tracediff.judge.rules.module_settings import DROPOUT, EPS
 from tracediff.judge.rules.optimizer_settings import SETTING
 from tracediff.trace.model import LAUNCH, Call, Setting, Trace
 
@@ -15,7 +15,7 @@ _FEWEST_PEERS = 2
 
 def wrong_setting(context: FaultContext) -> Cause | None:
     for check in context.ruling.checks:
-        if check.quantity == "eps":
+        if check.quantity == EPS:
             return Cause("eps", "a different eps in a normalisation", str(check))
         if check.quantity == DROPOUT:
             return Cause("setting", "another dropout rate or mode", str(check))
@@ -26,9 +26,9 @@ def wrong_setting(context: FaultContext) -> Cause | None:
 
 
 def differing_setting(context: FaultContext) -> Cause | None:
-    if context.fault.calls is None:
+    if context.divergence.calls is None:
         return None
-    ours, theirs = context.fault.calls
+    ours, theirs = context.divergence.calls
     # A difference that earlier, agreeing calls also had is only a matter of spelling.
     harmless = {
         difference
@@ -49,11 +49,11 @@ def differing_setting(context: FaultContext) -> Cause | None:
 
 def uneven_padding(context: FaultContext) -> Cause | None:
     """With a stride, "SAME" pads the far edge more than the near one."""
-    if context.fault.calls is None:
+    if context.divergence.calls is None:
         return None
-    paddings = [call.settings.get("padding") for call in context.fault.calls]
+    paddings = [call.settings.get("padding") for call in context.divergence.calls]
     strides = [
-        c.settings.get(key) or 1 for c in context.fault.calls for key in ("stride", "strides")
+        c.settings.get(key) or 1 for c in context.divergence.calls for key in ("stride", "strides")
     ]
     is_same = [str(padding).lower() == "same" for padding in paddings]
     if None in paddings or is_same[0] == is_same[1] or all(is_same_setting(s, 1) for s in strides):
@@ -64,10 +64,10 @@ def uneven_padding(context: FaultContext) -> Cause | None:
 
 def odd_setting(context: FaultContext) -> str | None:
     """A setting in which the candidate's module, and only it, departs from the other layers."""
-    if context.fault.calls is None:
+    if context.divergence.calls is None:
         return None
     alignment = context.judgement.alignment
-    ours, theirs = context.fault.calls
+    ours, theirs = context.divergence.calls
     intended = {str(value) for _, value, _ in _oddities(alignment.reference, ours)}
     for name, value, usual in _oddities(alignment.candidate, theirs):
         if str(value) not in intended:

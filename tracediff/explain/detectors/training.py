@@ -33,7 +33,7 @@ def accumulated_gradient(context: FaultContext) -> Cause | None:
 
 
 def undivided_loss(context: FaultContext) -> Cause | None:
-    if context.entry.stage is not Stage.GRADIENTS or context.fault.reference != LOSS:
+    if context.entry.stage is not Stage.GRADIENTS or context.divergence.reference != LOSS:
         return None
     measured = context.ruling.measurement
     factor = figure(measured.candidate_size / measured.reference_size)

@@ -23,7 +23,7 @@ from tracediff.judge.excuses.pair_values import (
     is_readable,
     row_errors,
     rows_agree,
-    values_of,
+    whole_values,
 )
 from tracediff.judge.model import Ruling, Status
 from tracediff.judge.rounding.noise import Noise
@@ -87,10 +87,10 @@ def _tipped_indices(pair: Pair, source: Ruling) -> str:
     count = pair.reference.size // rows
     if not _could_be_picks(pair, source):
         return ""
-    picks = [side.reshape(rows, -1).astype(np.int64) for side in values_of(pair)]
+    picks = [side.reshape(rows, -1).astype(np.int64) for side in whole_values(pair)]
     if any(side.min() < 0 or side.max() >= width for side in picks):
         return ""
-    ours, theirs = (side.reshape(rows, -1) for side in values_of(source.pair))
+    ours, theirs = (side.reshape(rows, -1) for side in whole_values(source.pair))
     noise = _score_noise(source, ours, theirs)
     differing = (picks[0] != picks[1]).any(axis=1)
     scores = [np.take_along_axis(ours, side, axis=1) for side in picks]
@@ -103,7 +103,7 @@ def _tipped_experts(
     pair: Pair, measured: Measurement, allowed: Noise, router: Ruling, *, is_inner: bool
 ) -> str:
     rows, _ = _rows_of(router.pair)
-    ours, theirs = (side.reshape(rows, -1) for side in values_of(router.pair))
+    ours, theirs = (side.reshape(rows, -1) for side in whole_values(router.pair))
     best_first = np.sort(ours, axis=1)[:, ::-1][:, : _MOST_CHOICES + 1]
     # For each row and each k: whether the k-th expert and the next are as good as equal.
     is_tie = -np.diff(best_first, axis=1) <= _score_noise(router, ours, theirs)
@@ -115,7 +115,7 @@ def _tipped_experts(
     if not (is_by_token and is_readable(pair)):
         # An expert's share of the tokens. A fault here still shows where the shares are joined.
         return ROUTED if is_inner else ""
-    ours, theirs = (side.reshape(rows, -1) for side in values_of(pair))
+    ours, theirs = (side.reshape(rows, -1) for side in whole_values(pair))
     differing = row_errors(ours, theirs, rows) > allowed.typical
     if not rows_agree(pair, ours[~differing], theirs[~differing], allowed):
         return ""
@@ -135,7 +135,7 @@ def _tipped_steps(pair: Pair, allowed: Noise, source: Ruling) -> str:
     """Where two quantised values differ, what was quantised lies half way between them."""
     if source.pair.reference.shape != pair.reference.shape or source.pair.is_sketched:
         return ""
-    (ours, theirs), (given, other) = values_of(pair), values_of(source.pair)
+    (ours, theirs), (given, other) = whole_values(pair), whole_values(source.pair)
     gaps = np.abs(theirs - ours)
     if pair.reference.dtype.is_exact:
         differing = gaps > 0

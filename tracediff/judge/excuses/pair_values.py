@@ -20,7 +20,7 @@ def is_readable(pair: Pair) -> bool:
     )
 
 
-def values_of(pair: Pair) -> tuple[Array, Array]:
+def whole_values(pair: Pair) -> tuple[Array, Array]:
     """With zeros at padded positions."""
     keep = True if pair.keep is None else pair.keep
     # The whole side of scores that agree stands in for their sketch.

@@ -21,7 +21,7 @@ from tracediff.judge.excuses.pair_values import (
     is_readable,
     row_errors,
     rows_agree,
-    values_of,
+    whole_values,
 )
 from tracediff.judge.rounding.noise import Noise
 from tracediff.judge.ruling_index import RulingIndex
@@ -73,7 +73,7 @@ class _Routing:
 
     def accounts_for(self, pair: Pair, allowed: Noise) -> bool:
         """Whether the other tokens agree, as they are or with their choices in one order."""
-        (rows, count), sides = self.picks[0].shape, values_of(pair)
+        (rows, count), sides = self.picks[0].shape, whole_values(pair)
         ways = [[side.reshape(rows, -1) for side in sides]]
         if has_rows(pair, rows * count):
             orders = (picks.argsort()[..., None] for picks in self.picks)
@@ -137,7 +137,7 @@ class Routings:
 
     def _token_errors(self, tokens: Pair, rows: int) -> Array:
         if is_readable(tokens) and not tokens.is_sketched:
-            return row_errors(*values_of(tokens), rows)
+            return row_errors(*whole_values(tokens), rows)
         return np.full(rows, self._index.measured[tokens].typical_row)
 
 

@@ -53,6 +53,8 @@ class InnerValues:
     def difference(self, pair: Pair, measured: Measurement) -> InnerDifference | None:
         if None in (pair.reference.entry.made_by, pair.candidate.entry.made_by):
             return None
+        if self._index.alignment.candidate.is_replay:
+            return None  # Its operations' operands were replaced after they were sampled.
         eps = self._index.precisions.of(pair)
         is_in_doubt = is_low(eps) and measured.error_size and not self._index.has_excuses
         if not is_in_doubt or self._index.first_difference:

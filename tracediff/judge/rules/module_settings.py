@@ -8,8 +8,8 @@ from tracediff.align.model import Alignment
 from tracediff.judge.model import Check
 from tracediff.trace.model import Call, Trace
 
-DROPOUT = "dropout"
-_EPS = re.compile(r"(^|_)eps(ilon)?$")
+DROPOUT, EPS = "dropout", "eps"
+_NAMES_EPS = re.compile(r"(^|_)eps(ilon)?$")
 _IN_EFFECT = "dropout_in_effect"
 _SWITCHES_OFF = ("argument.deterministic", "argument.inference", "deterministic", "inference")
 
@@ -26,7 +26,7 @@ class ModuleSettings:
         # A norm's eps matters only to small inputs. A block may only hand its own on.
         a, b = _eps(ours), _eps(theirs)
         if ours.id not in self._parents and _differ(a, b):
-            yield Check.failed("eps", f"eps is {b:g}, not {a:g}")
+            yield Check.failed(EPS, f"eps is {b:g}, not {a:g}")
         if self._compares_dropout:
             yield from self._dropout_checks(ours, theirs)
 
@@ -43,7 +43,7 @@ def _differ(a: float | None, b: float | None) -> bool:
 
 
 def _eps(call: Call) -> float | None:
-    found = {v for k, v in call.settings.items() if _EPS.search(k) and isinstance(v, float)}
+    found = {v for k, v in call.settings.items() if _NAMES_EPS.search(k) and isinstance(v, float)}
     return found.pop() if len(found) == 1 else None
 
 

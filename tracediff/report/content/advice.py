@@ -16,9 +16,9 @@ from tracediff.trace.stages import Stage
 
 def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
-    if not judgement.faults:
+    if not judgement.divergences:
         return _without_fault(judgement)
-    ruling = judgement.faults[0].ruling
+    ruling = judgement.divergences[0].ruling
     if ruling.reason.endswith(ONE_SIDED):
         return "put both models in the same mode, and record them again"
     if ruling.status is Status.INCONCLUSIVE:
@@ -34,7 +34,7 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
     trace, entry = candidate, ruling.pair.candidate.entry
     if entry.stage is Stage.GRADIENTS and entry.absent:
         trace, entry = reference, ruling.entry
-    name = entry.name.rpartition(":")[0] if part_name(ruling.pair) else entry.name
+    name = entry.name.rpartition(":")[0] if part_name(ruling.pair) else entry.label
     return _command("show", trace.path, name)
 
 
@@ -51,17 +51,17 @@ def _without_fault(judgement: Judgement) -> str | None:
 def _replay(judgement: Judgement) -> str | None:
     """Isolation finds the faults that this one hides. After that, a reproducer is next."""
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
-    fault = judgement.faults[0]
+    divergence = judgement.divergences[0]
     if any(map(sketch_of, reference)):
         return "compare with the full trace of the reference, to learn more about the cause"
     if candidate.runs_graphs:
         suffix = candidate.environment.get(EXTRACTS_TO)
-        region = "extract", candidate.path, fault.candidate, "-o", f"region{suffix}"
-        return _command(*region) if suffix and fault.calls else None
-    if "replay" in candidate.environment:
-        words = "extract", reference.path, fault.reference, "-o", "reproducer"
-        return _command(*words) if fault.calls else None
-    is_half = is_low(fault.ruling.pair.candidate.dtype.eps)
+        region = "extract", candidate.path, divergence.candidate, "-o", f"region{suffix}"
+        return _command(*region) if suffix and divergence.calls else None
+    if candidate.is_replay:
+        words = "extract", reference.path, divergence.reference, "-o", "reproducer"
+        return _command(*words) if divergence.calls else None
+    is_half = is_low(divergence.ruling.pair.candidate.dtype.eps)
     return _isolation(judgement, *(["--upcast"] if is_half else []))
 
 

@@ -1,7 +1,7 @@
 """What a report calls a pair of tensors, which has a name on each side."""
 
 from tracediff.align.model import Alignment
-from tracediff.judge.model import Fault, Ruling
+from tracediff.judge.model import Divergence, Ruling
 from tracediff.trace.model import Entry, Role
 
 
@@ -13,11 +13,11 @@ def known_as(ruling: Ruling, alignment: Alignment) -> Entry:
     return ruling.entry
 
 
-def short_name(ruling: Ruling, fault: Fault, alignment: Alignment) -> str:
+def short_name(ruling: Ruling, divergence: Divergence, alignment: Alignment) -> str:
     """A tensor's name as seen from the blamed module."""
     entry = known_as(ruling, alignment)
-    if fault.calls is None:
-        is_its_own = ruling is fault.ruling or entry.role is Role.NAMED
+    if divergence.calls is None:
+        is_its_own = ruling is divergence.ruling or entry.role is Role.NAMED
         return entry.label if is_its_own else entry.slot or entry.stage
-    module = fault.calls[0 if entry is ruling.entry else 1].path
+    module = divergence.calls[0 if entry is ruling.entry else 1].path
     return entry.label.removeprefix(f"{module}.").removeprefix(f"{module}:").replace(":", " ")

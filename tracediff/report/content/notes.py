@@ -10,7 +10,6 @@ from tracediff.judge.model import Judgement, Status
 from tracediff.judge.rounding.precision import is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
-from tracediff.report.figures.predictions import is_drowned_by_quantization
 from tracediff.report.figures.sensitivity import brief_steps
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
@@ -22,8 +21,6 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     yield from notes_on_archives(judgement)
     if identical := identical_files(alignment):
         yield f"not read, but the same byte for byte: {listed(identical)}"
-    if is_drowned_by_quantization(judgement):
-        yield "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
     excused = (ruling for ruling in judgement.rulings if ruling.status is Status.EXCUSED)
     for reason, rulings in grouped(excused, lambda ruling: ruling.reason).items():
         names = dict.fromkeys(ruling.entry.path or ruling.entry.name for ruling in rulings)
@@ -56,7 +53,7 @@ def _logic_or_precision(judgement: Judgement) -> Iterator[str]:
     forward = (r for r in judgement.rulings if r.entry.stage is Stage.ACTIVATIONS)
     if halves := [ruling.entry.name for ruling in forward if is_low(stored_eps(ruling.pair))]:
         yield f"in spite of --upcast, one side has half precision in {listed(halves, 2)}"
-    elif judgement.faults:
+    elif judgement.divergences:
         yield "this is wrong logic: the candidate was run in float32, and still differs"
     else:
         yield "the logic agrees in float32; any difference without --upcast is too little precision"

@@ -7,11 +7,11 @@ from tracediff.align.model import Alignment
 from tracediff.explain.lines import BlamedLine, BlamedLines
 from tracediff.grouping import grouped
 from tracediff.judge.coverage import unshown_stages
-from tracediff.judge.model import Fault, Verdict
+from tracediff.judge.model import Divergence, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.names import known_as, short_name
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
-from tracediff.report.faults import Divergence
+from tracediff.report.faults import Explanation
 from tracediff.report.figures.quantization_cost import loss_to_quantization
 from tracediff.report.figures.sensitivity import Sensitivity
 from tracediff.report.findings import Findings
@@ -55,25 +55,30 @@ def headline(findings: Findings) -> str:
     return f"no difference in {pairs} of tensors ({elements})"
 
 
-def fault_lines(fault: Fault, divergence: Divergence, alignment: Alignment) -> Iterator[Line]:
-    if divergence.candidate != divergence.reference:
-        yield Line("ported as", fault.candidate, is_code=True)
-    yield from _source_lines(divergence.lines)
-    if agreeing := [r for r in fault.agreeing if r.entry.role is not Role.INPUT] or fault.agreeing:
-        names = listed(dict.fromkeys(short_name(r, fault, alignment) for r in agreeing[-4:]))
+def fault_lines(
+    divergence: Divergence, explanation: Explanation, alignment: Alignment
+) -> Iterator[Line]:
+    if explanation.candidate != explanation.reference:
+        yield Line("ported as", divergence.candidate, is_code=True)
+    yield from _source_lines(explanation.lines)
+    if (
+        agreeing := [r for r in divergence.agreeing if r.entry.role is not Role.INPUT]
+        or divergence.agreeing
+    ):
+        names = listed(dict.fromkeys(short_name(r, divergence, alignment) for r in agreeing[-4:]))
         error = max(ruling.measurement.typical_row for ruling in agreeing[-4:])
         yield Line(
             "agree", f"{names}: {f'error {error:.1e}' if error else 'identical'}", Verdict.PASS
         )
-    differs = f"{short_name(fault.ruling, fault, alignment)}: {fault.ruling.check}"
-    yield Line("differs", differs, Verdict.FAIL, about=fault.ruling)
+    differs = f"{short_name(divergence.ruling, divergence, alignment)}: {divergence.ruling.check}"
+    yield Line("differs", differs, Verdict.FAIL, about=divergence.ruling)
     for label, text in (
-        ("where", divergence.where),
-        ("likely", divergence.cause and _with_extent(divergence.cause, divergence)),
-        ("extent", None if divergence.cause else divergence.extent),
-        ("and in", listed(divergence.also)),
-        ("evidence", divergence.evidence),
-        ("source", None if divergence.lines.candidate else divergence.source),
+        ("where", explanation.where),
+        ("likely", explanation.cause and _with_extent(explanation.cause, explanation)),
+        ("extent", None if explanation.cause else explanation.extent),
+        ("and in", listed(explanation.also)),
+        ("evidence", explanation.evidence),
+        ("source", None if explanation.lines.candidate else explanation.source),
     ):
         if text:
             yield Line(label, text, is_code=label == "source")
@@ -151,19 +156,19 @@ def _cases(findings: Findings) -> Iterator[Line]:
 
 
 def _other_faults(findings: Findings) -> Iterator[Line]:
-    for fault, other in findings.faults[1:]:
+    for divergence, other in findings.faults[1:]:
         where = f"{other.reference} ({other.stage}, step {other.step})"
-        what = _with_extent(other.cause or str(fault.ruling.check), other)
-        yield Line("also", f"{where}: {what}", about=fault.ruling)
+        what = _with_extent(other.cause or str(divergence.ruling.check), other)
+        yield Line("also", f"{where}: {what}", about=divergence.ruling)
 
 
-def _with_extent(text: str, divergence: Divergence) -> str:
-    return f"{text}, in {divergence.extent}" if divergence.extent else text
+def _with_extent(text: str, explanation: Explanation) -> str:
+    return f"{text}, in {explanation.extent}" if explanation.extent else text
 
 
 def _plot(findings: Findings) -> Iterator[str]:
     """Of the pass in which the first fault lies, or else of the longest."""
-    first = next((fault.ruling for fault in findings.judgement.faults), None)
+    first = next((divergence.ruling for divergence in findings.judgement.divergences), None)
     courses = [c for c in findings.courses if first is None or c.place_of(first) is not None]
     course = max(courses, key=lambda course: len(course.points), default=None)
     if course and len(course.points) >= _FEWEST_PLOTTED and any(p.error for p in course.points):

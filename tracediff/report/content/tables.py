@@ -17,7 +17,7 @@ _COLUMNS = {
     Status.EXCUSED: "excused",
     Status.INCONCLUSIVE: "inconclusive",
 }
-_TONES = {
+_TONES: dict[str, Verdict] = {
     Status.PASS: Verdict.PASS,
     Status.FAIL: Verdict.FAIL,
     Status.INCONCLUSIVE: Verdict.INCONCLUSIVE,
@@ -36,7 +36,7 @@ def stages(findings: Findings) -> Table:
     ]
     rows: list[list[Cell | str]] = [
         [
-            Cell(stage, summary.verdict, about=stage),
+            Cell(stage, _TONES.get(summary.mark), about=stage),
             f"{summary.paired:,}",
             *(f"{summary.statuses.get(status, 0):,}" for status in shown),
             f"{summary.reference_only + summary.candidate_only:,}",

@@ -45,7 +45,7 @@ def _share_a_format(pair: Pair) -> bool:
 
 def is_drowned_by_quantization(judgement: Judgement) -> bool:
     """Whether some tensor was allowed so much for the weights' format that a fault could hide."""
-    if "replay" in judgement.alignment.candidate.environment:
+    if judgement.alignment.candidate.is_replay:
         return False
     checks = (r.checks[0] for r in judgement.rulings if r.entry.stage is Stage.ACTIVATIONS)
     is_wide = any(check.quantity == ERROR and check.allowed > _WIDE_ALLOWANCE for check in checks)
@@ -54,9 +54,7 @@ def is_drowned_by_quantization(judgement: Judgement) -> bool:
 
 def predictions_of(judgement: Judgement) -> list[Predictions]:
     # In a replay, the last layer may have been given the reference's values.
-    if "replay" in judgement.alignment.candidate.environment or not differs_in_quantization(
-        judgement
-    ):
+    if judgement.alignment.candidate.is_replay or not differs_in_quantization(judgement):
         return []
     results = list(filter(_may_be_logits, judgement.rulings))
     named = [r for r in results if any("logits" in entry.slot for entry in r.pair.entries)]

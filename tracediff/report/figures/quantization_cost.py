@@ -27,7 +27,7 @@ class Loss:
 
 def loss_to_quantization(judgement: Judgement) -> Loss | None:
     alignment = judgement.alignment
-    if "replay" in alignment.candidate.environment or not differs_in_quantization(judgement):
+    if alignment.candidate.is_replay or not differs_in_quantization(judgement):
         return None
     floats = [r for r in judgement.rulings if not r.pair.reference.dtype.is_exact]
     lossy = {owner_key(weight_key(r.entry)) for r in floats if is_quantized(r.pair)}

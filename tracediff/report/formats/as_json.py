@@ -50,7 +50,7 @@ def _comparison(findings: Findings) -> dict[str, Any]:
         "candidate": judgement.alignment.candidate.path,
         "first_divergence": first and asdict(first),
         "faults": [*(asdict(d) for _, d in findings.faults), *map(asdict, findings.gap_faults)],
-        "divergences": [asdict(divergence) for _, divergence in findings.divergences],
+        "divergences": [asdict(explanation) for _, explanation in findings.divergences],
         "problems": [gap.problem for gap in judgement.gaps],
         "notes": findings.notes,
         "coverage": findings.coverage,

@@ -43,12 +43,12 @@ def _cases(findings: Findings) -> Iterator[Element]:
         if summary.verdict is Verdict.PASS and not summary.paired:
             SubElement(case, "skipped", message="nothing in this stage was paired")
         yield case
-    for fault, divergence in findings.faults:
+    for divergence, explanation in findings.faults:
         yield _case(
-            f"fault in {divergence.reference} ({divergence.stage}, step {divergence.step})",
-            Verdict.FAIL if fault.ruling.status is Status.FAIL else Verdict.INCONCLUSIVE,
-            divergence.cause or str(fault.ruling.check),
-            fault_lines(fault, divergence, findings.judgement.alignment),
+            f"fault in {explanation.reference} ({explanation.stage}, step {explanation.step})",
+            Verdict.FAIL if divergence.ruling.status is Status.FAIL else Verdict.INCONCLUSIVE,
+            explanation.cause or str(divergence.ruling.check),
+            fault_lines(divergence, explanation, findings.judgement.alignment),
         )
     for gap in findings.judgement.gaps:
         yield _case(f"coverage: {gap.problem}", gap.verdict, gap.problem)

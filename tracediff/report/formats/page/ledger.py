@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tracediff.judge.model import Judgement, State, Status
+from tracediff.report.findings import UNPAIRED
 
-UNPAIRED = "unpaired"
 MEANINGS: dict[str, str] = {
     Status.FAIL: "Differs, though all that it was computed from agrees.",
     Status.INCONCLUSIVE: "Differs, perhaps by chance, as after a random draw.",

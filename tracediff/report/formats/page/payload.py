@@ -18,9 +18,9 @@ from tracediff.judge.model import Ruling
 from tracediff.report.content import one_tensor
 from tracediff.report.content.names import known_as, short_name
 from tracediff.report.figures.courses import Point
-from tracediff.report.findings import Findings
+from tracediff.report.findings import UNPAIRED, Findings
 from tracediff.report.formats.as_json import strict
-from tracediff.report.formats.page.ledger import MEANINGS, UNPAIRED
+from tracediff.report.formats.page.ledger import MEANINGS
 from tracediff.report.formats.page.pictures import Budget, pictures_of
 from tracediff.text import printable
 
@@ -36,8 +36,8 @@ def payload_of(findings: Findings, budget: Budget, tensor: str | None) -> list[s
     judgement = findings.judgement
     items: list[_Item] = [*judgement.rulings, *judgement.unpaired]
     asked = [] if tensor is None else one_tensor.named(judgement, tensor)[:_MOST_REQUIRED]
-    faults = [fault.ruling for fault in judgement.faults]
-    featured = next(iter(faults), None) or findings.closest_call
+    starts = [divergence.ruling for divergence in judgement.divergences]
+    featured = next(iter(starts), None) or findings.closest_call
     required = [item for item in (featured, *asked) if isinstance(item, Ruling)]
     pictures = pictures_of(judgement, budget, required)
     numbers: dict[_Item | None, int] = {item: number for number, item in enumerate(items)}
@@ -58,9 +58,13 @@ def payload_of(findings: Findings, budget: Budget, tensor: str | None) -> list[s
             for course in findings.courses
         ],
         "drift": strict(list(map(asdict, findings.drift))),
-        "first": numbers[faults[0]] if faults else None,
+        "first": numbers[starts[0]] if starts else None,
         "firstName": next(
-            (printable(short_name(f.ruling, f, judgement.alignment)) for f in judgement.faults), ""
+            (
+                printable(short_name(f.ruling, f, judgement.alignment))
+                for f in judgement.divergences
+            ),
+            "",
         ),
         "featured": numbers.get(featured),
         "asked": numbers[asked[0]] if asked else None,

@@ -18,7 +18,7 @@ from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
 
 _RESOLUTION = Resolution(panels=16, rows=64, columns=192)
-_FIRST_FAULTS = 12
+_FIRST_DIVERGENCES = 12
 _DEPENDENT = 0.75
 
 
@@ -53,12 +53,12 @@ def pictures_of(
 def _affordable(
     judgement: Judgement, budget: Budget, required: Sequence[Ruling]
 ) -> Iterator[Ruling]:
-    faults = judgement.faults[:_FIRST_FAULTS]
+    divergences = judgement.divergences[:_FIRST_DIVERGENCES]
     wanted = dict.fromkeys(
         [
             *required,
-            *(fault.ruling for fault in faults),
-            *(ruling for fault in faults for ruling in fault.agreeing[-4:]),
+            *(divergence.ruling for divergence in divergences),
+            *(ruling for divergence in divergences for ruling in divergence.agreeing[-4:]),
             *sorted(judgement.rulings, key=_dullness),
         ]
     )

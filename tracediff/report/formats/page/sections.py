@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlencode
 
-from tracediff.judge.model import Ruling, Status, Verdict
+from tracediff.judge.model import Ruling
 from tracediff.report.content.pieces import Cell, Summary, Topic
 from tracediff.report.content.summary import summary_of
 from tracediff.report.findings import Findings
-from tracediff.report.formats.page.ledger import UNPAIRED, LedgerRow, ledger_of
+from tracediff.report.formats.page.ledger import LedgerRow, ledger_of
 from tracediff.report.formats.page.payload import payload_of
 from tracediff.report.formats.page.pictures import Budget
 from tracediff.report.result import Result
@@ -41,18 +41,7 @@ class Section:
         return "#" + "&".join(filter(None, [self.address, urlencode({**filters, "in_step": ""})]))
 
     def mark(self, cell: Cell) -> str | None:
-        return self._status_of(cell.about) if isinstance(cell.about, Stage) else cell.tone
-
-    def _status_of(self, stage: Stage) -> str:
-        """A stage that only inherits has the verdict `fail` too, but red marks a fault."""
-        summary = self.findings.stages[stage]
-        gaps = [gap for gap in self.findings.judgement.gaps if gap.verdict is Verdict.FAIL]
-        if Status.FAIL in summary.statuses or any(g.entry and g.entry.stage is stage for g in gaps):
-            return Status.FAIL
-        if Status.INHERITED in summary.statuses:
-            return Status.INHERITED
-        is_idle = summary.verdict is Verdict.PASS and not summary.paired
-        return UNPAIRED if is_idle else summary.verdict
+        return self.findings.stages[cell.about].mark if isinstance(cell.about, Stage) else cell.tone
 
     @cached_property
     def _numbers(self) -> dict[Ruling, int]:

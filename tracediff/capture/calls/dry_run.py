@@ -8,7 +8,7 @@ from tracediff.capture.channel import Channel
 from tracediff.trace.model import Entry
 
 
-class TrialRun:
+class DryRun:
     """It is recorded like any other, since only what the program does next shows what it was."""
 
     def __init__(self, channel: Channel) -> None:

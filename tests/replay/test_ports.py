@@ -1,0 +1,27 @@
+"""Correct ports whose loops or formats could mislead a replay."""
+
+import pytest
+
+from benchmarks.faults import conversion_faults, loop_faults
+from benchmarks.replay.running import blamed
+
+
+def loop_case(name):
+    return next(case for case in loop_faults.cases() if case.name == name)
+
+
+def test_weights_that_a_replay_upcasts_are_no_update_between_micro_batches(tmp_path):
+    assert blamed(loop_case("loop-micro-batches/correct/bfloat16"), tmp_path) == []
+
+
+def test_a_beam_search_keeps_its_own_tokens_and_refuses_an_upcast(tmp_path, capsys):
+    assert blamed(loop_case("loop-beams/correct/float32"), tmp_path, stress=True) == []
+    assert blamed(loop_case("loop-beams/correct/bfloat16"), tmp_path) is None
+    assert "Replay it with greedy decoding" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|Please use quant_min)")
+@pytest.mark.parametrize("name", ["cache", "torchao-int8"])
+def test_stress_allows_for_quantisation(tmp_path, name):
+    [case] = (c for c in conversion_faults.cases() if c.name == f"converted-{name}/correct/float32")
+    assert blamed(case, tmp_path, stress=True) == []
