@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.faults import conversion_faults, loop_faults
+from benchmarks.faults import conversion_faults, gguf_faults, loop_faults
 from benchmarks.replay.running import blamed
 
 
@@ -25,3 +25,8 @@ def test_a_beam_search_keeps_its_own_tokens_and_refuses_an_upcast(tmp_path, caps
 def test_stress_allows_for_quantisation(tmp_path, name):
     [case] = (c for c in conversion_faults.cases() if c.name == f"converted-{name}/correct/float32")
     assert blamed(case, tmp_path, stress=True) == []
+
+
+def test_a_real_model_follows_its_quantised_file_though_some_rows_cancel(tmp_path):
+    [case] = (case for case in gguf_faults.cases() if case.name == "gguf-smollm2/correct/Q8_0")
+    assert blamed(case, tmp_path) == []

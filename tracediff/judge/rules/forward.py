@@ -105,7 +105,7 @@ class ForwardRule:
         entry, eps = pair.reference.entry, self._index.precisions.of(pair)
         own = sources.of_weights | Noise.even(_bias_error(sources, measured))
         if (call := sources.scope.call) and call in self._index.quantizing:
-            own |= cost_of(self._index.quantizing[call], sources.scope.rulings)
+            own |= cost_of(self._index.quantizing[call], sources.scope.rulings, measured)
         self._budget |= budget_for(eps) | own
         if entry.stage is Stage.INPUTS and not sources.noise.typical:
             is_near = measured.worst_row <= _as_given(pair).typical
