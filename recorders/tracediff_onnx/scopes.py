@@ -16,6 +16,7 @@ _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _PYTORCH = re.compile(r"[/\\]torch[/\\]")
 _REPEAT = re.compile(r"(.+)_(\d+)")
 _MOST_LINES = 2
+_LOWEST = {"int8": -128, "uint8": 0, "int16": -32768, "uint16": 0}
 
 
 def scopes_of(graph: Graph, weights: Mapping[int, Sequence[str]]) -> dict[int, Scopes]:
@@ -114,7 +115,19 @@ def _completed(
         shared = max((_common([x, after[id(node)]]) for x in makers), key=len, default=())
         is_placed = stated[id(node)] is not None or weights[id(node)]
         found[id(node)] = after[id(node)] if is_placed else shared
+        if _stands_for_relu(graph, node) and (maker := graph.makers.get(node.input[0])):
+            # It then comes straight after the layer, and inside whatever is around that.
+            own = found[id(maker)]
+            found[id(node)] = own[:-1] if weights[id(maker)] else own
     return found
+
+
+def _stands_for_relu(graph: Graph, node: Any) -> bool:
+    """A quantiser drops a ReLU, since codes that begin at zero cut off what is negative anyway."""
+    if node.op_type not in ("QuantizeLinear", "DequantizeLinear") or len(node.input) < 3:
+        return False
+    zero = graph.constants.get(node.input[2])
+    return zero is not None and zero.size == 1 and zero.item() == _LOWEST.get(zero.dtype.name)
 
 
 def _flat(graph: Graph, weights: Mapping[int, Sequence[str]]) -> dict[int, Scopes]:

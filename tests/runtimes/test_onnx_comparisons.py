@@ -108,6 +108,7 @@ def four_bits(source, target):
 QUANTIZERS = {
     "dynamic": quantization.quantize_dynamic,
     "per-channel": lambda a, b: quantization.quantize_dynamic(a, b, per_channel=True),
+    "7 bits": lambda a, b: quantization.quantize_dynamic(a, b, per_channel=True, reduce_range=True),
     "qdq": lambda a, b: quantization.quantize_static(a, b, Batches(), per_channel=True),
     "operators": lambda a, b: quantization.quantize_static(
         a,
@@ -191,6 +192,37 @@ def test_a_folded_norm_is_checked_and_hides_no_fault_beside_it(tmp_path, bias):
     )
     first = reports["pad"].first_divergence
     assert (first.stage, first.candidate) == ("activations", "3") and first.kind != "weights"
+
+
+class Images(quantization.CalibrationDataReader):
+    def __init__(self, image):
+        self.batches = iter([{"image": image.numpy()}])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+@each_exporter
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_quantised_file_may_fold_its_norms_and_drop_its_relus(tmp_path, dynamo, form):
+    def in_blocks(layers):
+        return nn.Sequential(nn.Sequential(*layers[:3]), nn.Sequential(*layers[3:]), nn.Flatten())
+
+    image = 3 * torch.randn(2, 3, 10, 10, generator=torch.Generator().manual_seed(1))
+    reference = run(tmp_path / "reference", in_blocks(convolutions()).eval(), image)
+    (wrong := convolutions())[2] = nn.LeakyReLU(0.5)
+    for name, layers in (("right", convolutions()), ("wrong", wrong)):
+        options = {"dynamo": dynamo, "input_names": ["image"]}
+        file = export(tmp_path / "m.onnx", in_blocks(layers).eval(), image, **options)
+        quantization.quantize_static(
+            file,
+            small := tmp_path / f"{name}.onnx",
+            Images(image),
+            quantization.QuantFormat[form],
+            activation_type=quantization.QuantType.QUInt8,
+        )
+        report = tracediff.compare(reference, run_file(tmp_path / name, small, image))
+        assert report.verdict == ("pass" if name == "right" else "fail"), report
 
 
 def test_what_numpy_makes_of_the_outputs_is_compared(tmp_path):

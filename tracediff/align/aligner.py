@@ -102,7 +102,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
         shortfalls=scopes.shortfalls,
         warnings=rules.warnings() + _unused_patterns(config, reference, candidate),
         reorders_channels=bool(layouts.shuffles),
-        folded={pair.reference.entry for pair in folded},
+        folded={pair.reference.entry: folding.error for pair, folding in folded.items()},
         spare_runs=scopes.spare_runs,
         keeps_briefs=keeps_briefs(reference) and keeps_briefs(candidate),
     )

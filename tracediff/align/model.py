@@ -1,6 +1,6 @@
 """The result of aligning two traces."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -122,8 +122,8 @@ class Alignment:
     warnings: Sequence[str]
     reorders_channels: bool = False
     """Whether some of the candidate's layers have their outputs in another order, as for RoPE."""
-    folded: Collection[Entry] = ()
-    """The reference's weights that the candidate has, to within rounding, folded a norm into."""
+    folded: Mapping[Entry, float] = field(default_factory=dict)
+    """The reference's weights that the candidate has folded a norm into, with the error left."""
     spare_runs: Collection[Call] = ()
     """The reference's runs that need no twin: on filler, a token ahead, or an evaluation."""
     keeps_briefs: bool = False

@@ -24,7 +24,8 @@ def needs_following(judgement: Judgement) -> bool:
     """A quantised graph cannot be fed, but the reference can be fed its weights and values."""
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     can_follow = candidate.runs_graphs and not reference.runs_graphs and reference.ranks == 1
-    return can_follow and differs_in_quantization(judgement)
+    # A folded layer has no value to give the norm after it.
+    return can_follow and not judgement.alignment.folded and differs_in_quantization(judgement)
 
 
 def obstacle_to_replay(reference: Trace, candidate: Trace) -> str | None:

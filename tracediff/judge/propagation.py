@@ -71,6 +71,7 @@ class ErrorPropagation:
         # A module may keep tensors from its earlier calls, as attention does in a cache.
         self._remembered: dict[ModuleKey, Noise] = defaultdict(Noise)
         self._is_lossy = index.is_quantized
+        self._folded = index.alignment.folded
         self._reached = -1
         self._weights_of = cache(self._find_weights)
         # Where a sketch hides some of what the code had in hand, so is the error in that.
@@ -161,7 +162,8 @@ class ErrorPropagation:
                 if step == call.step and key not in modules
             )
             weights += [r for rulings in others for r in rulings if is_quantized(r.pair)][:1]
-        return weights, _pooled(weights)
+        left = max((self._folded.get(ruling.entry, 0.0) for ruling in weights), default=0.0)
+        return weights, _pooled(weights) | Noise.even(left)
 
     def _has_hidden_inputs(self, pair: Pair) -> bool:
         inputs = [

@@ -37,7 +37,7 @@ def implied_error(entry: Entry, *, by_column: bool = False) -> ImpliedError | No
         if form.is_float:
             error = _OF_A_STEP * dtype_named(form.element).eps
             return ImpliedError(error, error)
-        bits, holds_zero = form.bits, form.offset == "zero_points"
+        bits, holds_zero = _bits_in_use(data), form.offset == "zero_points"
     elif entry.dtype in DECODED and data and not sketch_of(entry):
         block = (*[1] * (len(entry.shape) - 1), DECODED_BLOCK)
         bits, holds_zero = DECODED[entry.dtype], True
@@ -45,6 +45,15 @@ def implied_error(entry: Entry, *, by_column: bool = False) -> ImpliedError | No
         return None
     values, block = (data.bits().T, block[::-1]) if by_column else (data.bits(), block)
     return implied_by_range(values, block, bits, holds_zero=holds_zero)
+
+
+def _bits_in_use(packed: Packed) -> int:
+    """`reduce_range` keeps 8-bit codes to 7 bits, so that sums of them do not overflow on x86."""
+    form = packed.packing.format
+    if (form.bits, form.offset) != (8, "zero_points"):
+        return form.bits
+    codes = packed.codes().view(form.element)
+    return 7 if int(codes.max()) - int(codes.min()) <= 2**7 else 8
 
 
 def implied_by_range(values: Array, block: Shape, bits: int, *, holds_zero: bool) -> ImpliedError:

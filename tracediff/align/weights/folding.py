@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,21 +56,27 @@ class Norm:
         return np.asarray(values * factor[channels] + shift[channels])
 
 
-def folded_weights(reference: Side, weights: Sequence[Pair]) -> dict[Pair, Norm]:
+class Folding(NamedTuple):
+    norm: Norm
+    error: float
+    """How far the candidate's weight is from what folding gives, by rounding or quantisation."""
+
+
+def folded_weights(reference: Side, weights: Sequence[Pair]) -> dict[Pair, Folding]:
     """Only where the values are just what folding gives."""
     paired = {owner_of(pair.reference.entry) for pair in weights}
-    found: dict[Pair, Norm] = {}
+    found: dict[Pair, Folding] = {}
     for layer, pairs in grouped(weights, lambda x: owner_of(x.reference.entry)).items():
-        norm = Norm.after(reference, layer)
-        if norm and norm.module not in paired and all(_is_folded(pair, norm) for pair in pairs):
-            found |= dict.fromkeys(pairs, norm)
+        if (norm := Norm.after(reference, layer)) and norm.module not in paired:
+            own = {pair: Folding(norm, _error_once_folded(pair, norm)) for pair in pairs}
+            found |= own if all(x.error <= _allowance(pair) for pair, x in own.items()) else {}
     return found
 
 
-def absorbed(candidate: Side, folded: Mapping[Pair, Norm]) -> dict[Entry, str]:
+def absorbed(candidate: Side, folded: Mapping[Pair, Folding]) -> dict[Entry, str]:
     """Why the norms' weights have no partner, and nor has a bias that folding made."""
     reasons: dict[Entry, str] = {}
-    for pair, norm in folded.items():
+    for pair, (norm, _) in folded.items():
         layer = owner_of(pair.candidate.entry)
         own = (candidate.weights[key] for key in candidate.owned[layer])
         reasons |= dict.fromkeys([*norm.weights.values(), *own], f"{FOLDED_INTO} {layer[1]}")
@@ -94,10 +101,10 @@ def _next_call(side: Side, call: Call) -> Call | None:
     return side.trace.calls.get(side.last_within[call.id] + 1)
 
 
-def _is_folded(pair: Pair, norm: Norm) -> bool:
+def _error_once_folded(pair: Pair, norm: Norm) -> float:
     shape, views = pair.reference.shape, (pair.reference, pair.candidate)
     if not pair.is_measurable or shape[:1] != norm.weights["var"].shape:
-        return False
+        return math.inf
     if pair.is_sketched:
         places, sides = common_sample(views)
         channels = places // math.prod(shape[1:])
@@ -108,7 +115,10 @@ def _is_folded(pair: Pair, norm: Norm) -> bool:
         ours, theirs = map(finite_floats, sides)
         expected = norm.folded_into(ours, channels, is_bias=len(shape) == 1)
         error = np.linalg.norm(theirs - expected)
+        return float(error and error / np.linalg.norm(expected)) if expected.size else math.inf
+
+
+def _allowance(pair: Pair) -> float:
     implied = implied_error(pair.candidate.entry)
     rounding = _ROUNDINGS * max(pair.reference.dtype.eps, pair.candidate.dtype.eps)
-    allowed = rounding + _FORMAT_ERRORS * (implied.typical if implied else 0.0)
-    return bool(expected.size and error <= allowed * np.linalg.norm(expected))
+    return rounding + _FORMAT_ERRORS * (implied.typical if implied else 0.0)

@@ -9,7 +9,6 @@ from tracediff.align.model import Alignment
 from tracediff.judge.model import Ruling
 from tracediff.judge.rounding.noise import Noise
 from tracediff.measure.floats import LARGEST_READ, finite_floats
-from tracediff.measure.measurement import Measurement, Rows
 from tracediff.measure.quantization_error import implied_by_range
 from tracediff.measure.view import View
 from tracediff.trace.model import QUANTIZES, Call, Settings
@@ -30,7 +29,7 @@ def quantizing_calls(alignment: Alignment) -> dict[Call, Settings]:
     return found
 
 
-def cost_of(settings: Settings, in_hand: Iterable[Ruling], result: Measurement) -> Noise:
+def cost_of(settings: Settings, in_hand: Iterable[Ruling]) -> Noise:
     """The most for any of the last tensors that the code had in hand, from their values alone."""
     bits, block, eps = (settings.get(QUANTIZES + key) for key in ("bits", "block", "eps"))
     if isinstance(eps, float):
@@ -51,13 +50,4 @@ def cost_of(settings: Settings, in_hand: Iterable[Ruling], result: Measurement) 
             shape = values.shape if block == 0 else (1, width or view.shape[-1])
             error = implied_by_range(values, shape, bits, holds_zero=True)
             cost |= Noise(error.typical, error.worst, error.typical)
-    return cost | Noise(cost.typical, cost.typical) * _gain_in_small_rows(result)
-
-
-def _gain_in_small_rows(result: Measurement) -> Noise:
-    """A row whose terms cancel is small, but is left with as much error as the usual one."""
-    sizes = result.rows.sizes[result.rows.sizes > 0]
-    if not sizes.size:
-        return Noise()
-    even = Rows.of(np.full(sizes.shape, np.median(sizes)), sizes)
-    return Noise(even.typical, even.worst)
+    return cost

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.config.tolerances import Tolerance
+from tracediff.judge.excuses.reparametrisation import FOLDED
 from tracediff.judge.model import Assessment, Check, Ruling
 from tracediff.judge.propagation import ErrorPropagation
 from tracediff.judge.quantized.pair import QuantizedPair, is_quantized, part_name
@@ -130,7 +131,7 @@ class QuantizedRule:
         self, expected: Assessment, pair: Pair, measured: Measurement, tolerance: Tolerance
     ) -> Assessment:
         """What is expected of decoded values, given what would be expected of floats."""
-        if not (pair.is_measurable and measured.error_size):
+        if expected.excuse == FOLDED or not (pair.is_measurable and measured.error_size):
             return expected
         if failed := self._failed_part(pair):
             return expected.replace(

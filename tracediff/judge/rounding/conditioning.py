@@ -14,10 +14,11 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.judge.model import Ruling
 from tracediff.judge.propagation import Sources
+from tracediff.judge.rounding.noise import Noise
 from tracediff.judge.rounding.precision import FLOAT32_EPS
 from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.layouts import Shape
-from tracediff.measure.measurement import Measurement
+from tracediff.measure.measurement import Measurement, Rows
 from tracediff.measure.sketches.samples import is_sketched, known_values
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
@@ -53,6 +54,15 @@ def gain(pair: Pair, measured: Measurement, sources: Sources) -> float:
         _centring(operands[-1]) / _USUAL_GAIN,
     )
     return min(max(1.0, *estimates), _MOST_GAIN)
+
+
+def gain_in_small_rows(measured: Measurement) -> Noise:
+    """A row whose terms cancel is small, but is left with as much error as the usual one."""
+    sizes = measured.rows.sizes[measured.rows.sizes > 0]
+    if not sizes.size:
+        return Noise()
+    even = Rows.of(np.full(sizes.shape, np.median(sizes)), sizes)
+    return Noise(even.typical, even.worst)
 
 
 def summation_error(pair: Pair, sources: Sources) -> float:

@@ -105,7 +105,9 @@ class ForwardRule:
         entry, eps = pair.reference.entry, self._index.precisions.of(pair)
         own = sources.of_weights | Noise.even(_bias_error(sources, measured))
         if (call := sources.scope.call) and call in self._index.quantizing:
-            own |= cost_of(self._index.quantizing[call], sources.scope.rulings, measured)
+            own |= cost_of(self._index.quantizing[call], sources.scope.rulings)
+        if self._index.is_quantized and own.typical and entry.role is Role.OUTPUT:
+            own |= conditioning.gain_in_small_rows(measured) * own.typical
         self._budget |= budget_for(eps) | own
         if entry.stage is Stage.INPUTS and not sources.noise.typical:
             is_near = measured.worst_row <= _as_given(pair).typical

@@ -67,7 +67,7 @@ def _replay(judgement: Judgement) -> str | None:
 
 def _isolation(judgement: Judgement, *options: str) -> str | None:
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
-    if candidate.runs_graphs:  # A runtime cannot be fed, but it can be followed.
+    if candidate.runs_graphs and not judgement.alignment.folded:  # It can be followed, not fed.
         reference, candidate, options = candidate, reference, ("--upcast",)
     program = candidate.environment.get("program")
     has_ranks = reference.ranks > 1 or candidate.ranks > 1
