@@ -33,7 +33,10 @@ def key_of(entry: Entry) -> Key:
 
 
 def model_inputs(alignment: Alignment) -> dict[Key, Feed]:
-    pairs = [pair for pair in alignment.pairs if pair.candidate.entry.stage is Stage.INPUTS]
+    # Later steps run compiled, and would keep the first input that they were given.
+    steps = {call.step for call in alignment.reference.calls.values() if not call.brief}
+    given = (pair for pair in alignment.pairs if pair.candidate.entry.stage is Stage.INPUTS)
+    pairs = [pair for pair in given if pair.candidate.entry.step in steps]
     fitting = grouped(filter(can_be_fed, pairs), lambda p: key_of(p.candidate.entry))
     feeds = {key: Feed.of(parts) for key, parts in fitting.items()}
     for pair in pairs:
