@@ -62,6 +62,24 @@ def test_a_function_that_other_work_follows_frees_its_model(tmp_path):
     assert reference() is None
 
 
+def test_a_steps_tensors_are_freed_without_the_garbage_collector(tmp_path):
+    """A GPU's memory can run out long before Python sees a reason to collect."""
+    model = net(1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        (logits := model(tokens())).mean().backward()
+        optimizer.step()
+        return weakref.ref(logits)
+
+    gc.disable()
+    try:
+        with tracediff.record(tmp_path / "t"):
+            assert [step()() for _ in range(5)] == [None] * 5
+    finally:
+        gc.enable()
+
+
 MAIN = """
 import sys, torch
 @torch.no_grad()

@@ -79,8 +79,11 @@ _remembered_names = lru_cache(maxsize=4096)(_parameter_names)
 
 
 def frames() -> Iterator[FrameType]:
-    """The running functions, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+    """The running functions, innermost first, but for the one that iterates.
+
+    If that kept its own frame, the cycle would hold every caller's tensors until a collection.
+    """
+    frame: FrameType | None = sys._getframe(1).f_back
     while frame is not None:
         yield frame
         frame = frame.f_back
