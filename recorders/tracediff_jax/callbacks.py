@@ -95,6 +95,9 @@ def when_computed(
             action(filled, {id(computed[i]): sharding for i, sharding in shardings.items()})
 
     def send(arrays: Sequence[Any], _anchors: Sequence[Any]) -> None:
+        if jax.default_backend() == "gpu":
+            # XLA would fuse a slice with the callback that takes it, and then abort on the token.
+            arrays = jax.lax.optimization_barrier(arrays)
         if jax.device_count() == 1:
             jax.debug.callback(partial(receive, {}), *arrays, ordered=True)
         else:

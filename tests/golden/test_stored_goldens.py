@@ -4,6 +4,7 @@ import hashlib
 import runpy
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tracediff.trace.stages import Stage
 
 TRACES = Path(__file__).parents[2] / "traces"
 FRAMEWORKS = ("torch", "mlx", "jax")
+ON_A_GPU = ("torch-cuda", "jax-cuda")
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -30,7 +32,19 @@ def test_a_fresh_recording_agrees_with_every_framework_s_golden(framework, tmp_p
         }
 
 
-@pytest.mark.parametrize("name", [*FRAMEWORKS, *(f"format-{n + 1}" for n in range(FORMAT_VERSION))])
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_a_gpus_real_tf32_passes_only_because_the_trace_states_it(name):
+    trace = tracediff.open(TRACES / f"{name}.zip")
+    for golden in FRAMEWORKS:
+        assert tracediff.compare(TRACES / f"{golden}.zip", trace, strict=True).passed
+    unstated = {n: replace(call, products="") for n, call in trace.calls.items()}
+    report = tracediff.compare(TRACES / "torch.zip", replace(trace, calls=unstated))
+    assert report.first_divergence.reference == "up"
+
+
+@pytest.mark.parametrize(
+    "name", [*FRAMEWORKS, *ON_A_GPU, *(f"format-{n + 1}" for n in range(FORMAT_VERSION))]
+)
 def test_each_golden_is_sound_small_and_anonymous(name):
     path = TRACES / f"{name}.zip"
     run("verify", path)
