@@ -67,6 +67,9 @@ class JaxTensors(Tensors):
     def products(self, inputs: Sequence[Any], weights: Sequence[Any]) -> str:
         return self._products.of([*inputs, *weights])
 
+    def use_true_float32(self) -> None:
+        jax.config.update("jax_default_matmul_precision", "highest")
+
     def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
         # A custom_vjp forbids forward mode, so it is used only under a recorded gradient.
         differentiated = self._session.functional.depth and is_traced(tensor)

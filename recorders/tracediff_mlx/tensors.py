@@ -1,5 +1,6 @@
 """MLX's arrays, copied to the host bit for bit."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,9 @@ class MlxTensors(Tensors):
             if self._on_gpu:
                 self._note(rounding_note("the GPU", self._on_gpu, "set MLX_ENABLE_TF32=0"))
         return self._on_gpu
+
+    def use_true_float32(self) -> None:
+        os.environ["MLX_ENABLE_TF32"] = "0"
 
     def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
         if not mx.issubdtype(tensor.dtype, mx.floating):

@@ -4,7 +4,9 @@ While the compiler traces a module call, the hook only appends copies of its ten
 compiler turns that into extra outputs, and the list is played into the session afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from torch.utils._pytree import tree_map_only
 from tracediff.recorder import Launch, Modules, Session
 from tracediff_torch import subgraphs
 from tracediff_torch.operations import stop_watching
+
+Event = tuple[Any, ...]
 
 _ON_ENTRY = "_is_skip_guard_eval_unsafe_stance"
 _FUSION_NOTE = (
@@ -70,7 +74,9 @@ class CompiledEvents:
         self._session = session
         self._kind = kind
         self._earlier_values = earlier_values
-        self._pending: list[tuple[Any, ...]] = []
+        self._pending: list[Event] = []
+        self.graph_events: list[Event] | None = None
+        """Where events go while a CUDA graph is captured."""
         self._entered: list[bool] = []
         self._log = session.log
         session.patches.set(session, "log", self._trace_log)
@@ -83,20 +89,21 @@ class CompiledEvents:
     def trace_call(self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
         if not (self._session.patches.active and subgraphs.may_append()):
             return call(module, *args, **kwargs)
-        for buffer in module._buffers.values():
-            self._pending.append(("buffer", buffer, _copy(buffer)))
-        self._pending.append(("enter", module, _copy(args), _copy(kwargs)))
-        result = call(module, *args, **kwargs)
-        self._pending.append(("exit", module, _copy(result)))
-        return result
+        return list_call(self._pending, partial(call, module), module, args, kwargs)
 
     def trace_kernel(self, launch: Launch, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not subgraphs.may_append():
             return call(*args, **kwargs)
-        self._pending.append(("launch", launch, _copy(args), _copy(kwargs)))
-        result = call(*args, **kwargs)
-        self._pending.append(("return", launch, _copy(args), _copy(kwargs), _copy(result)))
-        return result
+        return list_launch(self._pending, call, launch, args, kwargs)
+
+    @contextmanager
+    def diverted(self) -> Iterator[list[Event]]:
+        self.graph_events = []
+        try:
+            yield self.graph_events
+            self.flush()
+        finally:
+            self.graph_events = None
 
     def resume(self, compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the program's own code, with the compiler watching it as before."""
@@ -118,9 +125,15 @@ class CompiledEvents:
             return
         events = self._pending[:]
         self._pending.clear()
+        if self.graph_events is not None:
+            self.graph_events += events
+            return
         self._session.note(_FUSION_NOTE)
         if self._session.options.activation_grads:
             self._session.note("gradients of activations are not captured inside torch.compile")
+        self.play(events)
+
+    def play(self, events: list[Event]) -> None:
         for kind, *details in events:
             if kind == "buffer":
                 self._earlier_values.setdefault(id(details[0]), details[1])
@@ -129,7 +142,7 @@ class CompiledEvents:
         finally:
             self._earlier_values.clear()
 
-    def _play(self, events: list[tuple[Any, ...]]) -> None:
+    def _play(self, events: list[Event]) -> None:
         calls, kernels = self._session.calls, self._session.kernels
         # Which call drew the random numbers is no longer known, so any of them may have.
         drew = calls.drew()
@@ -153,10 +166,34 @@ class CompiledEvents:
                     self._log(name, value, stage)
 
     def _trace_log(self, name: str, value: Any, stage: str) -> None:
-        if not torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
+            if subgraphs.may_append():
+                self._pending.append(("log", name, _copy(value), stage))
+        elif self.graph_events is not None:
+            self.flush()
+            self.graph_events.append(("log", name, _copy(value), stage))
+        else:
             self._log(name, value, stage)
-        elif subgraphs.may_append():
-            self._pending.append(("log", name, _copy(value), stage))
+
+
+def list_call(
+    events: list[Event], call: Callable[..., Any], module: Any, args: Any, kwargs: Any
+) -> Any:
+    for buffer in module._buffers.values():
+        events.append(("buffer", buffer, _copy(buffer)))
+    events.append(("enter", module, _copy(args), _copy(kwargs)))
+    result = call(*args, **kwargs)
+    events.append(("exit", module, _copy(result)))
+    return result
+
+
+def list_launch(
+    events: list[Event], call: Callable[..., Any], launch: Launch, args: Any, kwargs: Any
+) -> Any:
+    events.append(("launch", launch, _copy(args), _copy(kwargs)))
+    result = call(*args, **kwargs)
+    events.append(("return", launch, _copy(args), _copy(kwargs), _copy(result)))
+    return result
 
 
 def _copy(tree: Any) -> Any:

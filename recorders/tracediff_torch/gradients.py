@@ -10,10 +10,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tracediff.recorder import Role, Session, Weight
 from tracediff_torch.operations import unwatched
-from tracediff_torch.tensors import TorchTensors
+from tracediff_torch.tensors import TorchTensors, has_no_values
 
 
-def hook_gradients(session: Session, tensors: TorchTensors) -> None:
+def hook_gradients(session: Session, tensors: TorchTensors, notice: Callable[[], None]) -> None:
     # torch.func puts other tensors in the parameters' places, only for the length of a call.
     stand_ins = WeakIdKeyDictionary()
 
@@ -25,11 +25,12 @@ def hook_gradients(session: Session, tensors: TorchTensors) -> None:
     def differentiate(
         outputs: Any, gradients: Callable[[Any], list[Weight]], run: Callable[[], Any]
     ) -> Any:
+        notice()
         losses = _as_list(outputs)
-        if not session.is_open:
+        if not (session.is_open and losses and all(map(tensors.is_tensor, losses))):
             return run()
-        # The compiler differentiates while it builds a backward graph.
-        if torch.compiler.is_compiling() or not (losses and all(map(tensors.is_tensor, losses))):
+        # The compiler differentiates while it builds a backward graph, and may not say so.
+        if torch.compiler.is_compiling() or any(map(has_no_values, losses)):
             return run()
         loss: Any = losses[0] if len(losses) == 1 else sum(x.detach().sum() for x in losses)
         is_outermost = not session.training.is_in_backward

@@ -1,31 +1,86 @@
-"""Steps aside while a CUDA graph is captured, when a copy to the host would break it."""
+"""Recording through CUDA graphs, in whose runs no Python runs.
+
+While a graph is captured, a copy to the host would break it. So each call only copies its tensors
+on the device, as under torch.compile. Those copies are part of the graph, and every run fills them.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from tracediff.recorder import Session
+from tracediff.recorder import Session, TracediffError, frames
+from tracediff_torch.compiled import CompiledEvents, Event
 
-_NOTE = (
-    "the runs of a CUDA graph were not captured, since no Python runs in them. "
-    "Record with CUDA graphs turned off"
+_NOTE = "the model ran in a CUDA graph, so blame goes to a module and not to a line"
+_CANNOT_RECORD = (
+    "a CUDA graph can be recorded only if it is captured during the recording, calls a module or "
+    "a kernel, and has no backward pass. Record with CUDA graphs turned off"
 )
+_CANNOT_FEED = "a CUDA graph cannot be fed. Replay with CUDA graphs turned off."
 
 
-def hook_graph_capture(session: Session) -> None:
-    pause = ExitStack()
+class GraphCaptures:
+    def __init__(self, session: Session, compiled: CompiledEvents) -> None:
+        self._session, self._compiled = session, compiled
+        self._pause = ExitStack()
+        self._trains = False
+        self._events: WeakKeyDictionary[Any, list[Event]] = WeakKeyDictionary()
+        self._torchs_own: WeakSet[Any] = WeakSet()
+        """Those that hand their results back through calls which are recorded anyway."""
 
-    def begin(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        session.note(_NOTE)
-        original(*args, **kwargs)
-        pause.enter_context(session.paused)
-        pause.enter_context(session.unobserved)
+    def install(self) -> None:
+        patches, graph = self._session.patches, torch.cuda.CUDAGraph
+        patches.wrap(graph, "capture_begin", self._begin)
+        patches.wrap(graph, "capture_end", self._end)
+        patches.wrap(graph, "replay", self._run)
+        patches.wrap(torch.cuda, "make_graphed_callables", self._warm_up)
 
-    def end(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        with pause:
-            original(*args, **kwargs)
+    def notice_backward(self) -> None:
+        self._trains = True
 
-    session.patches.wrap(torch.cuda.CUDAGraph, "capture_begin", begin)
-    session.patches.wrap(torch.cuda.CUDAGraph, "capture_end", end)
+    def _begin(
+        self, original: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        session = self._session
+        if session.is_replay:
+            raise TracediffError(_CANNOT_FEED)
+        is_torchs = session.paused.depth or _is_inside_inductor()
+        self._compiled.flush()
+        original(graph, *args, **kwargs)
+        self._trains = False
+        self._pause.enter_context(session.paused)
+        self._pause.enter_context(session.unobserved)
+        if is_torchs:
+            self._torchs_own.add(graph)
+        else:
+            self._events[graph] = self._pause.enter_context(self._compiled.diverted())
+
+    def _end(self, original: Callable[..., Any], graph: Any) -> None:
+        with self._pause:
+            original(graph)
+        if self._trains:
+            self._events.pop(graph, None)
+
+    def _run(self, original: Callable[..., Any], graph: Any) -> None:
+        original(graph)
+        if graph in self._torchs_own or not self._session.is_open:
+            return
+        if events := self._events.get(graph):
+            self._compiled.flush()
+            self._session.note(_NOTE)
+            self._compiled.play(events)
+        elif self._session.calls.innermost is None and not self._session.training.is_in_backward:
+            # Whatever came after the unseen work would be taken for an earlier run or step.
+            raise TracediffError(_CANNOT_RECORD)
+
+    def _warm_up(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Its runs and backward passes are not the program's."""
+        with self._session.paused, self._session.unobserved:
+            return original(*args, **kwargs)
+
+
+def _is_inside_inductor() -> bool:
+    return any(f.f_globals.get("__name__", "").startswith("torch._inductor") for f in frames())

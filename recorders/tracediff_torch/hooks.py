@@ -6,7 +6,7 @@ from tracediff.recorder import Session
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.dropout import disable_dropout
 from tracediff_torch.gradients import hook_gradients
-from tracediff_torch.graph_capture import hook_graph_capture
+from tracediff_torch.graph_capture import GraphCaptures
 from tracediff_torch.kernels import hook_kernels
 from tracediff_torch.lazy import LazyQueue
 from tracediff_torch.modules import TorchModules, hook_modules
@@ -28,9 +28,10 @@ def install(session: Session) -> None:
     watcher = OperationWatcher(session, tensors)
     hook_modules(session, kind, compiled, watcher)
     hook_replicas(session)
-    hook_graph_capture(session)
+    graphs = GraphCaptures(session, compiled)
+    graphs.install()
     hook_kernels(session, compiled)
-    hook_gradients(session, tensors)
+    hook_gradients(session, tensors, graphs.notice_backward)
     if session.ranks > 1 and torch.distributed.is_available():
         Reductions(session, tensors).install()
     hook_optimizers(session, watcher)

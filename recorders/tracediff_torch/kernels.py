@@ -8,7 +8,7 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 from tracediff.recorder import Launch, Session
-from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.compiled import CompiledEvents, list_launch
 from tracediff_torch.tensors import has_no_values
 
 
@@ -20,6 +20,8 @@ def hook_kernels(session: Session, compiled: CompiledEvents) -> None:
         if torch.compiler.is_compiling() or any(map(has_no_values, (*args, *kwargs.values()))):
             return forward(*args, **kwargs)
         compiled.flush()
+        if compiled.graph_events is not None:
+            return list_launch(compiled.graph_events, forward, launch, args, kwargs)
         return original(launch, forward, args, kwargs)
 
     def run(

@@ -14,7 +14,7 @@ from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 from tracediff.recorder import Modules, Role, Session, frames
-from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.compiled import CompiledEvents, list_call
 from tracediff_torch.operations import FUSED_UNLESS_WATCHED, OperationWatcher
 from tracediff_torch.precision import Products, autocast_devices
 from tracediff_torch.quantized import input_format, packed_weights
@@ -93,7 +93,7 @@ def hook_modules(
 
     def record(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_traced or not session.is_open:
+        if is_traced or not (session.is_open or compiled.graph_events is not None):
             return forward(*args, **kwargs)
         if isinstance(module, nn.DataParallel):  # Its replicas are recorded, each in its thread.
             return forward(*args, **kwargs)
@@ -106,6 +106,8 @@ def hook_modules(
         if calls.innermost is None and _is_observer(inner):
             return forward(*args, **kwargs)
         _prepare(session, inner, args, kwargs)
+        if compiled.graph_events is not None:
+            return list_call(compiled.graph_events, forward, inner, args, kwargs)
         if form := input_format(inner):
             forward = partial(_quantizing, session, form, forward)
         return watcher.around(

@@ -1,5 +1,6 @@
 """Where a device rounds the operands of float32 products, or autocast narrows them."""
 
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -69,6 +70,7 @@ def autocast_devices() -> Iterator[str]:
 def use_true_float32() -> None:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
+    os.environ["TRITON_F32_DEFAULT"] = "ieee"
 
 
 def _flag(device: str) -> str:

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from tracediff.recorder import Array, HostTensor, Quantized, Tensors, UnreadableError, dtype_named
 from tracediff_torch.lazy import LazyQueue
-from tracediff_torch.precision import Products
+from tracediff_torch.precision import Products, use_true_float32
 from tracediff_torch.quantized import as_quantized, decoded, is_torchao
 from tracediff_torch.shards import local_part
 from tracediff_torch.stand_ins import loaded
@@ -44,6 +44,9 @@ class TorchTensors(Tensors):
 
     def products(self, inputs: Sequence[Any], weights: Sequence[Any]) -> str:
         return self._products.of([*inputs, *weights][0], weights)
+
+    def use_true_float32(self) -> None:
+        use_true_float32()
 
     def as_quantized(self, tensor: Any) -> Quantized | None:
         return as_quantized(tensor)

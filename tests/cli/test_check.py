@@ -1,6 +1,7 @@
 """`tracediff check`, as a process, since it starts others that share its streams."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,24 @@ def test_a_fault_that_half_precision_hides_is_found_by_the_replay(reference):
     assert "model.py:" in done.stdout
     traces = "traces/check/reference", "traces/check/replay"
     assert tracediff.compare(*traces, stages=["logits"]).verdict == "inconclusive"
+
+
+IN_TF32 = """
+import runpy, pytest
+from tests.devices.emulation import torch_in_tf32
+
+with torch_in_tf32(pytest.MonkeyPatch()):
+    runpy.run_path("model.py")
+"""
+
+
+@pytest.mark.parametrize(("variant", "status"), [("none", 0), ("tanh", 1)])
+def test_a_fault_that_tf32_hides_is_found_by_the_replay(monkeypatch, variant, status):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    Path("tf32.py").write_text(IN_TF32)
+    done = check("model.py float32 none", f"tf32.py float32 {variant}", status=status)
+    assert "PASS so far" in done.stderr
+    assert not any(call.products for call in tracediff.open("traces/check/replay").calls.values())
 
 
 QUANTISED = """

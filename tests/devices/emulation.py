@@ -1,10 +1,12 @@
-"""TF32 on a CPU: the arithmetic itself, with no flag to say so."""
+"""What a GPU does, on a CPU: the arithmetic of TF32, and CUDA graphs."""
 
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 def to_tf32(array):
@@ -46,3 +48,33 @@ def flag(flags, precision):
         yield
     finally:
         flags.fp32_precision = before
+
+
+class GraphOnCpu:
+    """As a CUDA graph does, it runs the captured operators again, into the same memory."""
+
+    def capture_begin(self):
+        self.taping = _Taping()
+        self.taping.__enter__()
+
+    def capture_end(self):
+        self.taping.__exit__(None, None, None)
+
+    def replay(self):
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            for operator, args, kwargs, kept in self.taping.tape:
+                made = operator(*args, **kwargs)
+                for old, new in zip(tree_leaves(kept), tree_leaves(made), strict=True):
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.data.copy_(new)
+
+
+class _Taping(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.tape = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.tape.append((operator, args, kwargs or {}, result))
+        return result

@@ -18,37 +18,6 @@ from tests.toys import net, run, tokens
 from tracediff_torch import tensors
 
 
-def test_nothing_is_copied_while_a_cuda_graph_is_captured(tmp_path, monkeypatch):
-    capturing, model = [], net(1)
-    optimizer = torch.optim.AdamW(model.parameters())
-    graph = type("Graph", (), {"capture_begin": capturing.append, "capture_end": capturing.remove})
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", graph)
-
-    def forbidden_meanwhile(read):
-        def checked(tensor, *args):
-            assert not capturing
-            return read(tensor, *args)
-
-        return checked
-
-    for name in ("cpu", "__int__", "tolist"):
-        monkeypatch.setattr(torch.Tensor, name, forbidden_meanwhile(getattr(torch.Tensor, name)))
-
-    def step():
-        model(tokens()).mean().backward()
-        optimizer.step()
-
-    with tracediff.record(tmp_path / "t"):
-        step()
-        graph.capture_begin("graph")
-        step()
-        graph.capture_end("graph")
-        step()
-    trace = tracediff.open(tmp_path / "t")
-    assert trace.complete and [run.step for run in trace.optimizer_runs] == [0, 1]
-    assert "CUDA graphs turned off" in trace.notes[0]
-
-
 @pytest.mark.parametrize("to_disk", [False, True])
 def test_weights_that_accelerate_has_offloaded(tmp_path, to_disk):
     import accelerate
@@ -178,6 +147,18 @@ def test_a_jax_back_end_with_no_callbacks_runs_on_and_says_what_to_do(tmp_path, 
     with tracediff.record(tmp_path / "eager"), jax.disable_jit():
         jax.jit(jax.grad(lambda own: model.apply(own, x).sum()))(weights)
     assert {"logits", "gradients"} <= {entry.stage for entry in tracediff.open(tmp_path / "eager")}
+
+
+def test_on_a_gpu_no_slice_goes_straight_into_a_callback(tmp_path, monkeypatch):
+    """XLA's compiler for GPUs aborts the process on one."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    second_row = jax.jit(lambda x: tracediff.log("row", x[1]))
+    x = np.arange(128, dtype=np.float32).reshape(2, 64)
+    with tracediff.record(tmp_path / "t"):
+        assert "optimization_barrier" in second_row.lower(x).as_text()
+        second_row(x)
+    (row,) = tracediff.open(tmp_path / "t")
+    np.testing.assert_array_equal(row.read(), x[1])
 
 
 def test_the_cpu_stays_among_jaxs_platforms(tmp_path):

@@ -17,6 +17,8 @@ from flax import linen
 from torch import nn
 
 import tracediff
+from benchmarks.ports.port import Port
+from benchmarks.ports.replaying import replayed
 from tests.devices.emulation import cpu_flag, flag, to_tf32, torch_in_tf32
 from tests.toys import after, net, run, tokens
 from tracediff.recorder import measured_products
@@ -130,6 +132,33 @@ def test_cudnn_has_a_flag_for_convolutions_and_one_for_recurrences(monkeypatch, 
     cudnn = torch.backends.cudnn
     with flag(getattr(cudnn, operation), "tf32"), flag(getattr(cudnn, other), "ieee"):
         assert [name for name, x in modules.items() if products.of_module(x)] == [operation]
+
+
+def test_an_upcast_is_still_allowed_the_tf32_that_it_could_not_turn_off(tmp_path, monkeypatch):
+    def build():
+        model = net()
+        after(model.head, lambda y: y.half().float())
+        return Port(model, lambda: model(tokens()))
+
+    reference = run(tmp_path / "a", net())
+    assert not tracediff.compare(reference, replayed(reference, build, tmp_path / "b", upcast=True))
+    monkeypatch.setattr(Products, "of_module", lambda _, x: "tfloat32" * (type(x) is nn.Linear))
+    assert tracediff.compare(reference, replayed(reference, build, tmp_path / "c", upcast=True))
+
+
+def test_an_upcast_turns_off_the_rounding_of_jaxs_products(tmp_path):
+    x = rows().numpy()
+    weights = InFlax().init(jax.random.key(0), x)
+    port = Port(InFlax(), lambda: InFlax().apply(weights, x))
+    with tracediff.record(tmp_path / "a"):
+        port.run()
+    jax.config.update("jax_default_matmul_precision", "F16_F16_F16")
+    try:
+        path = replayed(tmp_path / "a", lambda: port, tmp_path / "b", upcast=True)
+    finally:
+        jax.config.update("jax_default_matmul_precision", None)
+    assert not any(call.products for call in tracediff.open(path).calls.values())
+    assert tracediff.compare(tmp_path / "a", path).passed
 
 
 def test_autocast_on_a_device_that_a_package_adds(tmp_path):

@@ -116,6 +116,9 @@ class Tensors(ABC):
         """
         return ""
 
+    def use_true_float32(self) -> None:  # noqa: B027
+        """Stop such rounding for the rest of the process, where the framework has a switch."""
+
     def can_sample(self, tensor: Any) -> bool:
         """Whether `part` takes it. A recorder that reports no operations needs neither."""
         return False

@@ -9,7 +9,7 @@ from tracediff.check.settling import (
     needs_following,
     needs_replay,
     obstacle_to_replay,
-    runs_in_half,
+    runs_in_few_bits,
     settles,
 )
 from tracediff.errors import TracediffError
@@ -89,8 +89,8 @@ class Checker:
             warn(f"rounding hides small faults, and no replay can show them: {obstacle}")
             return free
         warn(f"{free.verdict.upper()} so far: {headline(free.worst)}")
-        if runs_in_half(judgement.alignment.reference) and not self.is_narrowed:
-            warn("half precision hides small faults, so replaying the reference in float32")
+        if runs_in_few_bits(judgement.alignment.reference) and not self.is_narrowed:
+            warn("rounding hides small faults, so replaying the reference in float32")
             _replay("reference", self.reference, ours, upcast)
             ours = upcast
         warn("replaying the candidate in float32, with the reference's inputs")

@@ -8,15 +8,16 @@ from tracediff.trace.model import Trace
 from tracediff.trace.stages import FORWARD
 
 
-def runs_in_half(trace: Trace) -> bool:
+def runs_in_few_bits(trace: Trace) -> bool:
+    """In half precision, or with its float32 products rounded."""
     names = {entry.dtype for entry in trace if entry.call is not None and entry.stage in FORWARD}
-    names |= {call.precision for call in trace.calls.values()}
-    return any(is_low(dtype_named(name).eps) for name in names - {"tfloat32"})
+    names |= {name for call in trace.calls.values() for name in (call.precision, call.products)}
+    return any(is_low(dtype_named(name).eps) for name in names)
 
 
 def needs_replay(judgement: Judgement) -> bool:
     traces = judgement.alignment.reference, judgement.alignment.candidate
-    is_coarse = any(map(runs_in_half, traces)) or differs_in_quantization(judgement)
+    is_coarse = any(map(runs_in_few_bits, traces)) or differs_in_quantization(judgement)
     return is_coarse and judgement.verdict is not Verdict.FAIL
 
 

@@ -41,8 +41,8 @@ def check(
 ) -> None:
     """Record two programs, and say whether the second agrees with the first.
 
-    Put each program in quotes with its arguments. If half precision or quantisation could hide a
-    fault, a replay follows. The traces are kept.
+    Put each program in quotes with its arguments. If half precision, TF32 or quantisation could
+    hide a fault, a replay follows. The traces are kept.
     """
     from tracediff.check.checking import Checker
     from tracediff.check.programs import Command

@@ -36,6 +36,7 @@ class PlannedInjector(Injector):
         is_root = calls.innermost is None
         with ExitStack() as afterwards:
             if is_root:
+                self._stop_rounding_products()
                 call = self._with_given(call, afterwards)
             self._main = None
             replacements = calls.enter(call.kind, call.module, call.arguments, call.place)
@@ -82,6 +83,11 @@ class PlannedInjector(Injector):
             self._session.note(f"the program's own {names} differed; the replay replaced that")
         for note in self._plan.why_not_isolated(self._fed) if self._mode.isolate else ():
             self._session.note(note)
+
+    def _stop_rounding_products(self) -> None:
+        """Only now, after the program has set its own flags. It lasts into the backward pass."""
+        for tensors in self._session.frameworks if self._mode.upcast else ():
+            tensors.use_true_float32()
 
     def _with_given(self, call: Invocation, afterwards: ExitStack) -> Invocation:
         """The model's inputs and weights, replaced before they are recorded."""

@@ -66,8 +66,8 @@ class Precisions:
 
     def _type_of(self, side: int, entry: Entry) -> str:
         trace = self._traces[side]
-        calls = _makers(trace, entry) if entry.role is Role.OUTPUT and not is_upcast(trace) else ()
-        names = [entry.dtype, *(call.precision for call in calls)]
+        calls = _makers(trace, entry) if entry.role is Role.OUTPUT else ()
+        names = [entry.dtype, *(_precision_of(call, trace) for call in calls)]
         return max(names, key=lambda name: dtype_named(name).eps)
 
     def of_values(self, pair: Pair) -> float:
@@ -105,6 +105,11 @@ def is_upcast(trace: Trace) -> bool:
     return isinstance(mode, dict) and bool(mode.get("upcast"))
 
 
+def _precision_of(call: Call, trace: Trace) -> str:
+    """An upcast takes half precision away, but not what a device does to float32."""
+    return "" if is_upcast(trace) and call.precision != "tfloat32" else call.precision
+
+
 def _makers(trace: Trace, entry: Entry) -> Iterator[Call]:
     """An input was made by the caller's code, so the caller's precision counts too."""
     return islice(trace.lineage(entry.call), 2 if entry.role is Role.INPUT else 1)
@@ -112,8 +117,7 @@ def _makers(trace: Trace, entry: Entry) -> Iterator[Call]:
 
 def _eps_of_calls(trace: Trace, paired: Set[Entry]) -> dict[int, float]:
     """A call whose result is not compared rounds on its caller's account, and so does a kernel."""
-    is_stated = not is_upcast(trace)
-    eps = {c.id: dtype_named(c.precision).eps * is_stated for c in trace.calls.values()}
+    eps = {c.id: dtype_named(_precision_of(c, trace)).eps for c in trace.calls.values()}
     eps |= {
         call.id: max(eps[call.id], dtype_named(call.products).eps) for call in _multiplying(trace)
     }
