@@ -31,7 +31,7 @@ class Products:
             found = self._measured[device, flag] = self._measure(device, flag)
             if found:
                 self._note(rounding_note(str(device), found, _PRODUCTS_OFF))
-        has_filter = any(weight.ndim > 2 and weight.shape[0] > 1 for weight in weights)
+        has_filter = any(_is_filter(weight.shape) for weight in weights)
         return self._measured[device, flag] or self._in_cudnn(operand, "conv" * has_filter)
 
     def of_module(self, module: Any) -> str:
@@ -71,6 +71,11 @@ def use_true_float32() -> None:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     os.environ["TRITON_F32_DEFAULT"] = "ieee"
+
+
+def _is_filter(shape: Sequence[int]) -> bool:
+    """And not a table of positions, or a stack of experts, which are fewer than they are wide."""
+    return len(shape) > 2 and shape[0] > 1 and (len(shape) > 3 or shape[0] >= min(shape[1:]))
 
 
 def _flag(device: str) -> str:

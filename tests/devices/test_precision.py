@@ -134,6 +134,17 @@ def test_cudnn_has_a_flag_for_convolutions_and_one_for_recurrences(monkeypatch, 
         assert [name for name, x in modules.items() if products.of_module(x)] == [operation]
 
 
+@pytest.mark.parametrize(
+    ("shape", "rounds"),
+    [((64, 1, 4), True), ((8, 8, 3, 3), True), ((8, 64, 32), False), ((1, 50, 64), False)],
+)
+def test_only_a_weight_that_may_be_a_filter_is_taken_to_go_to_cudnn(monkeypatch, shape, rounds):
+    monkeypatch.setattr(Products, "_measure", lambda *_: "")
+    operand = SimpleNamespace(device=torch.device("cuda"), is_cuda=True)
+    with flag(torch.backends.cudnn.conv, "tf32"):
+        assert bool(Products(lambda _: None).of(operand, [torch.empty(shape)])) == rounds
+
+
 def test_an_upcast_is_still_allowed_the_tf32_that_it_could_not_turn_off(tmp_path, monkeypatch):
     def build():
         model = net()

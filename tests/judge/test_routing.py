@@ -1,10 +1,13 @@
 """Mixtures of experts whose routers record their choices, and choose by scores that they hide."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
-from tests.toys import after, compared
+import tracediff
+from tests.toys import after, compared, run, tokens
 
 X = torch.randn(4, 64, 32, generator=torch.Generator().manual_seed(0))
 EXPERTS, GROUPS = 16, 4
@@ -148,3 +151,22 @@ def test_rows_that_are_sorted_by_expert_are_judged_where_they_join(tmp_path, dty
 
     report = compared(tmp_path, plant, dtype, DispatchingBlock(), [X])
     assert report.passed == isinstance(activation, nn.ReLU), str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_sort_may_leave_an_experts_tokens_in_any_order(tmp_path, monkeypatch, dtype, is_right):
+    """PyTorch's sort is stable on a GPU, and not on a CPU."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 40, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    model = MixtralForCausalLM(MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=4))
+    reference = run(tmp_path / "a", model, tokens(length=64))
+    monkeypatch.setattr(torch, "sort", partial(torch.sort, stable=True))
+    if not is_right:
+        model.model.layers[0].mlp.experts.act_fn = nn.GELU()
+    report = tracediff.compare(reference, run(tmp_path / "b", model.to(dtype), tokens(length=64)))
+    assert "in its own order" in str(report.to_dict())
+    assert report.passed == is_right, str(report)
+    assert is_right or report.first_divergence.reference == "model.layers.0.mlp.experts"

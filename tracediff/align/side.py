@@ -37,6 +37,9 @@ def belongs_to_weight(entry: Entry) -> bool:
     return entry.role in WEIGHT_ROLES and bool(entry.path)
 
 
+_WIDEST_FILTER = 15
+
+
 class Side:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -142,3 +145,8 @@ class Side:
 
 def _as_example(entry: Entry) -> tuple[bool, bool, bool]:
     return entry.absent, entry.stage is not Stage.PARAMETERS, entry.role is Role.STATE
+
+
+def is_stack(shape: tuple[int, ...]) -> bool:
+    """Of matrices, as of experts, and not of a convolution's filters."""
+    return len(shape) == 3 and min(shape[1:]) > min(shape[0], _WIDEST_FILTER)

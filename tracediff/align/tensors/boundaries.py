@@ -13,7 +13,7 @@ import numpy as np
 from tracediff.align.model import OTHER_QUANTITY, Pair
 from tracediff.align.names import without_numbers
 from tracediff.align.sampling import UNRELATED
-from tracediff.align.side import Side, module_key
+from tracediff.align.side import Side, is_stack, module_key, owner_key
 from tracediff.align.tensors.gates import is_muted
 from tracediff.align.tensors.masks import is_mask
 from tracediff.align.tensors.pairing import CallPair
@@ -133,6 +133,7 @@ class _Finder:
         self._reference = reference
         outputs = [item for item in placed if item.role is Role.OUTPUT]
         self._outputs = grouped(outputs, lambda item: item.calls.reference.id)
+        self._stacked = {owner_key(k) for k, w in reference.weights.items() if is_stack(w.shape)}
         self._sharing = [
             grouped(placed, lambda item: _bits(item.pair.reference)),
             grouped(placed, lambda item: _bits(item.pair.candidate)),
@@ -173,12 +174,15 @@ class _Finder:
         return (o for side, view in enumerate(views) for o in self._sharing[side][_bits(view)])
 
     def _is_dispatched(self, item: Placed) -> bool:
-        """Within a call that is given indices, and whose results differ in shape."""
+        """Within a call that is given indices, and has experts or results of another shape."""
         trace, parent = self._reference.trace, item.calls.reference.parent
         results = [] if parent is None else self._outputs.get(parent, [])
-        if not results or any(result.pair.is_measurable for result in results):
+        if not results:
             return False
-        given = trace.tensors_of(results[0].calls.reference, Role.INPUT)
+        call = results[0].calls.reference
+        if module_key(call) not in self._stacked and any(r.pair.is_measurable for r in results):
+            return False
+        given = trace.tensors_of(call, Role.INPUT)
         has_indices = any(dtype_named(entry.dtype).kind == "integer" for entry in given)
         return has_indices and self._shapes_recover(item)
 

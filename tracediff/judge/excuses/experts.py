@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from tracediff.align.names import without_numbers
-from tracediff.align.side import Side
+from tracediff.align.side import Side, is_stack
 from tracediff.measure.sketches.estimates import Estimate
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call
@@ -19,7 +19,6 @@ WITHIN_THE_BLOCK = (ROUTED, REORDERED)
 
 MOST_TIPPED = 0.34
 TIPPED_ERROR = 2
-_WIDEST_FILTER = 15
 
 
 def expert_counts(router: Call, block: Call, side: Side) -> set[int]:
@@ -27,15 +26,10 @@ def expert_counts(router: Call, block: Call, side: Side) -> set[int]:
     weights = [w for (_, name), w in side.weights.items() if name.startswith(block.path)]
     own = [w for w in weights if w.path.startswith(f"{router.path}.")]
     others = [w for w in weights if w not in own and len(w.shape) > 1]
-    stacked = {weight.shape[0] for weight in others if _is_stack(weight.shape)}
+    stacked = {weight.shape[0] for weight in others if is_stack(weight.shape)}
     alike = Counter((without_numbers(weight.path), weight.shape) for weight in others)
     sizes = {size for weight in own if len(weight.shape) == 2 for size in weight.shape if size > 1}
     return sizes & (stacked | set(alike.values()))
-
-
-def _is_stack(shape: tuple[int, ...]) -> bool:
-    """Of matrices, and not of a convolution's filters."""
-    return len(shape) == 3 and min(shape[1:]) > min(shape[0], _WIDEST_FILTER)
 
 
 def tipped_groups(measured: Estimate, allowed: float, router: str, is_tie: Array) -> str:

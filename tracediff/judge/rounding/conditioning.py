@@ -73,7 +73,11 @@ def summation_error(pair: Pair, sources: Sources) -> float:
     terms = max([operands[0].size // pair.reference.entry.size, *operands[0].shape[-1:]])
     if any(len(weight.entry.shape) > 1 for weight in sources.weights):
         return 0.3 * math.sqrt(terms) * FLOAT32_EPS
-    # Terms of one sign, as in a mean or a softmax, are all rounded the same way.
+    return loss_in_sum(terms)
+
+
+def loss_in_sum(terms: int) -> float:
+    """Terms of one sign, as in a mean, a norm or a softmax, are all rounded the same way."""
     return (0.3 * math.sqrt(terms) + 0.03 * terms) * FLOAT32_EPS
 
 

@@ -1,5 +1,7 @@
 """Judges a tensor of the forward pass by the error that was added on the way to it."""
 
+import math
+
 from tracediff.align.model import Pair
 from tracediff.align.sampling import UNRELATED
 from tracediff.judge.excuses import near_ties
@@ -121,6 +123,7 @@ class ForwardRule:
             if eps == BFLOAT16_EPS and _has_even_error(pair, measured):
                 allowed *= _IN_BFLOAT16
             allowed &= _MOST_ADDED + given
+        allowed |= _CARRIED * Noise(worst=_channel_error(sources))
         widened = self._widened(allowed, pair, measured, sources)
         if not all(check.holds for check in checks_within(allowed, pair, measured)):
             self._budget |= Noise.seen_in(measured) & widened
@@ -195,3 +198,13 @@ def _bias_error(sources: Sources, measured: Measurement) -> float:
     )
     error = max((bias.measurement.error_size for bias in biases), default=0.0)
     return min(error / measured.size, 1.0) if measured.size else 0.0
+
+
+def _channel_error(sources: Sources) -> float:
+    """A row may be one channel, and have one gain. Adam moves a few gains the other way."""
+    weights = [w.measurement for w in sources.weights if w.status is Status.PASS and w.entry.step]
+    shapes = (weight.entry.shape for weight in sources.weights)
+    if not weights or any(math.prod(shape) != max(shape, default=1) for shape in shapes):
+        return 0.0
+    size = max(weight.size for weight in weights)
+    return size and max(weight.max_abs for weight in weights) / size

@@ -4,6 +4,7 @@ import math
 
 from tracediff.align.model import Pair
 from tracediff.judge.model import Assessment, Check, Ruling, Status
+from tracediff.judge.rounding.clipping import error_of_norm
 from tracediff.judge.rounding.noise import ERROR, FEWEST_FOR_SCALE, scale_check
 from tracediff.judge.rounding.precision import stored_eps, underflow
 from tracediff.judge.rules.gradients import GradientRule
@@ -65,13 +66,8 @@ class StateRule:
         return None if is_later else first
 
     def _usual_error(self, step: int) -> float:
-        """The error of the gradients' overall norm, by which clipping divides them all."""
         if step not in self._usual_errors:
-            gradients = self._index.of_stage(step, Stage.GRADIENTS)
-            measured = [ruling.measurement for ruling in gradients if ruling.status is Status.PASS]
-            ours = sum(m.reference_size**2 * m.elements for m in measured) ** 0.5
-            theirs = sum(m.candidate_size**2 * m.elements for m in measured) ** 0.5
-            error = abs(ours - theirs) / max(ours, theirs) if ours != theirs else 0.0
+            error = error_of_norm(self._index, step)
             self._usual_errors[step] = max(error, self._usual_errors.get(step - 1, 0.0))
         return self._usual_errors[step]
 
