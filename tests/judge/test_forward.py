@@ -121,6 +121,13 @@ def test_a_random_draw_is_inconclusive(tmp_path, layer):
     assert "--no-dropout" in str(report)
 
 
+def test_a_draw_that_is_no_dropout_gets_other_advice_the_second_time(tmp_path):
+    model = Noisy(lambda x: x * torch.empty_like(x).bernoulli_())
+    report = tracediff.compare(*(run(tmp_path / name, model, no_dropout=True) for name in "ab"))
+    assert report.verdict == "inconclusive"
+    assert "turn this draw off in both programs" in str(report)
+
+
 def test_a_fault_before_a_random_draw_still_fails(tmp_path):
     report = compared(
         tmp_path, lambda m: after(m.first.embed, torch.neg), model=Noisy(nn.Dropout())

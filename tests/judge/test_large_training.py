@@ -45,6 +45,7 @@ class LayerScale(nn.Module):
     def __init__(self):
         super().__init__()
         self.gain = nn.Parameter(torch.full((1024, 1), 1e-6))
+        self.register_buffer("running_var", torch.ones(1024))
         self.spoiled = None
 
     def forward(self, x):

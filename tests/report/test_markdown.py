@@ -19,7 +19,7 @@ def test_the_verdict_cause_and_stages_are_not_folded(models):
     shown, _, folded = markdown(models[0], models[2]).partition("<details>")
     assert shown.startswith("### ❌ FAIL: first divergence in `blocks.1.down`")
     assert "- **where** positions 0 to 3 agree" in shown
-    assert "| ❌ logits | 1 | 0 | 1 | 0 |" in shown
+    assert "| ❌ activations |" in shown and "| logits | 1 | 0 | 1 | 0 |" in shown
     assert "| ❌ fail | 0 | activations | `blocks.1.down:output` |" in folded
 
 

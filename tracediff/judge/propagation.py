@@ -210,4 +210,6 @@ def _pooled(weights: list[Ruling]) -> Noise:
     # Training moves a matrix along its inputs, so there its drift adds up over a whole row.
     is_trained = any(ruling.entry.step for ruling in weights)
     coherence = max((r.measurement.elements**0.25 / 2 for r in passed if is_trained), default=1.0)
-    return Noise.even(max(coherence, 1.0) * pooled_error(passed))
+    # A norm's statistics may be far larger than its gain, but make that gain's error no smaller.
+    parameters = [ruling for ruling in passed if ruling.entry.role is Role.PARAMETER]
+    return Noise.even(max(coherence, 1.0) * max(pooled_error(passed), pooled_error(parameters)))

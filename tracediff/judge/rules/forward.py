@@ -202,7 +202,8 @@ def _bias_error(sources: Sources, measured: Measurement) -> float:
 
 def _channel_error(sources: Sources) -> float:
     """A row may be one channel, and have one gain. Adam moves a few gains the other way."""
-    weights = [w.measurement for w in sources.weights if w.status is Status.PASS and w.entry.step]
+    trained = (w for w in sources.weights if w.entry.step and w.entry.role is Role.PARAMETER)
+    weights = [weight.measurement for weight in trained if weight.status is Status.PASS]
     shapes = (weight.entry.shape for weight in sources.weights)
     if not weights or any(math.prod(shape) != max(shape, default=1) for shape in shapes):
         return 0.0

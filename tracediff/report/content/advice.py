@@ -22,6 +22,8 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
     if ruling.reason.endswith(ONE_SIDED):
         return "put both models in the same mode, and record them again"
     if ruling.status is Status.INCONCLUSIVE:
+        if all(trace.environment.get("no_dropout") for trace in (reference, candidate)):
+            return "turn this draw off in both programs, or give them the same numbers"
         return "record both sides again with: tracediff record --no-dropout ..."
     is_forward = ruling.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
     if is_forward and judgement.alignment.calls and (replay := _replay(judgement)):
