@@ -11,29 +11,17 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch.utils._pytree import tree_map_only
 
-from tracediff.recorder import Launch, Modules, Session
+from tracediff.recorder import Launch, Session
 from tracediff_torch import subgraphs
+from tracediff_torch.events import Event, Player, copied, list_call, list_launch
 from tracediff_torch.operations import stop_watching
-
-Event = tuple[Any, ...]
 
 _ON_ENTRY = "_is_skip_guard_eval_unsafe_stance"
 _FUSION_NOTE = (
     "the model ran under torch.compile; recording keeps tensors that the compiler would have "
     "fused away, which can change half-precision rounding. Its operations are hidden, so blame "
     "goes to a module and not to a line"
-)
-
-# Inductor removes a clone. The copy would then be the program's own tensor, and being detached it
-# would cut that tensor's gradient off. An operator that the compiler does not know is kept.
-_OPERATORS = torch.library.Library("tracediff", "FRAGMENT")
-_OPERATORS.define("copy(Tensor tensor) -> Tensor")
-_OPERATORS.impl(
-    "copy",
-    lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
-    "CompositeExplicitAutograd",
 )
 
 
@@ -70,14 +58,11 @@ def install(session: Session) -> None:
 
 
 class CompiledEvents:
-    def __init__(self, session: Session, kind: Modules, earlier_values: dict[int, Any]) -> None:
-        self._session = session
-        self._kind = kind
-        self._earlier_values = earlier_values
+    def __init__(self, session: Session, player: Player) -> None:
+        self._session, self._player = session, player
         self._pending: list[Event] = []
         self.graph_events: list[Event] | None = None
         """Where events go while a CUDA graph is captured."""
-        self._entered: list[bool] = []
         self._log = session.log
         session.patches.set(session, "log", self._trace_log)
         session.patches.on_undo(self._pending.clear)
@@ -131,76 +116,14 @@ class CompiledEvents:
         self._session.note(_FUSION_NOTE)
         if self._session.options.activation_grads:
             self._session.note("gradients of activations are not captured inside torch.compile")
-        self.play(events)
-
-    def play(self, events: list[Event]) -> None:
-        for kind, *details in events:
-            if kind == "buffer":
-                self._earlier_values.setdefault(id(details[0]), details[1])
-        try:
-            self._play(events)
-        finally:
-            self._earlier_values.clear()
-
-    def _play(self, events: list[Event]) -> None:
-        calls, kernels = self._session.calls, self._session.kernels
-        # Which call drew the random numbers is no longer known, so any of them may have.
-        drew = calls.drew()
-        for event in events:
-            match event:
-                case ("enter", module, args, kwargs):
-                    self._entered.append(module is not calls.innermost)
-                    if self._entered[-1]:
-                        arguments = self._kind.arguments(module, args, kwargs)
-                        calls.enter(self._kind, module, arguments, drew=drew and module.training)
-                case ("exit", module, result):
-                    if self._entered.pop():
-                        if not self._entered:  # What follows must see what the call left.
-                            self._earlier_values.clear()
-                        calls.exit(result, drew=drew and module.training)
-                case ("launch", launch, args, kwargs):
-                    calls.enter(kernels, launch, kernels.arguments(launch, args, kwargs))
-                case ("return", launch, args, kwargs, result):
-                    calls.exit(result, left=kernels.arguments(launch, args, kwargs))
-                case ("log", name, value, stage):
-                    self._log(name, value, stage)
+        self._player.play(events)
 
     def _trace_log(self, name: str, value: Any, stage: str) -> None:
         if torch.compiler.is_dynamo_compiling():
             if subgraphs.may_append():
-                self._pending.append(("log", name, _copy(value), stage))
+                self._pending.append(("log", name, copied(value), stage))
         elif self.graph_events is not None:
             self.flush()
-            self.graph_events.append(("log", name, _copy(value), stage))
+            self.graph_events.append(("log", name, copied(value), stage))
         else:
             self._log(name, value, stage)
-
-
-def list_call(
-    events: list[Event], call: Callable[..., Any], module: Any, args: Any, kwargs: Any
-) -> Any:
-    for buffer in module._buffers.values():
-        events.append(("buffer", buffer, _copy(buffer)))
-    events.append(("enter", module, _copy(args), _copy(kwargs)))
-    result = call(*args, **kwargs)
-    events.append(("exit", module, _copy(result)))
-    return result
-
-
-def list_launch(
-    events: list[Event], call: Callable[..., Any], launch: Launch, args: Any, kwargs: Any
-) -> Any:
-    events.append(("launch", launch, _copy(args), _copy(kwargs)))
-    result = call(*args, **kwargs)
-    events.append(("return", launch, _copy(args), _copy(kwargs), _copy(result)))
-    return result
-
-
-def _copy(tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, _copy_of, tree)
-
-
-def _copy_of(tensor: Any) -> Any:
-    # A subclass, such as a distributed tensor, would not know the operator.
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return torch.ops.tracediff.copy(tensor.detach()) if is_plain else tensor.detach().clone()

@@ -13,7 +13,9 @@ from tracediff_torch.operations import unwatched
 from tracediff_torch.tensors import TorchTensors, has_no_values
 
 
-def hook_gradients(session: Session, tensors: TorchTensors, notice: Callable[[], None]) -> None:
+def hook_gradients(
+    session: Session, tensors: TorchTensors, on_backward: Callable[[], None]
+) -> None:
     # torch.func puts other tensors in the parameters' places, only for the length of a call.
     stand_ins = WeakIdKeyDictionary()
 
@@ -25,7 +27,7 @@ def hook_gradients(session: Session, tensors: TorchTensors, notice: Callable[[],
     def differentiate(
         outputs: Any, gradients: Callable[[Any], list[Weight]], run: Callable[[], Any]
     ) -> Any:
-        notice()
+        on_backward()
         losses = _as_list(outputs)
         if not (session.is_open and losses and all(map(tensors.is_tensor, losses))):
             return run()

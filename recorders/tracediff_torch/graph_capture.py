@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from tracediff.recorder import Session, TracediffError, frames
-from tracediff_torch.compiled import CompiledEvents, Event
+from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.events import Event, Player
 
 _NOTE = "the model ran in a CUDA graph, so blame goes to a module and not to a line"
 _CANNOT_RECORD = (
@@ -23,8 +24,8 @@ _CANNOT_FEED = "a CUDA graph cannot be fed. Replay with CUDA graphs turned off."
 
 
 class GraphCaptures:
-    def __init__(self, session: Session, compiled: CompiledEvents) -> None:
-        self._session, self._compiled = session, compiled
+    def __init__(self, session: Session, compiled: CompiledEvents, player: Player) -> None:
+        self._session, self._compiled, self._player = session, compiled, player
         self._pause = ExitStack()
         self._trains = False
         self._events: WeakKeyDictionary[Any, list[Event]] = WeakKeyDictionary()
@@ -71,7 +72,7 @@ class GraphCaptures:
         if events := self._events.get(graph):
             self._compiled.flush()
             self._session.note(_NOTE)
-            self._compiled.play(events)
+            self._player.play(events)
         elif self._session.calls.innermost is None and not self._session.training.is_in_backward:
             # Whatever came after the unseen work would be taken for an earlier run or step.
             raise TracediffError(_CANNOT_RECORD)

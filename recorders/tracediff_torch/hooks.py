@@ -5,6 +5,7 @@ import torch
 from tracediff.recorder import Session
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.dropout import disable_dropout
+from tracediff_torch.events import Player
 from tracediff_torch.gradients import hook_gradients
 from tracediff_torch.graph_capture import GraphCaptures
 from tracediff_torch.kernels import hook_kernels
@@ -22,13 +23,14 @@ def install(session: Session) -> None:
     products = Products(session.note)
     kind = TorchModules(products)
     session.calls.register(kind)
-    compiled = CompiledEvents(session, kind, kind.earlier_values)
+    player = Player(session, kind, kind.earlier_values)
+    compiled = CompiledEvents(session, player)
     tensors = TorchTensors(compiled.flush, LazyQueue(session), products)
     session.add_framework(tensors)
     watcher = OperationWatcher(session, tensors)
     hook_modules(session, kind, compiled, watcher)
     hook_replicas(session)
-    graphs = GraphCaptures(session, compiled)
+    graphs = GraphCaptures(session, compiled, player)
     graphs.install()
     hook_kernels(session, compiled)
     hook_gradients(session, tensors, graphs.notice_backward)

@@ -8,7 +8,8 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 from tracediff.recorder import Launch, Session
-from tracediff_torch.compiled import CompiledEvents, list_launch
+from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.events import list_launch
 from tracediff_torch.tensors import has_no_values
 
 

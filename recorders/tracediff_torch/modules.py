@@ -14,7 +14,8 @@ from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 from tracediff.recorder import Modules, Role, Session, frames
-from tracediff_torch.compiled import CompiledEvents, list_call
+from tracediff_torch.compiled import CompiledEvents
+from tracediff_torch.events import list_call
 from tracediff_torch.operations import FUSED_UNLESS_WATCHED, OperationWatcher
 from tracediff_torch.precision import Products, autocast_devices
 from tracediff_torch.quantized import input_format, packed_weights
