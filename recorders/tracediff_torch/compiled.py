@@ -63,6 +63,7 @@ class CompiledEvents:
         self._pending: list[Event] = []
         self.graph_events: list[Event] | None = None
         """Where events go while a CUDA graph is captured."""
+        self.eager_logs = 0
         self._log = session.log
         session.patches.set(session, "log", self._trace_log)
         session.patches.on_undo(self._pending.clear)
@@ -126,4 +127,5 @@ class CompiledEvents:
             self.flush()
             self.graph_events.append(("log", name, copied(value), stage))
         else:
+            self.eager_logs += 1
             self._log(name, value, stage)

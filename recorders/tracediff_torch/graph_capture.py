@@ -16,9 +16,10 @@ from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.events import Event, Player
 
 _NOTE = "the model ran in a CUDA graph, so blame goes to a module and not to a line"
-_CANNOT_RECORD = (
-    "a CUDA graph can be recorded only if it is captured during the recording, calls a module or "
-    "a kernel, and has no backward pass. Record with CUDA graphs turned off"
+_TRAINS = "training inside a CUDA graph cannot be recorded. Record with CUDA graphs turned off"
+_UNSEEN = (
+    "a CUDA graph ran that calls no module or kernel, or was captured before the recording began. "
+    "Give its results to tracediff.log, or record with CUDA graphs turned off"
 )
 _CANNOT_FEED = "a CUDA graph cannot be fed. Replay with CUDA graphs turned off."
 
@@ -27,7 +28,9 @@ class GraphCaptures:
     def __init__(self, session: Session, compiled: CompiledEvents, player: Player) -> None:
         self._session, self._compiled, self._player = session, compiled, player
         self._pause = ExitStack()
-        self._trains = False
+        self._has_backward = False
+        self._logs_before_unseen: int | None = None
+        self._training: WeakSet[Any] = WeakSet()
         self._events: WeakKeyDictionary[Any, list[Event]] = WeakKeyDictionary()
         self._torchs_own: WeakSet[Any] = WeakSet()
         """Those that hand their results back through calls which are recorded anyway."""
@@ -38,9 +41,10 @@ class GraphCaptures:
         patches.wrap(graph, "capture_end", self._end)
         patches.wrap(graph, "replay", self._run)
         patches.wrap(torch.cuda, "make_graphed_callables", self._warm_up)
+        self._session.before_finish.append(self._check_unseen)
 
     def notice_backward(self) -> None:
-        self._trains = True
+        self._has_backward = True
 
     def _begin(
         self, original: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any
@@ -51,7 +55,7 @@ class GraphCaptures:
         is_torchs = session.paused.depth or _is_inside_inductor()
         self._compiled.flush()
         original(graph, *args, **kwargs)
-        self._trains = False
+        self._has_backward = False
         self._pause.enter_context(session.paused)
         self._pause.enter_context(session.unobserved)
         if is_torchs:
@@ -62,20 +66,28 @@ class GraphCaptures:
     def _end(self, original: Callable[..., Any], graph: Any) -> None:
         with self._pause:
             original(graph)
-        if self._trains:
-            self._events.pop(graph, None)
+        if self._has_backward:
+            self._training.add(graph)
 
     def _run(self, original: Callable[..., Any], graph: Any) -> None:
         original(graph)
-        if graph in self._torchs_own or not self._session.is_open:
+        session = self._session
+        if graph in self._torchs_own or not session.is_open:
             return
-        if events := self._events.get(graph):
+        is_outermost = session.calls.innermost is None and not session.training.is_in_backward
+        if graph in self._training:
+            if is_outermost:  # Whatever came next would be taken for an earlier step.
+                raise TracediffError(_TRAINS)
+        elif events := self._events.get(graph):
             self._compiled.flush()
-            self._session.note(_NOTE)
+            session.note(_NOTE)
             self._player.play(events)
-        elif self._session.calls.innermost is None and not self._session.training.is_in_backward:
-            # Whatever came after the unseen work would be taken for an earlier run or step.
-            raise TracediffError(_CANNOT_RECORD)
+        elif is_outermost:
+            self._logs_before_unseen = self._compiled.eager_logs
+
+    def _check_unseen(self) -> None:
+        if self._logs_before_unseen == self._compiled.eager_logs:
+            raise TracediffError(_UNSEEN)
 
     def _warm_up(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Its runs and backward passes are not the program's."""

@@ -109,15 +109,17 @@ def test_training_in_a_graph_stops_the_recording_and_not_the_program(tmp_path, d
     assert tracediff.compare(tmp_path / "t", tmp_path / "t").verdict == "inconclusive"
 
 
-def test_a_graph_from_before_the_recording_is_vouched_for_only_by_a_call_around_it(
-    tmp_path, device
-):
+def test_a_graph_from_before_the_recording_needs_a_call_around_it_or_a_log(tmp_path, device):
     x, y = torch.ones(3, device=device), torch.zeros(3, device=device)
     graph = captured(lambda: y.copy_(2 * x))
     with tracediff.record(tmp_path / "inside"):
         tracediff.kernel(lambda x: graph.replay() or y, name="double")(x)
-    assert tracediff.open(tmp_path / "inside").complete
-    refusal = pytest.raises(tracediff.TracediffError, match="captured during the recording")
-    with refusal, tracediff.record(tmp_path / "outside"):
+    with tracediff.record(tmp_path / "logged"):
+        graph.replay()
+        tracediff.log("y", y)
+    assert all(tracediff.open(tmp_path / name).complete for name in ("inside", "logged"))
+    refusal = pytest.raises(tracediff.TracediffError, match="before the recording began")
+    with refusal, tracediff.record(tmp_path / "unseen"):
         tracediff.log("x", x)
         graph.replay()
+    assert not tracediff.open(tmp_path / "unseen").complete
