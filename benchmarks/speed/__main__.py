@@ -29,6 +29,7 @@ GROUPS: Mapping[str, Callable[[Path], Iterator[Figure]]] = {
     "record": recording.against_peers,
     "decode": recording.decoding,
     "train": recording.training,
+    "jit": recording.jitted_training,
     "weights": large_model.without_weights,
     "large": large_model.main_job,
     "start": starting.against_click,

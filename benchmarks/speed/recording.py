@@ -49,10 +49,19 @@ def decoding(folder: Path) -> Iterator[Figure]:
 def training(folder: Path) -> Iterator[Figure]:
     for name in ("decoder", "classifier"):
         run = run_python("-m", "benchmarks.speed.recorded_training", name, folder / name)
-        recorded, plain = map(float, run.printed.split()[-2:])
-        basis = f"{recorded * 1e3:.1f} and {plain * 1e3:.1f} ms a step"
-        work = f"Time to train a {name} for 1,000 brief steps, to unrecorded"
-        yield Figure(work, recorded / plain, basis, at_most=1.2)
+        yield _slowdown(f"a {name}", run.printed, at_most=1.2)
+
+
+def jitted_training(folder: Path) -> Iterator[Figure]:
+    run = run_python("-m", "benchmarks.speed.jitted_training", folder / "trace")
+    yield _slowdown("a classifier under `jax.jit`", run.printed)
+
+
+def _slowdown(model: str, printed: str, at_most: float | None = None) -> Figure:
+    recorded, plain = map(float, printed.split()[-2:])
+    basis = f"{recorded * 1e3:.1f} and {plain * 1e3:.1f} ms a step"
+    work = f"Time to train {model} for 1,000 brief steps, to unrecorded"
+    return Figure(work, recorded / plain, basis, at_most=at_most)
 
 
 def _bytes_recorded(trace: Path, tokens: int) -> int:

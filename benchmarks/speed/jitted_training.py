@@ -1,0 +1,50 @@
+"""python -m benchmarks.speed.jitted_training FOLDER: prints seconds for a brief step in JAX."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+import tracediff
+from benchmarks.ports import resnet
+from benchmarks.ports.resnet_linen import ResNet
+
+_STEPS = 1000
+_FULL_STEPS = 3
+
+
+def seconds_for_each_step() -> float:
+    model, optimizer, key = ResNet(), optax.adamw(1e-3), jax.random.key(0)
+    images = jax.random.normal(key, (48, 32, 32, 3))
+    labels = jax.random.randint(key, (48,), 0, resnet.CLASSES)
+    variables = model.init(key, images)
+
+    def loss(weights: Any, images: Any) -> Any:
+        logits = model.apply({**variables, "params": weights}, images)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    @jax.jit
+    def train(weights: Any, state: Any, images: Any) -> Any:
+        updates, state = optimizer.update(jax.grad(loss)(weights, images), state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    weights = variables["params"]
+    state = optimizer.init(weights)
+    for step in range(_FULL_STEPS + _STEPS):
+        if step == _FULL_STEPS:
+            start = time.perf_counter()
+        weights, state = jax.block_until_ready(train(weights, state, images))
+    return (time.perf_counter() - start) / _STEPS
+
+
+def main(folder: Path) -> None:
+    plain = seconds_for_each_step()
+    with tracediff.record(folder):
+        print(seconds_for_each_step(), plain)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
