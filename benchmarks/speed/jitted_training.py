@@ -26,17 +26,16 @@ def seconds_for_each_step() -> float:
         logits = model.apply({**variables, "params": weights}, images)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    @jax.jit
     def train(weights: Any, state: Any, images: Any) -> Any:
         updates, state = optimizer.update(jax.grad(loss)(weights, images), state, weights)
         return optax.apply_updates(weights, updates), state
 
-    weights = variables["params"]
+    weights, compiled = variables["params"], jax.jit(train)
     state = optimizer.init(weights)
     for step in range(_FULL_STEPS + _STEPS):
         if step == _FULL_STEPS:
             start = time.perf_counter()
-        weights, state = jax.block_until_ready(train(weights, state, images))
+        weights, state = jax.block_until_ready(compiled(weights, state, images))
     return (time.perf_counter() - start) / _STEPS
 
 
