@@ -18,6 +18,8 @@ def process_restored():
     before = list(sys.path), list(sys.argv), sys.modules["__main__"]
     yield
     sys.path[:], sys.argv[:], sys.modules["__main__"] = before
+    if jax := sys.modules.get("jax"):  # An upcast replay sets this for the rest of its process.
+        jax.config.update("jax_default_matmul_precision", None)
 
 
 @pytest.fixture(autouse=True)

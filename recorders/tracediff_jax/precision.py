@@ -1,6 +1,7 @@
 """Where a device rounds the operands of float32 products."""
 
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ class Products:
         if device.platform == "cpu" and setting is None:
             return ""
         if (device, setting) not in self._measured:
-            found = self._measured[device, setting] = measured_products(partial(_multiply, device))
+            found = self._measured[device, setting] = _measure(device, setting)
             if found:
                 self._note(rounding_note(device.device_kind, found, _SWITCH))
         return self._measured[device, setting]
@@ -39,6 +40,12 @@ def _device_of(operands: Sequence[Any]) -> Any:
     return default if is_device else jax.local_devices(backend=default)[0]
 
 
-def _multiply(device: Any, a: Array, b: Array) -> Array:
-    with jax.core.eval_context(), jax.set_mesh(None):
-        return np.asarray(jax.device_put(a, device) @ jax.device_put(b, device))
+def _measure(device: Any, setting: Any) -> str:
+    """In a new thread, which has none of the program's transformations, axes and meshes."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(measured_products, partial(_multiply, device, setting)).result()
+
+
+def _multiply(device: Any, setting: Any, a: Array, b: Array) -> Array:
+    with jax.default_matmul_precision(setting):
+        return np.asarray(jax.lax.dot(jax.device_put(a, device), jax.device_put(b, device)))

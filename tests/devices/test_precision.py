@@ -213,6 +213,14 @@ def test_a_preset_of_jaxs(tmp_path, approximate):
     assert tracediff.compare(tmp_path / "a", candidate).passed != approximate
 
 
+def test_jaxs_products_are_measured_under_a_named_axis(tmp_path):
+    x = rows().numpy()
+    weights = InFlax().init(jax.random.key(0), x)
+    with tracediff.record(tmp_path / "a"), jax.default_matmul_precision("F16_F16_F16"):
+        jax.jit(jax.vmap(InFlax().apply, (None, 0), axis_name="batch"))(weights, x)
+    assert {call.products for call in tracediff.open(tmp_path / "a").calls.values()} == {"tfloat32"}
+
+
 @pytest.mark.parametrize("variant", ["none", "tanh"])
 def test_mlx_on_a_gpu_that_uses_tf32(tmp_path, monkeypatch, variant):
     source = gelu_then_products()
