@@ -1,3 +1,4 @@
+import os
 import sys
 from contextlib import contextmanager
 
@@ -19,7 +20,7 @@ def process_restored():
     yield
     sys.path[:], sys.argv[:], sys.modules["__main__"] = before
     if jax := sys.modules.get("jax"):  # An upcast replay sets this for the rest of its process.
-        jax.config.update("jax_default_matmul_precision", None)
+        jax.config.update("jax_default_matmul_precision", os.getenv("JAX_DEFAULT_MATMUL_PRECISION"))
 
 
 @pytest.fixture(autouse=True)
