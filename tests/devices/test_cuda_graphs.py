@@ -123,3 +123,15 @@ def test_a_graph_from_before_the_recording_needs_a_call_around_it_or_a_log(tmp_p
         tracediff.log("x", x)
         graph.replay()
     assert not tracediff.open(tmp_path / "unseen").complete
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(2, "pass"), (2.01, "fail")])
+def test_a_fault_in_an_unseen_graph_shows_in_its_logged_result(tmp_path, device, factor, verdict):
+    x, y = torch.ones(3, device=device), torch.zeros(3, device=device)
+    graph = captured(lambda: y.copy_(factor * x))
+    with tracediff.record(tmp_path / "a"):
+        tracediff.log("y", 2 * x)
+    with tracediff.record(tmp_path / "b"):
+        graph.replay()
+        tracediff.log("y", y)
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == verdict
