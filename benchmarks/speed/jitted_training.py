@@ -11,9 +11,7 @@ import optax
 import tracediff
 from benchmarks.ports import resnet
 from benchmarks.ports.resnet_linen import ResNet
-
-_STEPS = 1000
-_FULL_STEPS = 3
+from benchmarks.speed.recorded_training import FULL_STEPS, STEPS
 
 
 def seconds_for_each_step() -> float:
@@ -32,11 +30,11 @@ def seconds_for_each_step() -> float:
 
     weights, compiled = variables["params"], jax.jit(train)
     state = optimizer.init(weights)
-    for step in range(_FULL_STEPS + _STEPS):
-        if step == _FULL_STEPS:
+    for step in range(FULL_STEPS + STEPS):
+        if step == FULL_STEPS:
             start = time.perf_counter()
         weights, state = jax.block_until_ready(compiled(weights, state, images))
-    return (time.perf_counter() - start) / _STEPS
+    return (time.perf_counter() - start) / STEPS
 
 
 def main(folder: Path) -> None:

@@ -12,7 +12,7 @@ import transformers
 import tracediff
 
 STEPS = 1000
-_FULL_STEPS = 3
+FULL_STEPS = 3
 _REPEATS = 2
 
 
@@ -57,8 +57,8 @@ def seconds_for_each_step(name: str) -> float:
     torch.manual_seed(0)
     model, loss = MODELS[name]()
     optimizer = torch.optim.AdamW(model.parameters())
-    for step in range(_FULL_STEPS + STEPS):
-        if step == _FULL_STEPS:
+    for step in range(FULL_STEPS + STEPS):
+        if step == FULL_STEPS:
             start = time.process_time()
         optimizer.zero_grad()
         loss().backward()
