@@ -21,16 +21,16 @@ DOCS = Path(__file__).parents[1] / "docs"
 REFERENCE = (DOCS / "reference.md").read_text()
 PROGRAM = "-o --output -m --exec --force --model --backend --dtype --device --prompt --generate"
 FLAGS = {
-    "check": "-o --output --force --no-replay --model --backend --dtype --device --prompt "
-    "--generate --include --exclude --depth --steps --activation-grads --no-dropout --no-lines "
-    "--config --tol --stage --strict --no-strict --baseline --json --markdown "
+    "check": "-o --output --force --no-replay --no-sandbox --model --backend --dtype --device "
+    "--prompt --generate --include --exclude --depth --steps --activation-grads --no-dropout "
+    "--no-lines --config --tol --stage --strict --no-strict --baseline --json --markdown "
     "--junit --html --tensor --scheduler -v --verbose",
     "record": f"{PROGRAM} --include --exclude --stage --depth --steps --activation-grads "
     "--no-dropout --no-lines --sketch-weights",
     "compare": "--config --tol --stage --strict --no-strict --baseline --json --markdown --junit "
     "--html --tensor --scheduler -v --verbose",
     "align": "-o --output --config --force",
-    "replay": f"{PROGRAM} --weights --isolate --upcast --stress --config",
+    "replay": f"{PROGRAM} --weights --isolate --upcast --stress --config --no-sandbox",
     "extract": "-o --output --step --model --force",
     "archive": "--stage --include --sketch --baseline --anonymous --force",
     "verify": "",
@@ -90,6 +90,7 @@ def test_the_commands_and_their_flags():
     found = {
         name: {x for p in c.params if is_shown_option(p) for x in p.opts + p.secondary_opts}
         for name, c in main.commands.items()
+        if not c.hidden
     }
     assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
 

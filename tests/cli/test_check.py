@@ -10,9 +10,7 @@ import pytest
 
 import tracediff
 from tests.golden.commands import run
-from tracediff.check.programs import Command
 from tracediff.cli.check import _model_words
-from tracediff.errors import TracediffError
 
 LOGGED = """
 import os, sys, tracediff
@@ -163,17 +161,6 @@ def test_a_replay_does_not_settle_a_doubt_that_is_not_about_rounding():
 def test_bad_input_is_refused_before_anything_runs(words, message):
     assert message in " ".join(run("check", *words, status=2).split())
     assert not Path("traces").exists()
-
-
-def test_a_program_is_read_as_it_would_be_typed():
-    Path("my port.py").touch()
-    assert Command.parse("my port.py").words == ["my port.py"]
-    assert Command.parse("A='x y' 'my port.py' --n=1") == Command(
-        ["my port.py", "--n=1"], {"A": "x y"}
-    )
-    assert Command.parse("true -m x").words == ["--exec", "true", "-m", "x"]
-    with pytest.raises(TracediffError, match="no script"):
-        Command.parse("python true")
 
 
 def test_a_models_options_are_for_both_sides_or_for_each():

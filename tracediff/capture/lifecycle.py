@@ -18,7 +18,7 @@ from tracediff.capture.session import Session
 from tracediff.errors import TracediffError
 from tracediff.streams import warn
 from tracediff.text import listed
-from tracediff.trace.destination import Destination, claim
+from tracediff.trace.destination import Destination, claim, warn_of_previous
 
 
 @contextmanager
@@ -161,7 +161,7 @@ def _add_final_facts(session: Session) -> None:
 
 def _mention_previous(destination: Destination) -> None:
     if destination.previous:
-        warn(f"the new trace is incomplete, so the old one is kept at {destination.previous}")
+        warn_of_previous(destination.previous)
 
 
 def _why_nothing_was_recorded(session: Session) -> str | None:

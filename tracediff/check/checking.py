@@ -1,10 +1,10 @@
 """The steps of a check, each of which says what it is doing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracediff.check.programs import Command
 from tracediff.check.settling import (
     needs_following,
     needs_replay,
@@ -14,23 +14,47 @@ from tracediff.check.settling import (
 )
 from tracediff.errors import TracediffError
 from tracediff.judge.model import Verdict
+from tracediff.replay import passes, processes
+from tracediff.replay.mode import Mode
 from tracediff.report.content.summary import headline
 from tracediff.report.figures.predictions import differs_in_quantization
 from tracediff.report.result import Result
+from tracediff.runs.runner import STDERR, Program, Runner
 from tracediff.streams import warn
+from tracediff.trace.destination import move_in
 from tracediff.trace.journal import journals
-from tracediff.trace.own_files import remove_if_empty, remove_trace
+from tracediff.trace.model import Trace
+from tracediff.trace.opening import open as open_trace
+from tracediff.trace.stages import Stage
 
-_TRACES = ("reference", "candidate", "reference-float32", "replay")
+TRACES = _REFERENCE, _CANDIDATE, _UPCAST, _REPLAY = (
+    "reference",
+    "candidate",
+    "reference-float32",
+    "replay",
+)
+
+
+@contextmanager
+def runner_for(folder: Path, *, sandboxes: bool) -> Iterator[Runner]:
+    """A runner whose traces no other check sees. At the end they replace those in `folder`."""
+    with Runner.beside(folder, sandboxes=sandboxes) as runner:
+        try:
+            yield runner
+        finally:
+            if any(journals(runner.traces / name) for name in TRACES):
+                move_in({folder / name: runner.traces / name for name in TRACES})
 
 
 @dataclass(frozen=True)
 class Checker:
-    reference: Command
-    candidate: Command
+    runner: Runner
+    reference: Program
+    candidate: Program
     folder: Path
+    """Where the traces will be once the check has ended, and so where its report says they are."""
     record_options: Sequence[str]
-    replay_options: Sequence[str]
+    config: Path | None
     compare: Callable[..., Result]
     """It takes two traces, and any options that are to differ from the user's."""
     replays: bool
@@ -39,25 +63,10 @@ class Checker:
     is_narrowed: bool
     """Whether only some modules are recorded, which a replay of the reference would not heed."""
 
-    @property
-    def traces(self) -> list[Path]:
-        return [self.folder / name for name in _TRACES]
-
-    def earlier_traces(self) -> list[Path]:
-        return list(filter(journals, self.traces))
-
     def result(self) -> Result:
-        ours, theirs, *replays = self.traces
-        for program, trace in ((self.reference, ours), (self.candidate, theirs)):
-            warn(f"recording the {trace.name}")
-            if status := program.run("record", "--force", "-o", trace, *self.record_options):
-                raise TracediffError(
-                    f"the {trace.name} ended with status {status}, so nothing was compared."
-                )
-        for stale in set(replays) & set(self.earlier_traces()):
-            remove_trace(stale)
-            remove_if_empty(stale)
-        free = self.compare(ours, theirs)
+        self._record(self.reference, _REFERENCE)
+        self._record(self.candidate, _CANDIDATE)
+        free = self.compare(self._trace(_REFERENCE), self._trace(_CANDIDATE))
         if not (self.replays and needs_replay(judgement := free.worst.judgement)):
             return free
         try:
@@ -66,37 +75,43 @@ class Checker:
             return self._settled(free)
         except _UnsettledError as reason:
             warn(f"{reason}, so the report is that of the first runs")
-            return free
+            return Result([replace(free.worst, replay_failure=str(reason))])
+
+    def _record(self, program: Program, name: str) -> None:
+        warn(f"recording the {name}")
+        places = f"--output={self.runner.traces / name}", f"--shown-as={self.folder / name}"
+        if status := self.runner.run(program, "record", *places, *self.record_options):
+            raise TracediffError(f"the {name} ended with status {status}, so nothing was compared.")
+
+    def _trace(self, name: str) -> Trace:
+        return replace(open_trace(self.runner.traces / name), path=str(self.folder / name))
 
     def _followed(self, free: Result) -> Result:
-        _, theirs, _, replay = self.traces
         warn(f"{free.verdict.upper()} so far: {headline(free.worst)}")
         warn("quantisation hides faults, so replaying the reference on the candidate's values")
-        _replay("reference", self.reference, theirs, replay, "--isolate")
+        replay = self._replay(self.reference, _CANDIDATE, _REPLAY, isolate=True)
         # These two say what the reference is, and here the sides have changed places.
-        replayed = self.compare(theirs, replay, strict=None, baseline=None)
+        replayed = self.compare(self._trace(_CANDIDATE), replay, strict=None, baseline=None)
         if replayed.verdict is not Verdict.FAIL:
             return _confirmed(free, replayed)
         warn("the replay finds a fault. In its report, the quantised model is the reference")
         return replayed
 
     def _settled(self, free: Result) -> Result:
-        ours, _, upcast, replay = self.traces
-        judgement = free.worst.judgement
+        judgement, source = free.worst.judgement, _REFERENCE
         if obstacle := obstacle_to_replay(
             judgement.alignment.reference, judgement.alignment.candidate
         ):
-            warn(f"rounding hides small faults, and no replay can show them: {obstacle}")
-            return free
+            raise _UnsettledError(f"no replay is possible: {obstacle}")
         warn(f"{free.verdict.upper()} so far: {headline(free.worst)}")
         if runs_in_few_bits(judgement.alignment.reference) and not self.is_narrowed:
             warn("rounding hides small faults, so replaying the reference in float32")
-            _replay("reference", self.reference, ours, upcast)
-            ours = upcast
+            self._replay(self.reference, _REFERENCE, source := _UPCAST)
         warn("replaying the candidate in float32, with the reference's inputs")
-        options = *["--isolate"] * self.isolates, *self.replay_options
-        _replay("candidate", self.candidate, ours, replay, *options)
-        replayed = self.compare(ours, replay)
+        replay = self._replay(self.candidate, source, _REPLAY, isolate=self.isolates)
+        replayed = self.compare(self._trace(source), replay)
+        if _began_otherwise(replayed):
+            raise _UnsettledError("a program began with other weights when it was run again")
         if not settles(judgement, replayed.worst.judgement):
             raise _UnsettledError(f"the replay settles nothing ({headline(replayed.worst)})")
         are_both_passes = free.verdict is replayed.verdict
@@ -104,14 +119,32 @@ class Checker:
             return _confirmed(free, replayed)
         return replayed
 
+    def _replay(self, program: Program, source: str, name: str, *, isolate: bool = False) -> Trace:
+        is_candidate, traces = program is self.candidate, self.runner.traces
+        config = self.config.absolute() if self.config and is_candidate else None
+        mode = Mode(upcast=True, isolate=isolate)
+        final = passes.Pass(traces / source, traces / name, mode, config, self.folder / name)
+        try:
+            passes.check(final)
+            processes.replay(self.runner, program, final, STDERR)
+        except (TracediffError, processes.RerunError) as error:
+            side = _CANDIDATE if is_candidate else _REFERENCE
+            why = str(error).rstrip(".")
+            raise _UnsettledError(f"the {side} did not run in the replay ({why})") from None
+        return self._trace(name)
+
 
 class _UnsettledError(Exception):
     """Why a replay tells no more than the first runs."""
 
 
-def _replay(side: str, program: Command, source: Path, output: Path, *options: str) -> None:
-    if program.run("replay", source, "--upcast", *options, "-o", output):
-        raise _UnsettledError(f"the {side} did not run in the replay")
+def _began_otherwise(replayed: Result) -> bool:
+    """Whether the first weights differ, as they did not in the plain runs.
+
+    They do if a program draws them without a seed, or resumes from a file that it has changed.
+    """
+    first = replayed.worst.first_divergence
+    return first is not None and (first.stage, first.step) == (Stage.PARAMETERS, 0)
 
 
 def _confirmed(free: Result, replayed: Result) -> Result:

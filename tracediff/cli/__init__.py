@@ -13,7 +13,7 @@ from tracediff.cli.doctor import doctor
 from tracediff.cli.extract import extract
 from tracediff.cli.output import COULD_NOT_TELL, INTERRUPTED, print_error
 from tracediff.cli.record import record
-from tracediff.cli.replay import replay
+from tracediff.cli.replay import replay, replay_pass
 from tracediff.cli.show import show
 from tracediff.cli.verify import verify
 from tracediff.errors import TracediffError
@@ -50,3 +50,4 @@ def main() -> None:
 
 for command in (check, record, compare, align, replay, extract, archive, verify, show, doctor):
     main.add_command(command)
+main.add_command(replay_pass, "replay-pass")

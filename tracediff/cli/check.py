@@ -12,6 +12,7 @@ from tracediff.capture.options import Options
 from tracediff.cli.comparison import Comparison, comparison_options
 from tracediff.cli.completion import BACKEND, DTYPE, PATH, PATH_OR_URL
 from tracediff.cli.options import as_words
+from tracediff.cli.program import sandbox_option
 from tracediff.cli.record import recording_options
 from tracediff.errors import TracediffError
 from tracediff.trace.stages import Stage
@@ -21,13 +22,21 @@ _OF_EACH = ("model", "backend", "dtype", "device")
 _OF_BOTH = ("prompt", "generate")
 
 
-@click.command()
+class _ProgramsAmongOptions(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A program such as "-m package.run" is no option. With a space before it, click agrees."""
+        spaced = [f" {word}" if word.startswith("-m ") else word for word in args]
+        return super().parse_args(ctx, spaced)
+
+
+@click.command(cls=_ProgramsAmongOptions)
 @click.argument(
     "programs", nargs=-1, type=PATH_OR_URL, metavar='["REFERENCE.py ARGS" "PORT.py ARGS"]'
 )
 @click.option("-o", "--output", type=PATH, metavar="DIR", help=f"Where traces go. [{_FOLDER}]")
 @click.option("--force", is_flag=True, help="Replace the traces that are already in DIR.")
 @click.option("--no-replay", is_flag=True, help="Stop after the first comparison.")
+@sandbox_option
 @click.option("--model", multiple=True, metavar="NAME_OR_DIR", help="Check a pretrained model.")
 @click.option("--backend", multiple=True, type=BACKEND, help="Give two: the reference's first.")
 @click.option("--dtype", multiple=True, type=DTYPE, help="One for both sides, or two. [float32]")
@@ -37,16 +46,24 @@ _OF_BOTH = ("prompt", "generate")
 @recording_options
 @comparison_options
 def check(
-    programs: tuple[str, ...], output: Path | None, force: bool, no_replay: bool, **given: Any
+    programs: tuple[str, ...],
+    output: Path | None,
+    force: bool,
+    no_replay: bool,
+    no_sandbox: bool,
+    **given: Any,
 ) -> None:
     """Record two programs, and say whether the second agrees with the first.
 
     Put each program in quotes with its arguments. If half precision, TF32 or quantisation could
-    hide a fault, a replay follows. The traces are kept.
+    hide a fault, a replay follows, which changes none of your files. The traces are kept.
     """
-    from tracediff.check.checking import Checker
-    from tracediff.check.programs import Command
+    from tracediff.check.checking import TRACES, Checker, runner_for
+    from tracediff.runs.command import Command
+    from tracediff.runs.runner import Program
     from tracediff.streams import warn
+    from tracediff.trace.destination import check_claim
+    from tracediff.trace.journal import journals
 
     model = {key: given.pop(key) for key in (*_OF_EACH, *_OF_BOTH)}
     comparison = Comparison.take(given)
@@ -58,26 +75,32 @@ def check(
             'give two programs, each in quotes with its arguments: "reference.py ARGS" '
             '"port.py ARGS". Or give --model with two of --backend.'
         )
-    ours, theirs = map(Command.parse, programs) if programs else map(Command, _model_words(model))
+    parsed = map(Command.parse, programs, ("reference", "candidate"))
+    ours, theirs = map(Program, parsed if programs else map(Command, _model_words(model)))
     folder = output or _FOLDER
-    steps = Checker(
-        reference=ours,
-        candidate=theirs,
-        folder=folder,
-        record_options=list(as_words(click.get_current_context().command, given)),
-        replay_options=[f"--config={comparison.config}"] if comparison.config else [],
-        compare=lambda a, b, **changes: replace(comparison, **changes).result(a, [b]),
-        replays=not no_replay,
-        isolates=not comparison.stages or Stage.ACTIVATIONS in map(Stage.parse, comparison.stages),
-        is_narrowed=is_narrowed,
-    )
-    if output and not force and (earlier := steps.earlier_traces()):
-        raise TracediffError(f"{earlier[0]} holds a trace. Add --force to replace it.")
-    comparison.check_files(steps.traces)
+    traces = [folder / name for name in TRACES]
+    if output and not force and (earlier := next(filter(journals, traces), None)):
+        raise TracediffError(f"{earlier} holds a trace. Add --force to replace it.")
+    comparison.check_files(traces)
     comparison.check_settings()
-    result = steps.result()
-    warn(f"the traces are in {folder}")
-    sys.exit(comparison.report(result))
+    for trace in traces:
+        check_claim(trace, force=True)
+    stages = set(map(Stage.parse, comparison.stages))
+    with runner_for(folder, sandboxes=not no_sandbox) as runner:
+        result = Checker(
+            runner,
+            reference=ours,
+            candidate=theirs,
+            folder=folder,
+            record_options=list(as_words(click.get_current_context().command, given)),
+            config=comparison.config,
+            compare=lambda a, b, **changes: replace(comparison, **changes).result(a, [b]),
+            replays=not no_replay,
+            isolates=not stages or Stage.ACTIVATIONS in stages,
+            is_narrowed=is_narrowed,
+        ).result()
+        warn(f"the traces are in {folder}")
+        sys.exit(comparison.report(result))
 
 
 def _model_words(given: Mapping[str, Any]) -> Iterator[list[str]]:

@@ -16,6 +16,7 @@ from tracediff.errors import TracediffError
 from tracediff.report.formats import FORMATS
 
 if TYPE_CHECKING:
+    from tracediff.pipeline import Source
     from tracediff.report.result import Result
 
 _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": COULD_NOT_TELL}
@@ -80,7 +81,7 @@ class Comparison:
         for stage in self.stages:
             Stage.parse(stage)
 
-    def result(self, reference: str | Path, candidates: Sequence[str | Path]) -> "Result":
+    def result(self, reference: "Source", candidates: Sequence["Source"]) -> "Result":
         from tracediff.measure.cluster import on_cluster
         from tracediff.pipeline import result_of
 

@@ -19,13 +19,18 @@ if TYPE_CHECKING:
     from tracediff.capture.session import Session
 
 _MODEL_OPTIONS = ("model", "backend", "dtype", "device", "prompt", "generate")
-program_options = options(
+output_options = options(
     click.option(
         "-o", "--output", required=True, type=PATH, metavar="TRACE", help="Where to write."
     ),
+    click.option("--force", is_flag=True, help="Replace the trace that is already there."),
+)
+sandbox_option = click.option(
+    "--no-sandbox", is_flag=True, help="Let a program that is run again change your files."
+)
+program_options = options(
     click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`."),
     click.option("--exec", "is_native", is_flag=True, help="SCRIPT is a program built on ggml."),
-    click.option("--force", is_flag=True, help="Replace the trace that is already there."),
     click.option("--model", metavar="NAME_OR_DIR", help="Run a pretrained model, not a script."),
     click.option(
         "--backend", type=BACKEND, help="What runs --model: torch, mlx, onnx or llama.cpp."
@@ -52,9 +57,9 @@ class Program:
         return cls(words, given.pop("is_module"), given.pop("is_native"), model)
 
     def record(
-        self, output: Path, options: Options, *, force: bool, quiet: bool = False
+        self, output: Path, options: Options, *, force: bool, shown_as: Path | None
     ) -> str | int | None:
-        """Returns the program's exit status."""
+        """Returns the program's exit status. The trace is said to be in `shown_as`, if given."""
         from tracediff.capture.api import recording
         from tracediff.capture.programs import launcher
 
@@ -75,14 +80,19 @@ class Program:
             return status
         if session.guard.failure is not None:
             return COULD_NOT_TELL
-        if not quiet:
+        if shown_as:
             steps = session.steps
             size = (
                 f"{counted(steps.entry_count, 'tensor')} ({byte_size(steps.writer.bytes_written)})"
             )
             who = f"rank {steps.writer.rank} " if steps.writer.ranks > 1 else ""
-            click.echo(printable(f"tracediff: {who}recorded {size} in {output}"), err=True)
+            click.echo(printable(f"tracediff: {who}recorded {size} in {shown_as}"), err=True)
         return status
+
+    @property
+    def command_words(self) -> list[str]:
+        """The words that name it to another of tracediff's processes."""
+        return ["--exec", *self.words] if self.is_native else self._as_words()
 
     def _as_words(self) -> list[str]:
         given = ((key, value) for key, value in self.model.items() if value is not None)

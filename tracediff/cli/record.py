@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from tracediff.capture.options import Options
-from tracediff.cli.completion import PATH_OR_URL, STAGE
+from tracediff.cli.completion import PATH, PATH_OR_URL, STAGE
 from tracediff.cli.options import as_words, options
-from tracediff.cli.program import Program, program_options
+from tracediff.cli.program import Program, output_options, program_options
 
 recording_options = options(
     click.option("--include", multiple=True, metavar="GLOB", help="Keep only these modules."),
@@ -27,6 +27,8 @@ recording_options = options(
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@output_options
+@click.option("--shown-as", type=PATH, hidden=True)  # Where `check` will move the trace.
 @program_options
 @click.option("--stage", "stages", multiple=True, type=STAGE, help="Keep only these stages.")
 @recording_options
@@ -34,7 +36,9 @@ recording_options = options(
     "--sketch-weights", is_flag=True, help="Keep 2 kB of each large weight, not all of it."
 )
 @click.argument("words", nargs=-1, type=PATH_OR_URL, metavar="[SCRIPT [ARGS]...]")
-def record(output: Path, words: tuple[str, ...], force: bool, **given: Any) -> None:
+def record(
+    output: Path, words: tuple[str, ...], force: bool, shown_as: Path | None, **given: Any
+) -> None:
     """Run a script, unchanged, and record its tensors. All after SCRIPT belongs to the script."""
     from tracediff.capture.programs.launcher import starter_of_workers
 
@@ -45,4 +49,4 @@ def record(output: Path, words: tuple[str, ...], force: bool, **given: Any) -> N
         context = click.get_current_context()
         own = as_words(context.command, context.params | {"is_module": None})
         sys.exit(start(words[1:], ["record", *own]))
-    sys.exit(program.record(output, chosen, force=force))
+    sys.exit(program.record(output, chosen, force=force, shown_as=shown_as or output))

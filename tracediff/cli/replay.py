@@ -1,21 +1,16 @@
 """`tracediff replay`."""
 
-import os
 import sys
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tracediff.cli.completion import PATH, PATH_OR_URL
-from tracediff.cli.output import COULD_NOT_TELL, print_error
-from tracediff.cli.program import Program, program_options
+from tracediff.cli.program import Program, output_options, program_options, sandbox_option
 from tracediff.errors import TracediffError
 from tracediff.replay.mode import Mode
-
-if TYPE_CHECKING:
-    from tracediff.replay.passes import Pass
 
 
 class _ReferenceAmongOptions(click.Command):
@@ -38,6 +33,8 @@ class _ReferenceAmongOptions(click.Command):
 @click.option("--upcast", is_flag=True, help="Run a half-precision port in float32.")
 @click.option("--stress", is_flag=True, help="Also run each module on variants of its input.")
 @click.option("--config", type=PATH, metavar="FILE", help="Pairing rules, such as a saved map.")
+@sandbox_option
+@output_options
 @program_options
 @click.argument("words", nargs=-1, type=PATH_OR_URL, metavar="REFERENCE [SCRIPT [ARGS]...]")
 def replay(
@@ -46,12 +43,19 @@ def replay(
     words: tuple[str, ...],
     force: bool,
     config: Path | None,
+    no_sandbox: bool,
     **given: Any,
 ) -> None:
-    """Record a script, unchanged, while feeding its model the values in REFERENCE."""
+    """Record a script, unchanged, while feeding its model the values in REFERENCE.
+
+    The files that the script writes are thrown away.
+    """
     from tracediff.capture.programs.launcher import starter_of_workers
-    from tracediff.replay import passes
-    from tracediff.trace.destination import claim
+    from tracediff.replay import passes, processes
+    from tracediff.runs import runner
+    from tracediff.runs.command import Command
+    from tracediff.trace.destination import check_claim, move_in
+    from tracediff.trace.journal import journals
     from tracediff.trace.stores.urls import is_url
 
     if reference is None:
@@ -63,33 +67,27 @@ def replay(
     if program.is_module and starter_of_workers(words[0]):
         raise TracediffError(f"{words[0]} starts several ranks, {passes.ONE_PROCESS_ONLY}")
     passes.check(final)
-    claim(output, force=force).abandon()  # Refuse a bad path now, not after the dry run.
-
-    def perform(run: "Pass") -> None:
-        sys.exit(program.record(output, run.options(), force=force))
-
-    passes.replay(final, partial(_run_dry, program), perform)
-
-
-def _run_dry(program: Program, run: "Pass") -> None:
-    """In a process of its own, since a script is written to run once."""
-    from multiprocessing import get_context
-
-    click.echo("tracediff: running the program to learn which tensor is which", err=True)
-    process = get_context("spawn").Process(target=_quietly, args=(program, run))
-    process.start()
-    process.join()
-    if process.exitcode:
-        sys.exit(process.exitcode if process.exitcode > 0 else COULD_NOT_TELL)
+    check_claim(output, force=force)
+    status = 0
+    with runner.Runner.beside(output.resolve().parent, sandboxes=not no_sandbox) as runs:
+        final = replace(final, output=runs.traces / "replay", shown_as=output)
+        try:
+            processes.replay(runs, runner.Program(Command(program.command_words)), final)
+        except processes.RerunError as error:
+            status = error.status
+        if journals(final.output):
+            move_in({output: final.output}, keeps_previous=bool(status))
+    sys.exit(status)
 
 
-def _quietly(program: Program, run: "Pass") -> None:
-    from multiprocessing import set_start_method
+@click.command(hidden=True, context_settings={"allow_interspersed_args": False})
+@click.option("--pass", "file", required=True, type=PATH)
+@program_options
+@click.argument("words", nargs=-1, type=PATH_OR_URL)
+def replay_pass(file: Path, words: tuple[str, ...], **given: Any) -> None:
+    """One run of a replay, in the process that `replay` or `check` has started for it."""
+    from tracediff.replay.processes import read_pass
 
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    set_start_method(None, force=True)
-    try:
-        sys.exit(program.record(run.output, run.options(), force=False, quiet=True))
-    except TracediffError as error:
-        print_error(error)
-        sys.exit(COULD_NOT_TELL)
+    run, program = read_pass(file), Program.take(words, given)
+    shown_as = None if run.is_dry else run.shown_as
+    sys.exit(program.record(run.output, run.options(), force=False, shown_as=shown_as))

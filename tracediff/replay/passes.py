@@ -32,6 +32,8 @@ class Pass:
     output: Path
     mode: Mode
     config: Path | None = None
+    shown_as: Path | None = None
+    """Where the trace will be moved to, if it is not to stay in `output`."""
     dry_run: Path | None = None
     """The earlier run whose pairing this one is fed by."""
     other_inputs: tuple[str, ...] = ()
@@ -58,9 +60,15 @@ class Pass:
         )
 
 
-def replay(final: Pass, run_dry: Callable[[Pass], None], perform: Callable[[Pass], None]) -> None:
+def replay(
+    final: Pass,
+    run_dry: Callable[[Pass], None],
+    perform: Callable[[Pass], None],
+    scratch: Path | None = None,
+) -> None:
+    """The dry runs' traces go in `scratch`, or among the temporary files."""
     mode = final.mode
-    with TemporaryDirectory(prefix="tracediff-") as folder:
+    with TemporaryDirectory(prefix="tracediff-", dir=scratch) as folder:
         first, second = Path(folder, "first"), Path(folder, "second")
         run_dry(replace(final, output=first, is_dry=True))
         final = replace(final, dry_run=first)

@@ -48,6 +48,8 @@ class Findings:
     judgement: Judgement = field(repr=False)
     is_confirmed: bool = False
     """Whether a replay that sets quantisation aside has found no fault either."""
+    replay_failure: str = ""
+    """Why the replay that would have shown a fault beneath the rounding told nothing."""
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -148,6 +150,8 @@ class Findings:
     @cached_property
     def notes(self) -> Sequence[str]:
         notes = list(notes_on(self.judgement))
+        if self.replay_failure:
+            notes.insert(0, f"rounding could hide a small fault, and {self.replay_failure}")
         if self.is_confirmed:
             return ["a replay that sets quantisation aside finds no fault either", *notes]
         is_drowned = is_drowned_by_quantization(self.judgement)

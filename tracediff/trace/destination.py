@@ -2,12 +2,14 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
 from tracediff.errors import TracediffError
+from tracediff.streams import warn
 from tracediff.trace.arrays import ARRAY_FOLDER, group_files
 from tracediff.trace.journal import INDEX_FOLDER, journal_path, journals
 from tracediff.trace.locks import alone_in, is_locked
@@ -68,6 +70,47 @@ class Destination:
 
 
 def claim(path: Path, *, force: bool, rank_info: RankInfo = ALONE) -> Destination:
+    with _holding(path) as folder:
+        if rank_info.ranks > 1 and is_awaited(rank_info, folder):
+            return _with_writer(folder, replaced_by(folder), rank_info)
+        found_folder = folder.exists()
+        previous = _set_aside(path, force) if _is_occupied(folder) else None
+        return replace(_begin(folder, previous, rank_info), found_folder=found_folder)
+
+
+def check_claim(path: Path, *, force: bool) -> None:
+    """Refuse now, before long work, a path that a finished trace could not be moved to."""
+    with _holding(path) as folder:
+        if _is_occupied(folder):
+            _check_replaceable(path, force)
+
+
+def move_in(traces: Mapping[Path, Path], *, keeps_previous: bool = False) -> None:
+    """Put traces from elsewhere on the disk at their paths in one folder, all in one turn.
+
+    What was at each path goes, even if no trace comes, unless it is kept as `PATH.previous`.
+    """
+    with _holding(next(iter(traces))):
+        for path, source in traces.items():
+            folder = path.resolve()
+            if journals(folder) or (journals(source) and _is_occupied(folder)):
+                previous = _set_aside(path, force=True)
+                if keeps_previous:
+                    warn_of_previous(previous)
+                else:
+                    remove_trace(previous)
+                    remove_if_empty(previous)
+                remove_if_empty(folder)
+            move_trace(source, folder)
+
+
+def warn_of_previous(previous: Path) -> None:
+    warn(f"the new trace is incomplete, so the old one is kept at {previous}")
+
+
+@contextmanager
+def _holding(path: Path) -> Iterator[Path]:
+    """Yields the real folder, while no other process claims it or one beside it."""
     if _URL_AS_PATH.match(str(path)) and not Path(path.parts[0]).exists():
         raise TracediffError(
             "a trace is written to a folder, not to a URL. "
@@ -82,11 +125,7 @@ def claim(path: Path, *, force: bool, rank_info: RankInfo = ALONE) -> Destinatio
             folder.parent.mkdir(parents=True)
         # Or else, of two that replace one trace, the second could set the first's folder aside.
         with alone_in(folder.parent):
-            if rank_info.ranks > 1 and is_awaited(rank_info, folder):
-                return _with_writer(folder, replaced_by(folder), rank_info)
-            found_folder = folder.exists()
-            previous = _set_aside(path, force) if _is_occupied(folder) else None
-            return replace(_begin(folder, previous, rank_info), found_folder=found_folder)
+            yield folder
     except FileExistsError:
         raise _busy(path) from None
     except OSError as error:
@@ -126,6 +165,15 @@ def _is_occupied(folder: Path) -> bool:
 
 def _set_aside(path: Path, force: bool) -> Path:
     """Only the trace moves. Whatever else the folder holds stays where it is."""
+    _check_replaceable(path, force)
+    folder = path.resolve()
+    names = (f"{folder.name}.previous{f'-{n}' if n > 1 else ''}" for n in count(1))
+    previous = next(p for p in map(folder.with_name, names) if not os.path.lexists(p))
+    move_trace(folder, previous)
+    return previous
+
+
+def _check_replaceable(path: Path, force: bool) -> None:
     folder = path.resolve()
     own = set(own_files(folder))
     # The places that a new trace writes to, whatever tensors it holds.
@@ -141,10 +189,6 @@ def _set_aside(path: Path, force: bool) -> Path:
             f"there is already a trace at {path}. "
             "Choose another path, or replace it with --force (force=True)."
         )
-    names = (f"{folder.name}.previous{f'-{n}' if n > 1 else ''}" for n in count(1))
-    previous = next(p for p in map(folder.with_name, names) if not os.path.lexists(p))
-    move_trace(folder, previous)
-    return previous
 
 
 def _was_killed_at_once(folder: Path) -> bool:
