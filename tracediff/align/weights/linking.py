@@ -31,6 +31,8 @@ def link_weights(
 ) -> None:
     _link_by_hand(links, rules)
     namesakes = _Namesakes.find(links, prefixes)
+    have_outputs = links.reference.has_outputs and links.candidate.has_outputs
+    _link_same_keys(links, have_outputs=have_outputs)
     for reference, candidate in namesakes.equal:
         if reference.entry.name == candidate.entry.name or not config.keeps_key(reference.entry):
             links.add_if_free(reference, candidate, f"{_SAME_NAME} and values")
@@ -44,7 +46,9 @@ def link_weights(
             if config.keeps_key(view.entry):
                 links.reserve(side, weight_key(view.entry))
     # Two weights that were swapped on loading are a fault, which pairing by value would hide.
-    if namesakes.cover_the_model and namesakes.are_reliable and not results_agree:
+    is_respelt = namesakes.share == 1 and not have_outputs
+    is_alike = namesakes.share >= _NEARLY_ALL and namesakes.are_reliable and not results_agree
+    if is_respelt or is_alike:
         _link_namesakes(links, namesakes.others, same_size=True)
     linked_before = len(links.all)
     link_equal_weights(links)
@@ -79,7 +83,8 @@ class _Namesakes:
     others: Sequence[tuple[View, View]]
     """Those whose values differ, or are too plain to show anything."""
     are_reliable: bool
-    cover_the_model: bool
+    share: float
+    """How many of the smaller model's weights have a namesake of their size, from 0 to 1."""
 
     @classmethod
     def find(cls, links: Links, prefixes: Prefixes) -> "_Namesakes":
@@ -100,7 +105,7 @@ class _Namesakes:
                     unequal += not same
         fewest = min(len(links.reference.weights), len(links.candidate.weights))
         same_size = len(equal) + sum(a.size == b.size for a, b in others)
-        return cls(equal, others, len(equal) >= max(unequal, 1), same_size >= _NEARLY_ALL * fewest)
+        return cls(equal, others, len(equal) >= max(unequal, 1), same_size / max(fewest, 1))
 
 
 def _name(view: View) -> tuple[tuple[str, ...], str]:
@@ -113,6 +118,15 @@ def _link_namesakes(links: Links, pairs: Sequence[tuple[View, View]], *, same_si
         are_buffers = Role.BUFFER in (reference.entry.role, candidate.entry.role)
         if reference.size == candidate.size or not (same_size or are_buffers):
             links.add_if_free(reference, candidate, _SAME_NAME)
+
+
+def _link_same_keys(links: Links, *, have_outputs: bool) -> None:
+    """Where no output vouches for a pairing by value, a key that both have pairs with itself."""
+    theirs = grouped(links.free(links.candidate), lambda view: view.entry.name)
+    for key, references in grouped(links.free(links.reference), lambda v: v.entry.name).items():
+        for views in zip(references, theirs.get(key, ()), strict=False):
+            if not have_outputs or any(view.entry.role is Role.NAMED for view in views):
+                links.add(*views, _SAME_NAME)
 
 
 def _link_by_hand(links: Links, rules: HandRules) -> None:
