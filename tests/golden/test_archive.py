@@ -238,15 +238,16 @@ def test_a_trace_with_no_tensor_is_refused(tmp_path):
 
 
 def test_an_anonymous_archive_does_not_tell_where_or_when_it_was_made(tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}/dump")
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}/a b --xla_ptx_file=thesis/k.ptx")
     monkeypatch.setattr(platform, "node", lambda: "workstation-7")
     model = toys.net(1)
     model.head.checkpoint = f"/home/{getpass.getuser()}/my models/a"
     trace, repeated = (toys.run(tmp_path / name, model) for name in ("t", "again"))
     secrets = [str(tmp_path), str(Path(__file__).parents[1]), "workstation-7", "recorded"]
+    secrets += ["XLA_FLAGS", "thesis"]
     plain = str(records_in(archived(trace, tmp_path / "plain.zip")))
     hidden = str(records_in(archived(trace, tmp_path / "hidden.zip", "--anonymous")))
-    assert [(secret in plain, secret in hidden) for secret in secrets] == [(True, False)] * 4
+    assert [(secret in plain, secret in hidden) for secret in secrets] == [(True, False)] * 6
     assert "/home/" not in plain
     assert "'toys.py:" in hidden
     assert "command" not in hidden

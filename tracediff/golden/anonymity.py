@@ -5,7 +5,7 @@ from typing import Any
 
 from tracediff.trace.journal import Record
 
-_PERSONAL_FACTS = {"host", "program", "git_commit", "recorded"}
+_PERSONAL_FACTS = {"host", "program", "git_commit", "recorded", "variables"}
 _PATH_START = r"(?:(?:~\w*|\.\.?)?/|(?:[A-Za-z]:|\.\.?|\\)\\|[A-Za-z]:/|\w+://)(?=\S)"
 # A value that is a path may hold spaces. In a sentence, a path ends at the first one.
 _PATH = re.compile(rf"\A{_PATH_START}.*|(?<![\w./\\]){_PATH_START}[^\s'\"]*", re.DOTALL)
