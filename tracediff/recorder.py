@@ -13,6 +13,7 @@ from tracediff.capture.hooks.patches import Patches
 from tracediff.capture.injector import Replacements
 from tracediff.capture.kernel import Kernel, kernel
 from tracediff.capture.launch import Launch, name_of
+from tracediff.capture.objects import is_a
 from tracediff.capture.programs.launcher import check_script
 from tracediff.capture.programs.pretrained import Forward, PretrainedRun, checked_prompt
 from tracediff.capture.recorder import Modules, Recorder, Tensors, UnreadableError
@@ -82,6 +83,7 @@ __all__ = [
     "frames",
     "hook_subclasses",
     "install_command",
+    "is_a",
     "kernel",
     "listed",
     "measured_products",

@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from tracediff.recorder import HostTensor, Tensors, UnreadableError, decoded_type, dtype_named
+from tracediff.recorder import HostTensor, Tensors, UnreadableError, decoded_type, dtype_named, is_a
 from tracediff_ggml.snapshots import PLAIN_TYPES, Snapshot
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -82,7 +82,7 @@ class StoredWeights(Tensors):
     immutable = True
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, StoredWeight)
+        return is_a(value, StoredWeight)
 
     def dtype(self, tensor: StoredWeight) -> str:
         return PLAIN_TYPES.get(tensor.type) or decoded_type(bits_of(tensor.type))

@@ -12,7 +12,7 @@ from jax._src.interpreters import partial_eval
 from jax.experimental import io_callback
 from jax.extend.core import find_top_trace, get_opaque_trace_state
 
-from tracediff.recorder import Guard, Patches
+from tracediff.recorder import Guard, Patches, is_a
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
@@ -58,7 +58,7 @@ def is_per_device() -> bool:
 
 
 def is_traced(value: object) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    return is_a(value, jax.core.Tracer)
 
 
 def is_in_scope(tracer: Any) -> bool:

@@ -17,6 +17,7 @@ from tracediff.recorder import (
     Weight,
     dotted,
     hook_subclasses,
+    is_a,
     walk,
 )
 from tracediff_jax.gradients import check_for_unseen_gradient
@@ -28,7 +29,7 @@ class EquinoxModules(Modules):
     immutable = True
 
     def is_module(self, value: object) -> bool:
-        return isinstance(value, equinox.Module) and not _is_plumbing(type(value))
+        return is_a(value, equinox.Module) and not _is_plumbing(type(value))
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return ((n.slot, n.value) for n in self._parts(module) if self.is_module(n.value))
@@ -86,11 +87,11 @@ def _is_plumbing(cls: type) -> bool:
 
 
 def _is_index(value: object) -> bool:
-    return isinstance(value, equinox.nn.StateIndex)
+    return is_a(value, equinox.nn.StateIndex)
 
 
 def _is_state(value: object) -> bool:
-    return isinstance(value, equinox.nn.State)
+    return is_a(value, equinox.nn.State)
 
 
 def _state_of(module: Any, values: Any) -> list[Leaf]:

@@ -6,6 +6,7 @@ import jax
 
 from tracediff.recorder import Session
 from tracediff_jax.callbacks import allow_callbacks_in_derivatives, keep_cpu_platform
+from tracediff_jax.exports import hook_exports
 from tracediff_jax.gradients import hook_gradients
 from tracediff_jax.operations import hook_operations
 from tracediff_jax.randomness import hook_draws
@@ -23,6 +24,7 @@ def install(session: Session) -> None:
     session.add_framework(tensors)
     session.calls.weight_listeners.append(session.functional.remember)
     hook_gradients(session)
+    hook_exports(session)
     hook_draws(session, tensors)
     if session.operations.are_recorded:
         hook_operations(session, tensors)

@@ -9,7 +9,7 @@ from typing import Any
 from flax import linen
 from flax.core import axes_scan
 
-from tracediff.recorder import Modules, Place, Role, Session, Weight, dotted
+from tracediff.recorder import Modules, Place, Role, Session, Weight, dotted, is_a
 from tracediff_jax.callbacks import callbacks_as_dead_code
 from tracediff_jax.gradients import check_for_unseen_gradient
 from tracediff_jax.randomness import disable_attention_dropout
@@ -24,7 +24,7 @@ class LinenModules(Modules):
     immutable = True
 
     def is_module(self, value: object) -> bool:
-        return isinstance(value, linen.Module)
+        return is_a(value, linen.Module)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return ()

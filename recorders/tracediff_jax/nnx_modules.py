@@ -15,6 +15,7 @@ from tracediff.recorder import (
     dotted,
     find_leaves,
     hook_subclasses,
+    is_a,
     weights_in,
 )
 from tracediff_jax.gradients import check_for_unseen_gradient
@@ -28,7 +29,7 @@ class NnxModules(Modules):
     immutable = True  # Every transformation rebuilds the modules that it is given.
 
     def is_module(self, value: object) -> bool:
-        return isinstance(value, nnx.Module)
+        return is_a(value, nnx.Module)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return ((leaf.slot, leaf.value) for leaf in find_leaves(_fields(module), self.is_module))
@@ -88,4 +89,4 @@ def _fields(module: Any) -> dict[str, Any]:
 
 
 def _holds_arrays(value: object) -> bool:
-    return isinstance(value, nnx.Variable) or is_array(value)
+    return is_a(value, nnx.Variable) or is_array(value)

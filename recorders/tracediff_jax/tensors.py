@@ -39,7 +39,7 @@ class JaxTensors(Tensors):
         """By id, the shardings that compiled code had for the arrays now being recorded."""
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, jax.Array) and is_array(value)
+        return is_array(value) and isinstance(value, jax.Array)
 
     def dtype(self, tensor: Any) -> str:
         return str(tensor.dtype.name)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tracediff.recorder import Leaf, dotted
+from tracediff.recorder import Leaf, dotted, is_a
 
 BARE = "argument.0"
 """The name of parameters that are one array and no tree."""
@@ -15,6 +15,8 @@ BARE = "argument.0"
 
 def is_array(value: Any) -> bool:
     """Random keys do not count: two correct runs need not share them."""
+    if not is_a(value, (np.ndarray, jax.Array, jax.core.Tracer)):
+        return False
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OSUT" and value.dtype != jax.dtypes.float0
     return isinstance(value, jax.Array) and not jax.dtypes.issubdtype(

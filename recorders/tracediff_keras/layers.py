@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras.src.backend.common import global_state
 
-from tracediff.recorder import Modules, Role, TracediffError
+from tracediff.recorder import Modules, Role, TracediffError, is_a
 from tracediff_keras.variables import by_name, feed, own_variables, tensor_of
 
 _NOT_SETTINGS = {
@@ -22,7 +22,7 @@ class KerasLayers(Modules):
     is_built_on_others = True
 
     def is_module(self, value: object) -> bool:
-        return isinstance(value, keras.Layer)
+        return is_a(value, keras.Layer)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         if isinstance(module, keras.layers.TorchModuleWrapper):

@@ -6,13 +6,13 @@ from typing import Any
 
 import keras
 
-from tracediff.recorder import Modules, Role, Session
+from tracediff.recorder import Modules, Role, Session, is_a
 from tracediff_keras.building import Building
 
 
 class KerasLosses(Modules):
     def is_module(self, value: object) -> bool:
-        return isinstance(value, keras.Loss)
+        return is_a(value, keras.Loss)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return ()

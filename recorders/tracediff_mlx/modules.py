@@ -15,6 +15,7 @@ from tracediff.recorder import (
     find_leaves,
     frames,
     hook_subclasses,
+    is_a,
 )
 from tracediff_mlx.compiled import compiling_inside_model
 from tracediff_mlx.tensors import is_array
@@ -26,7 +27,7 @@ class MlxModules(Modules):
     is_eager = True
 
     def is_module(self, value: object) -> bool:
-        return isinstance(value, nn.Module)
+        return is_a(value, nn.Module)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return ((leaf.slot, leaf.value) for leaf in find_leaves(dict(module), self.is_module))

@@ -14,6 +14,7 @@ from tracediff.recorder import (
     Tensors,
     UnreadableError,
     find_leaves,
+    is_a,
     measured_products,
     rounding_note,
 )
@@ -109,4 +110,4 @@ def arrays_in(tree: Any) -> list[Leaf]:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, mx.array)
+    return is_a(value, mx.array)

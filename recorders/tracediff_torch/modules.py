@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-from tracediff.recorder import Modules, Role, Session, frames
+from tracediff.recorder import Modules, Role, Session, frames, is_a
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.events import list_call
 from tracediff_torch.operations import FUSED_UNLESS_WATCHED, OperationWatcher
@@ -32,7 +32,7 @@ class TorchModules(Modules):
         """By id, what buffers held when the compiled call that is being recorded began."""
 
     def is_module(self, value: object) -> bool:
-        return isinstance(value, nn.Module)
+        return is_a(value, nn.Module)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         # named_children() would drop the second name of a module that is used twice.

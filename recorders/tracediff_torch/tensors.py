@@ -6,11 +6,20 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
-from tracediff.recorder import Array, HostTensor, Quantized, Tensors, UnreadableError, dtype_named
+from tracediff.recorder import (
+    Array,
+    HostTensor,
+    Quantized,
+    Tensors,
+    UnreadableError,
+    dtype_named,
+    is_a,
+)
 from tracediff_torch.lazy import LazyQueue
 from tracediff_torch.precision import Products, use_true_float32
 from tracediff_torch.quantized import as_quantized, decoded, is_torchao
@@ -30,7 +39,7 @@ class TorchTensors(Tensors):
         self._devices: set[Any] = set()
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor)
+        return is_a(value, torch.Tensor)
 
     def dtype(self, tensor: Any) -> str:
         return _name_of(tensor.dtype)
@@ -66,13 +75,18 @@ class TorchTensors(Tensors):
 
     def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
         given = torch.tensor(values).to(tensor.dtype).to(tensor.device)  # MPS has no float64.
-        if given.shape != tensor.shape:
+        own = _padded(tensor.detach())
+        if given.shape != own.shape:
             return given
         if where is not None:
-            given = given.where(torch.tensor(where, device=tensor.device), tensor.detach())
+            given = given.where(torch.tensor(where, device=tensor.device), own)
         # A clone keeps the strides, and hands its gradient back whatever it is then filled with.
         result = tensor.clone()
-        result.data.copy_(given)
+        if tensor.is_nested:
+            for row, padded in zip(result.detach().unbind(), given, strict=True):
+                row.copy_(padded[tuple(map(slice, row.shape))])
+        else:
+            result.data.copy_(given)
         return result
 
     def convert(self, tensor: Any, dtype: str) -> Any:
@@ -119,7 +133,7 @@ class TorchTensors(Tensors):
 
 def host_tensor(tensor: Any) -> HostTensor:
     if _is_plain_on_cpu(tensor):
-        return HostTensor(tensor.detach().numpy(), _name_of(tensor.dtype))
+        return HostTensor(_as_numpy(tensor.detach()), _name_of(tensor.dtype))
     tensor, placement = local_part(tensor)
     try:
         # Under torch.func, every operation would otherwise wrap its result again.
@@ -127,8 +141,8 @@ def host_tensor(tensor: Any) -> HostTensor:
             dense = _dense(tensor).cpu().resolve_conj().resolve_neg()
             dtype = _name_of(dense.dtype)
             stored_as = dtype_named(dtype).stored_as or f"uint{8 * dense.element_size()}"
-            where = placement.as_record() if placement else None
-            return HostTensor(dense.view(getattr(torch, stored_as)).numpy(), dtype, placement=where)
+            bits = _as_numpy(dense.view(getattr(torch, stored_as)))
+            return HostTensor(bits, dtype, placement=placement.as_record() if placement else None)
     except (RuntimeError, TypeError, AttributeError) as error:
         first_line = str(error).partition("\n")[0]
         raise UnreadableError(f"a {type(tensor).__name__} has no bits: {first_line}") from None
@@ -143,6 +157,11 @@ def overwrite(tensors: Iterable[Any], replacements: Mapping[int, Any]) -> None:
 def has_no_values(value: object) -> bool:
     tensor: Any = value
     return isinstance(value, torch.Tensor) and bool(tensor.is_meta or is_fake(tensor))
+
+
+def _as_numpy(tensor: Any) -> Array:
+    """The same memory. `Tensor.numpy` would forbid the program ever to resize it."""
+    return np.from_dlpack(tensor)
 
 
 def _is_plain_on_cpu(tensor: Any) -> bool:
@@ -171,12 +190,14 @@ def _dense(tensor: Any) -> Any:
         tensor = _functorch.get_unwrapped(tensor)
     if has_no_values(tensor):
         raise UnreadableError("they are meta or fake tensors, which have no values")
-    tensor = tensor.detach()
-    if tensor.is_nested:
-        return tensor.to_padded_tensor(0.0)
+    tensor = _padded(tensor.detach())
     if tensor.is_quantized or (is_torchao(tensor) and hasattr(tensor, "dequantize")):
         return tensor.dequantize()
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _padded(tensor: Any) -> Any:
+    return tensor.to_padded_tensor(0.0) if tensor.is_nested else tensor
 
 
 def _random_state(device: Any) -> Any:

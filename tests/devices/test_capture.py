@@ -38,6 +38,17 @@ def test_weights_that_accelerate_has_offloaded(tmp_path, to_disk):
     assert first.reference == "blocks.1.up.weight"
 
 
+def test_an_offloaded_model_that_holds_a_sequential(tmp_path):
+    import accelerate
+
+    def model():
+        inner = nn.Sequential(net(depth=1), nn.Linear(40, 4))
+        return nn.Sequential(inner, nn.Linear(4, 4))
+
+    offloaded = run(tmp_path / "b", accelerate.cpu_offload(model(), "cpu"))
+    assert tracediff.compare(run(tmp_path / "a", model()), offloaded, strict=True).passed
+
+
 TYPES = {"nf4": "decoded4", "fp4": "decoded3", "int8": "qint8"}
 
 

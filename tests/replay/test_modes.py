@@ -227,3 +227,25 @@ def test_stress_on_experts_in_half_precision(tmp_path, factor):
     traces = side("a", "float32", 1), side("b", "bfloat16", factor)
     assert "model.layers.0.mlp:stress.small" in statuses(tracediff.compare(*traces))
     assert blamed(*traces) == ["model.layers.0.mlp"] * (factor > 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.01, "fail")])
+def test_an_encoder_that_nests_its_padded_batch(tmp_path, factor, verdict):
+    def encoder(dtype, factor):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+        model = nn.TransformerEncoder(layer, 2).eval().to(dtype)
+        after(model.layers[1].linear1, lambda output: output * factor)
+        x, padding = torch.randn(2, 9, 32).to(dtype), torch.arange(9) >= torch.tensor([[9], [4]])
+        return Port(model, torch.no_grad()(lambda: model(x, src_key_padding_mask=padding)))
+
+    reference = encoder(torch.float32, 1.0).record(tmp_path / "a")
+    path = replayed(
+        reference,
+        lambda: encoder(torch.bfloat16, factor),
+        tmp_path / "b",
+        isolate=True,
+        upcast=True,
+    )
+    assert tracediff.compare(reference, path).verdict == verdict

@@ -10,6 +10,7 @@ from typing import Any
 from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.hooks.patches import Patches
 from tracediff.capture.injector import Injector, Replacements
+from tracediff.capture.objects import is_a
 from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import Tensors
@@ -127,7 +128,7 @@ class Channel:
         return self._numpy if self._numpy.is_tensor(value) else None
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, Quantized) or self.framework_of(value) is not None
+        return is_a(value, Quantized) or self.framework_of(value) is not None
 
     def dtype_of(self, tensor: Any) -> str:
         """For a quantised tensor, the type that it is decoded to, where that can be told."""

@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 
 from tracediff.capture.hooks.guard import reason_for
 from tracediff.capture.hooks.imports import ImportWatcher
+from tracediff.capture.hooks.signals import hook_signals
 from tracediff.capture.options import Options
 from tracediff.capture.programs.environment import library_versions, machine_facts
 from tracediff.capture.programs.own_rank import own_rank_info
@@ -50,6 +51,7 @@ def _start(session: Session) -> None:
     if session.options.no_dropout:
         session.steps.writer.add_environment({"no_dropout": True})
         session.steps.writer.add_note("dropout was turned off for this recording")
+    hook_signals(session.patches, session.guard)
     watcher = ImportWatcher()
     session.patches.on_undo(watcher.stop)
     for recorder in installed_recorders().values():

@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from tracediff.capture.calls.describe import named_arguments
+from tracediff.capture.objects import attributes_of
 from tracediff.capture.tensors.leaves import replace_leaves
 from tracediff.capture.tensors.quantized import Quantized
 from tracediff.errors import TracediffError
@@ -230,7 +231,7 @@ class Modules(ABC):
 
     def contents(self, value: object) -> Mapping[str, Any]:
         """What an argument or result holds that is no container, such as a cache."""
-        return getattr(value, "__dict__", {})
+        return attributes_of(value)
 
     def is_loss(self, module: Any) -> bool:
         return type(module).__name__.endswith("Loss")

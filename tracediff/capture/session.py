@@ -74,17 +74,22 @@ class Session(Channel):
             raise TracediffError(
                 f"tracediff.log takes a name and then a tensor, not a {type(name).__name__} first."
             )
-        try:
-            add = partial(self._add_named, name, Stage.parse(stage), threading.get_ident())
-            with self.unobserved:
-                leaves = self.operations.traced(self._loggable(value))
-            self.operations.use(leaves)
-            self._state_products(leaves)
-            self.deliver(add, self.operations.behind(leaves), leaves)
-        except TracediffError as error:
-            raise TracediffError(f"cannot log {name!r}: {error}") from None
-        except Exception as error:
-            self.guard.contains(error)
+        misuse = None
+        with self.guard:
+            try:
+                self._log(name, value, Stage.parse(stage))
+            except TracediffError as error:
+                misuse = TracediffError(f"cannot log {name!r}: {error}")
+        if misuse:
+            raise misuse
+
+    def _log(self, name: str, value: Any, stage: Stage) -> None:
+        add = partial(self._add_named, name, stage, threading.get_ident())
+        with self.unobserved:
+            leaves = self.operations.traced(self._loggable(value))
+        self.operations.use(leaves)
+        self._state_products(leaves)
+        self.deliver(add, self.operations.behind(leaves), leaves)
 
     def _state_products(self, leaves: Sequence[Leaf]) -> None:
         """A logged tensor may come of products that no call shows."""

@@ -103,7 +103,7 @@ class StepWriter:
     ) -> None:
         self.writer = writer
         self.options = options
-        self.operations = OperationLog(writer, to_host)
+        self.operations = OperationLog(writer, to_host, keeps_inputs=Stage.INPUTS in options.stages)
         self.step = Step(0, options.keeps_step(0))
         self.backward_passes = 0
         """While one runs, a module call is the recomputation of an earlier one."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.capture.injector import Invocation
+from tracediff.capture.objects import attributes_of
 from tracediff.capture.recorder import Tensors
 from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Leaf, find_leaves
@@ -37,7 +38,7 @@ def stressed(
 def _copied(session: Session, call: Invocation, replacements: dict[int, Any]) -> Any:
     arguments = call.args, call.kwargs
     leaves = find_leaves(
-        arguments, session.is_tensor, is_module=call.kind.is_module, contents=_attributes
+        arguments, session.is_tensor, is_module=call.kind.is_module, contents=attributes_of
     )
     copies = {
         id(leaf.value): tensors.copy(leaf.value)
@@ -45,7 +46,3 @@ def _copied(session: Session, call: Invocation, replacements: dict[int, Any]) ->
         if (tensors := session.framework_of(leaf.value))
     }
     return copy.deepcopy(arguments, copies | replacements)
-
-
-def _attributes(value: object) -> Mapping[str, Any]:
-    return getattr(value, "__dict__", {})

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tracediff.capture.calls.describe import original_path
 from tracediff.capture.calls.kept import KeptResults
+from tracediff.capture.calls.left_out import LeftOut
 from tracediff.capture.calls.scopes import Scope
 from tracediff.capture.calls.weight_log import WeightLog
 from tracediff.capture.channel import Nesting
@@ -58,6 +60,7 @@ class CallLog:
         """Within `with`, this thread runs a call inside a brief one, and nothing follows it."""
         self._steps = steps
         self._kept = KeptResults()
+        self._left_out = LeftOut(steps.options)
         self._stacks: dict[int, list[_OpenCall]] = defaultdict(list)
         self._last_run: Call | None = None
         self._drew = False
@@ -102,8 +105,10 @@ class CallLog:
         weights: Sequence[Weight],
         inputs: Sequence[Leaf],
     ) -> None:
-        self._steps.add_operations(behind)
         steps, stack = self._steps, self._stacks[site.thread]
+        if not stack:
+            self._left_out.mark_given(behind, weights, inputs)
+        steps.add_operations(behind)
         if not (stack or steps.backward_passes):
             self.weights.notice_update(weights)
             steps.begin_step_if_updated()
@@ -134,8 +139,8 @@ class CallLog:
             type=site.type,
             kind=site.kind,
             occurrence=steps.step.count(site.root, path),
-            settings=site.settings,
-            source=site.source,
+            settings=self._left_out.settings(site.settings),
+            source=original_path(site.source),
             lines=() if is_brief else tuple(x and steps.operations.line(x) for x in site.positions),
             precision=site.precision,
             products=site.products,
@@ -158,8 +163,13 @@ class CallLog:
         arguments: Sequence[Leaf],
     ) -> None:
         """`arguments` are as the call left them. `watched` are slots that await gradients."""
+        opened = self._close(site)
+        if opened and opened.call and self._steps.options.is_narrowed:
+            stages = {_output_stage(site, opened.call, leaf) for leaf in outputs}
+            is_kept = opened.keeps_tensors and stages <= self._steps.options.stages
+            self._left_out.mark_outputs(behind, outputs, is_kept)
         self._steps.add_operations(behind)
-        if (opened := self._close(site)) is None:
+        if opened is None:
             return
         self._drew |= drew and not self._steps.backward_passes
         if opened.call is None:
@@ -186,6 +196,7 @@ class CallLog:
     ) -> None:
         """To the last run of a model."""
         steps, call = self._steps, self._last_run
+        self._left_out.mark_given(behind, (), given)
         steps.add_operations(behind)
         for role, stage, leaves in (
             (Role.INPUT, Stage.INPUTS, given),
@@ -324,6 +335,9 @@ class CallLog:
         self, name: str, stage: Stage, snapshot: Snapshot, call: Call, role: Role, leaf: Leaf
     ) -> Entry | None:
         if not self._steps.wants(stage, briefly=True):
+            return None
+        given = self._steps.step.given
+        if stage is Stage.ACTIVATIONS and self._left_out.shows_input(snapshot, role, given):
             return None
         about: dict[str, Any] = {"root": call.root, "path": call.path, "call": call.id}
         about |= {"role": role, "slot": leaf.slot, "occurrence": call.occurrence}

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
@@ -11,8 +12,13 @@ from numbers import Integral, Real
 from types import CodeType, FrameType
 from typing import Any
 
+from tracediff.capture.objects import elements_of, is_a
 from tracediff.trace.model import Setting
 
+ARGUMENT = "argument."
+"""What a setting's name begins with if it was an argument of the call."""
+COPIED_ROOT = "TRACEDIFF_COPIED_ROOT"
+"""The environment variable that names the folder that stands for `/` in a rerun's copied files."""
 _LONGEST_LIST = 8
 _MOST_CALLERS = 3
 _FRAMEWORKS = {
@@ -37,16 +43,16 @@ def labels(given: Mapping[str, Any]) -> dict[str, Setting]:
 
 
 def _simple(value: Any) -> Setting:
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, Integral):
+    if value is None or is_a(value, bool):
+        return None if value is None else bool(value)
+    if is_a(value, Integral):
         return int(value)
-    if isinstance(value, Real):
+    if is_a(value, Real):
         return float(value) if math.isfinite(value) else str(value)
-    if isinstance(value, str):
+    if is_a(value, str):
         return str(value)
-    if isinstance(value, list | tuple) and 0 < len(value) <= _LONGEST_LIST:
-        items = [_simple(item) for item in value]
+    if elements := elements_of(value, most=_LONGEST_LIST):
+        items = [_simple(item) for item in elements]
         return None if any(item is None for item in items) else items
     return None
 
@@ -108,6 +114,11 @@ def called_from(
 ) -> Any:
     """Run a function as the work of a line that ran earlier, as one that put a graph together."""
     return function(*args, **kwargs)
+
+
+def original_path(path: str) -> str:
+    """A path as the user knows it, though a rerun may run in a copy of the working folder."""
+    return path.removeprefix(os.environ.get(COPIED_ROOT, ""))
 
 
 def calling_line() -> str:

@@ -10,7 +10,13 @@ from typing import Any
 
 from tracediff.capture.calls import copies, direct_calls
 from tracediff.capture.calls.call_log import CallLog, Site
-from tracediff.capture.calls.describe import call_positions, calling_line, labels, simple_settings
+from tracediff.capture.calls.describe import (
+    ARGUMENT,
+    call_positions,
+    calling_line,
+    labels,
+    simple_settings,
+)
 from tracediff.capture.calls.models import Models, ModuleTree, weights_in, weights_of
 from tracediff.capture.calls.place import Place
 from tracediff.capture.channel import Channel
@@ -145,7 +151,7 @@ class Calls:
             type=kind.type_name(module),
             kind=_kind_of_call(kind, module, place),
             settings=simple_settings(kind.attributes(module))
-            | simple_settings(arguments, prefix="argument.")
+            | simple_settings(arguments, prefix=ARGUMENT)
             | dict({} if frames else self._thread.case),
             source="{}:{}".format(*called_at) if called_at else calling_line(),
             positions=place.origin or positions,

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from tracediff.capture.calls.describe import frames_in_command, is_of_program, program_frames
 from tracediff.capture.hooks.patches import LIBRARIES
+from tracediff.capture.objects import is_a
 
 SCRIPT = "<module>"
 _MORE_WORK = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_NAME", "YIELD_VALUE")
@@ -87,5 +88,5 @@ def _works(instruction: dis.Instruction, frame: FrameType) -> bool:
     """Whether it may lead to more than printing or returning what there is."""
     if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
         value = frame.f_globals.get(name := instruction.argval)
-        return not hasattr(builtins, name) and (callable(value) or isinstance(value, ModuleType))
+        return not hasattr(builtins, name) and (callable(value) or is_a(value, ModuleType))
     return instruction.opname in _MORE_WORK or "BACKWARD" in instruction.opname

@@ -12,6 +12,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from tracediff.capture.channel import Channel
+from tracediff.capture.objects import attributes_of
 from tracediff.capture.tensors.leaves import Leaf, find_leaves
 from tracediff.text import dotted
 from tracediff.trace.dtypes import dtype_named
@@ -50,8 +51,8 @@ def surroundings_of(frame: FrameType) -> dict[str, Any]:
 def weights_among(variables: Mapping[str, Any], channel: Channel) -> dict[str, list[Leaf]]:
     """For each variable that holds weights, those, with their paths inside it."""
 
-    def is_left_out(value: object) -> bool:
-        is_long = isinstance(value, list | tuple | dict) and len(value) > _LONGEST_CONTAINER
+    def is_left_out(value: Any) -> bool:
+        is_long = type(value) in (list, tuple, dict) and len(value) > _LONGEST_CONTAINER
         return is_long or callable(value)
 
     found = {}
@@ -59,7 +60,7 @@ def weights_among(variables: Mapping[str, Any], channel: Channel) -> dict[str, l
         is_bare = channel.is_tensor(value)
         if _DATA.search(name) or (is_bare and not _ONE_WEIGHT.fullmatch(name)):
             continue
-        contents = getattr(value, "__dict__", value) if name == "self" else value
+        contents = (attributes_of(value) or value) if name == "self" else value
         leaves = find_leaves(contents, channel.is_tensor, is_module=is_left_out)
         floats = (x for x in leaves if dtype_named(channel.dtype_of(x.value)).kind == "float")
         if weights := [leaf for leaf in floats if not leaf.cached]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tracediff.capture.calls.describe import program_positions, simple_settings
 from tracediff.capture.calls.scopes import Scope, Scopes
 from tracediff.capture.channel import Channel
+from tracediff.capture.objects import is_a
 from tracediff.capture.operations import results
 from tracediff.capture.operations.leftovers import Leftovers
 from tracediff.capture.operations.node import Makers, Node, Position
@@ -276,7 +277,7 @@ def _arguments(
     for key, value in (*enumerate(args), *kwargs.items()):
         if tensors.is_tensor(value):
             operands.append(value)
-        elif isinstance(value, tuple | list) and any(map(tensors.is_tensor, value[:8])):
+        elif is_a(value, tuple | list) and any(map(tensors.is_tensor, value[:8])):
             operands += filter(tensors.is_tensor, value)
         elif value is not None:
             scalars[str(key)] = value

@@ -11,6 +11,7 @@ import numpy as np
 from tracediff.capture.calls.describe import program_frames
 from tracediff.capture.calls.scopes import Scope
 from tracediff.capture.channel import Channel
+from tracediff.capture.objects import is_a
 from tracediff.capture.operations.node import Makers, Node, unwatched_node
 from tracediff.capture.operations.results import LARGEST, Result
 from tracediff.capture.operations.unwatched import unwatched_results
@@ -61,7 +62,7 @@ class Leftovers:
         return is_wanted and 1 < self._floats_in(value) <= LARGEST
 
     def _is_number(self, value: Any) -> bool:
-        if isinstance(value, float | list) and is_plain(value) and not self._trains:
+        if is_a(value, float | list) and is_plain(value) and not self._trains:
             return 0 < self._floats_in(as_array(value)) <= LARGEST
         return self._floats_in(value) == 1 and not self._trains
 

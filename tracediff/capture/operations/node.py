@@ -40,6 +40,8 @@ class Node:
     """The longest chain of unsent operations behind it."""
     follows_model: bool = False
     """Whether it is, or descends from, the output of a model."""
+    is_left_out: bool | None = None
+    """Whether a filter keeps its values out of the trace. If None, its operands decide."""
     number: int = field(default_factory=count().__next__)
     is_sent: bool = False
     id: int | None = None

@@ -8,10 +8,11 @@ from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 
+from tracediff.capture.calls.describe import original_path
 from tracediff.capture.operations.node import Node, NodePosition, Position
 from tracediff.capture.operations.source_text import SourceFile
 from tracediff.capture.recorder import UnreadableError
-from tracediff.trace.dtypes import HostTensor
+from tracediff.trace.dtypes import HostTensor, dtype_named
 from tracediff.trace.free_text import concealed_settings
 from tracediff.trace.operations import LARGEST_WHOLE, BlockBuilder, Shape, sample_index
 from tracediff.trace.writer import TraceWriter
@@ -47,7 +48,10 @@ def sent(wanted: Iterable[Node | None], most: int) -> list[Sent]:
 
 
 class OperationLog:
-    def __init__(self, writer: TraceWriter, to_host: Callable[[Any], HostTensor]) -> None:
+    def __init__(
+        self, writer: TraceWriter, to_host: Callable[[Any], HostTensor], *, keeps_inputs: bool
+    ) -> None:
+        self._keeps_inputs = keeps_inputs
         self._writer = writer
         self._to_host = to_host
         self._block = BlockBuilder()
@@ -60,10 +64,13 @@ class OperationLog:
     def add(self, operations: Iterable[Sent], *, with_samples: bool = True) -> None:
         for item in operations:
             node = item.node
-            shape, sample = self._sample(item) if with_samples else (node.shape, None)
+            is_shown = not self._is_left_out(item)
+            shape, sample = self._sample(item) if with_samples and is_shown else (node.shape, None)
             operands = [operand and operand.id for operand in item.operands]
             node.id, lines = next(self._ids), list(map(self.line, node.positions))
             scalars = concealed_settings(node.scalars)
+            if not is_shown:  # A short tensor is often made from a list.
+                scalars = {key: x for key, x in scalars.items() if not isinstance(x, list)}
             fields = node.id, node.name, operands, scalars, lines, shape, node.dtype
             self._block.add(fields, sample)
         if len(self._block) > _BLOCK_BYTES:
@@ -73,6 +80,13 @@ class OperationLog:
         block, self._block = self._block, BlockBuilder()
         if block:
             self._writer.add_operations(block.bits())
+
+    def _is_left_out(self, item: Sent) -> bool:
+        """Without the inputs, so are all whole numbers, of which any may be token ids."""
+        node, operands = item.node, item.operands
+        if node.is_left_out is None:
+            node.is_left_out = bool(operands) and all(x and x.is_left_out for x in operands)
+        return node.is_left_out or (not self._keeps_inputs and dtype_named(node.dtype).is_exact)
 
     def _sample(self, item: Sent) -> tuple[Shape, HostTensor | None]:
         shape = item.node.shape
@@ -104,5 +118,5 @@ class OperationLog:
     def _write_statement(self, position: tuple[str, int], reads: tuple[int, ...] = ()) -> int:
         (file, line), id = position, next(self._line_ids)
         source = self._source(file)
-        self._writer.add_line(id, file, source.start(line), source.text(line), reads)
+        self._writer.add_line(id, original_path(file), source.start(line), source.text(line), reads)
         return id

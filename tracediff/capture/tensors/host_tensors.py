@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tracediff.capture.objects import is_a
 from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.trace.arrays import raw_bytes
 from tracediff.trace.dtypes import Array, HostTensor, dtype_named
@@ -16,8 +17,8 @@ _LANES = re.compile(r"(float(4|8)_\w+)_x\d")
 
 
 class NumpyTensors(Tensors):
-    def is_tensor(self, value: object) -> bool:
-        return isinstance(value, _ARRAYS) and value.dtype.kind not in "OSUT"
+    def is_tensor(self, value: Any) -> bool:
+        return is_a(value, _ARRAYS) and value.dtype.kind not in "OSUT"
 
     def dtype(self, tensor: Any) -> str:
         return np.asarray(tensor).dtype.name

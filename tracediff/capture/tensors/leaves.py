@@ -1,7 +1,6 @@
 """Finds the tensors inside arguments and results, and puts others in their place."""
 
 import copy
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from functools import lru_cache
 from types import ModuleType, NoneType
 from typing import Any
 
+from tracediff.capture.objects import is_a, items_of
 from tracediff.capture.operations.node import Node
 from tracediff.text import dotted
 from tracediff.trace.model import Role
@@ -107,14 +107,8 @@ def names_cache(name: str) -> bool:
 def _items(
     value: Any, contents: Callable[[Any], Mapping[str, Any]] | None
 ) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, list | tuple):
-        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    if callable(value) or isinstance(value, ModuleType | Enum):
+    if (items := items_of(value)) is not None:
+        return items
+    if contents is None or callable(value) or is_a(value, ModuleType | Enum):
         return ()
-    if dataclasses.is_dataclass(value):
-        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    if contents is not None:
-        return [(name, item) for name, item in contents(value).items() if not name.startswith("_")]
-    return ()
+    return [(name, item) for name, item in contents(value).items() if not name.startswith("_")]
