@@ -6,6 +6,9 @@ import pytest
 
 from tracediff.trace import packs
 
+# The tests send no usage reports.
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+
 
 @pytest.fixture
 def unpacked(monkeypatch):

@@ -40,11 +40,11 @@ def scripts(tmp_path, monkeypatch):
     Path("model.py").write_text(MODEL)
 
 
-def check(*words, status):
+def check(*words, status, may_raise=False, **options):
     command = [sys.executable, "-m", "tracediff", "check", *words]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == status, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
+    assert may_raise or "Traceback" not in done.stderr
     return done
 
 
@@ -56,6 +56,7 @@ def test_it_has_the_verdict_the_options_and_the_status_of_compare():
     assert check("logged.py 1", "SHIFT=0.5 logged.py 1", status=1).stdout.startswith("FAIL")
     assert not tracediff.compare("traces/check/reference", "traces/check/candidate")
     check("logged.py 1", "python3 -m logged 1.5", "--tol", "all:atol=1", status=0)
+    check("-m logged 1", "env SHIFT=1 python logged.py 0", status=0)
 
 
 def test_a_program_that_fails_is_not_said_to_differ():
@@ -149,6 +150,7 @@ def test_a_replay_does_not_settle_a_doubt_that_is_not_about_rounding():
         (["logged.py", "1", "logged.py", "1"], "each in quotes"),
         (["logged.py", "missing.py"], "there is no script at missing.py"),
         (["logged.py", "logged.py 'open"], "no closing quotation"),
+        (["logged.py > log", "logged.py"], "the reference holds the shell's '>'"),
         (["logged.py", "A=1"], "names no program"),
         (["logged.py", "other/bin/python logged.py"], "in its own Python"),
         (["logged.py", "logged.py", "--tol", "all:atoll=1"], "atoll"),

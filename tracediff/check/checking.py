@@ -129,7 +129,7 @@ class Checker:
             processes.replay(self.runner, program, final, STDERR)
         except (TracediffError, processes.RerunError) as error:
             side = _CANDIDATE if is_candidate else _REFERENCE
-            why = str(error).rstrip(".")
+            why = str(error).rstrip(".").replace(str(traces), str(self.folder))
             raise _UnsettledError(f"the {side} did not run in the replay ({why})") from None
         return self._trace(name)
 

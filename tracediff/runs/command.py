@@ -21,8 +21,7 @@ _QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\."""
 _WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"\\])+""", re.DOTALL)
 _OPERATOR = re.compile(r"[|&;<>]+|\n")
 _SUBSTITUTION = re.compile(r"`|\$(?=[A-Za-z_{(])")
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
-_ENV = re.compile(r"(/usr/bin/)?env (?!-)")
+_BEFORE_PROGRAM = re.compile(r"[A-Za-z_]\w*=|env (?!-)")
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _PYTHON_FLAG = re.compile(r"-[bBOqsu]+|-[WX].*")
 
@@ -52,13 +51,13 @@ class Command:
         if words[0].startswith("-m"):
             module = filter(None, [words[0].removeprefix("-m")])
             return cls(["-m", *module, *words[1:]], variables, flags)
-        if not is_python and _is_native(words):
-            return cls(["--exec", *words], variables)
         if words[0].startswith("-"):
             raise TracediffError(
                 f"the {side} gives Python the option {words[0][:2]}, which `check` does not take. "
                 "Give a script, or -m MODULE."
             )
+        if not is_python and _is_native(words):
+            return cls(["--exec", *words], variables)
         if journals(Path(words[0])):
             raise TracediffError(f"{words[0]} is a trace already. Use `tracediff compare`.")
         check_script(words[0])
@@ -87,8 +86,6 @@ def _words(text: str, side: str) -> Iterator[str]:
             "shell. Put that outside the quotes, or quote it again if it is an argument."
         )
     for typed in _WORD.findall(text):
-        if typed.startswith("#"):
-            return
         expandable = re.sub(_QUOTED, _if_in_double_quotes, typed, flags=re.DOTALL)
         if sign := _SUBSTITUTION.search(expandable):
             raise TracediffError(
@@ -106,12 +103,10 @@ def _if_in_double_quotes(quoted: re.Match[str]) -> str:
 
 
 def _take_variables(words: list[str]) -> dict[str, str]:
-    variables = {}
-    if _ENV.match(" ".join(words)):
-        del words[0]
-    while words and _ASSIGNMENT.fullmatch(words[0]) and not os.path.isfile(words[0]):
-        name, _, value = words.pop(0).partition("=")
-        variables[name] = os.path.expanduser(value)
+    variables: dict[str, str] = {}
+    while words and _BEFORE_PROGRAM.match(" ".join(words)) and not os.path.isfile(words[0]):
+        name, is_assignment, value = words.pop(0).partition("=")
+        variables |= {name: os.path.expanduser(value)} if is_assignment else {}
     return variables
 
 
@@ -132,15 +127,21 @@ def _is_native(words: Sequence[str]) -> bool:
             f"`check` runs both programs in its own Python, not in {words[0]}. Leave that "
             "out, or run `tracediff record` in each environment and then `tracediff compare`."
         )
-    if (path := shutil.which(words[0])) is None or name.endswith(".py"):
+    if name.endswith(".py"):
         return False
-    with Path(path).open("rb") as file:
-        is_compiled = file.read(2) != b"#!"
+    path = shutil.which(words[0])
+    is_compiled = path is not None and not _has_shebang(Path(path))
+    is_own_script = os.path.isfile(words[0]) and not is_compiled and name != "torchrun"
     starts_python = any(_PYTHON.fullmatch(Path(x).name) or x.endswith(".py") for x in words[1:])
-    if starts_python and (is_compiled or not Path(words[0]).is_file()):
-        way_out = "Write `-m torch.distributed.run` for it." if name == "torchrun" else ""
+    if starts_python and not is_own_script:
+        way_out = f"Leave it out, or run `tracediff check` under {name}"
         raise TracediffError(
             f"`check` starts Python itself, and cannot do that through {name}. "
-            + (way_out or f"Leave it out, or run `tracediff check` under {name}.")
+            f"{'Write `-m torch.distributed.run` for it' if name == 'torchrun' else way_out}."
         )
     return is_compiled
+
+
+def _has_shebang(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"#!"

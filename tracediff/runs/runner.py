@@ -5,14 +5,14 @@ import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import NoReturn
 
 from tracediff.errors import TracediffError
-from tracediff.runs import overlay
+from tracediff.runs import overlay, working_copy
 from tracediff.runs.command import Command
 from tracediff.runs.listing import Listing, listing_of, made_since
 from tracediff.runs.sandbox import WAYS, Sandbox, Way
@@ -68,9 +68,9 @@ class Runner:
         It does not find the files that the plain run made, so it does not resume from them.
         If it `is_kept`, later reruns find what it wrote, as a candidate finds the reference's.
         """
-        words = program.command.under(*subcommand)
+        command = program.command
         if (way := self._way_for(program)) is None:
-            return self._wait_for(words, program.command, stdout)
+            return self._wait_for(command.under(*subcommand), command, stdout)
         own = self.scratch, self.traces
         made = (x for x in made_since(program.found or {}) if not any(map(x.is_relative_to, own)))
         hidden = [path.relative_to(Path.cwd()) for path in made]
@@ -78,7 +78,10 @@ class Runner:
             sandbox = Sandbox(way, folder, own, hidden)
             if self._earlier:
                 sandbox.start_from(self._earlier)
-            status = self._wait_for(sandbox.around(words), program.command, stdout)
+            if way is working_copy.enter:
+                words = [working_copy.in_copy(word, sandbox.files) for word in command.words]
+                command = replace(command, words=words)
+            status = self._wait_for(sandbox.around(command.under(*subcommand)), command, stdout)
             if is_kept:
                 self._earlier = Sandbox(way, Path(mkdtemp(dir=self.scratch)))
                 sandbox.files.rename(self._earlier.files)
@@ -97,7 +100,7 @@ class Runner:
         if not self._sandboxes:
             warn("the program runs again, with all its side effects")
             return None
-        way = next(filter(_is_allowed, WAYS), None)
+        way = next(filter(is_allowed, WAYS), None)
         if way is None:
             raise TracediffError(
                 "this system cannot keep a rerun from changing your files. "
@@ -117,7 +120,8 @@ class Runner:
         return status if status >= 0 else _SIGNALLED - status
 
 
-def _is_allowed(way: Way) -> bool:
+def is_allowed(way: Way) -> bool:
+    """Whether this system lets a process be confined that way."""
     with scratch_folder() as folder:
         sandbox = Sandbox(way, folder)
         (sandbox.files / Path.cwd().relative_to(Path.cwd().anchor)).mkdir(parents=True)  # No copy.

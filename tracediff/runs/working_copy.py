@@ -7,6 +7,7 @@ really copied. The others are links, which the process can read but not write th
 import ctypes
 import json
 import os
+import re
 import shutil
 import struct
 import sys
@@ -15,6 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tracediff.capture.calls.describe import COPIED_ROOT
 from tracediff.runs.listing import listing_of
 from tracediff.runs.system_calls import call
 
@@ -44,8 +46,14 @@ def enter(files: Path, work: Path, writable: Sequence[Path]) -> None:
             _link_entries(folder, twin)
     _link_entries(temporary, work)
     os.environ |= {name: str(work / name) for name in _CACHES}
-    os.environ |= {"TMPDIR": str(work), "PWD": str(copy)}
+    os.environ |= {"TMPDIR": str(work), "PWD": str(copy), COPIED_ROOT: str(files)}
     os.chdir(copy)
+
+
+def in_copy(word: str, files: Path) -> str:
+    """An argument, with any full path into the working folder leading into its copy."""
+    inside = rf"(?:^|(?<==))(?={re.escape(str(Path.cwd()))}(/|$))"
+    return re.sub(inside, lambda _: str(files), word)
 
 
 def _copy(folder: Path, copy: Path, left_out: set[Path]) -> None:
