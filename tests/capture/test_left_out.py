@@ -66,7 +66,6 @@ def recorded(record, **options):
             {"ids", "ids as text", "extra", "weight", "transposed", "hidden", "output"},
         ),
     ],
-    ids=str,
 )
 def test_only_what_was_asked_for_is_stored(record, options, gone):
     made, things = recorded(record, **options)

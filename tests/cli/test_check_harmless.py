@@ -144,3 +144,25 @@ def test_checks_of_a_program_that_fails_pile_nothing_up():
     for _ in range(2):
         check("logged.py 1", "STATUS=1 logged.py 1", status=2)
     assert {path.name for path in Path("traces/check").iterdir()} == {"reference", "candidate"}
+
+
+STOPPED = """
+import os, pathlib, signal, sys, time
+
+def save(*_):
+    time.sleep(1)
+    pathlib.Path("saved").touch()
+    sys.exit(1)
+
+signal.signal(int(sys.argv[1]), save)
+os.kill(os.getppid(), signal.SIGTERM) if sys.argv[1] == "15" else os.killpg(0, signal.SIGINT)
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("number", [2, 15], ids=["Ctrl-C", "SIGTERM"])
+def test_a_stopped_check_lets_the_program_save_its_work(number):
+    Path("stopped.py").write_text(STOPPED)
+    check(f"stopped.py {number}", "logged.py 1", status=128 + number, start_new_session=True)
+    assert Path("saved").exists()
+    assert not list(Path("traces/check").iterdir())

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -24,7 +25,24 @@ SCRIPT = Path(stand_in.__file__)
 # Other tests run these, as they need a download, several processes or a cluster.
 ELSEWHERE = ("--model", "--scheduler", "examples/", "traces/sharded", "doctor")
 WITH_THEIR_OWN_TESTS = ("format.md", "recorders.md")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def each_page_with(find, name):
+    """Runs a test on what `find` gives for a page, for the pages that have any."""
+    found = {page.name: items for page in PAGES if (items := list(find(page)))}
+    assert found, f"no page has {name}"
+    return pytest.mark.parametrize(name, found.values(), ids=found)
+
+
+def runnable_commands(page):
+    for words in commands(page):
+        if not (is_synopsis(words) or any(mark in word for word in words for mark in ELSEWHERE)):
+            yield words
+
+
+def own_blocks(page, language):
+    found = [] if page.name in WITH_THEIR_OWN_TESTS else blocks(page, language)
+    return [code for code in found if "def test_" not in code]
 
 
 @pytest.fixture(scope="module")
@@ -67,20 +85,18 @@ def is_synopsis(words):
     return any("[" in word or word in ("REFERENCE", "MODULE") for word in words)
 
 
-@each_page
-def test_every_flag_exists(page):
-    for name, *words in commands(page):
+@each_page_with(commands, "lines")
+def test_every_flag_exists(lines):
+    for name, *words in lines:
         parameters = main.commands[name].params
         known = {flag for option in parameters for flag in option.opts + option.secondary_opts}
         own = re.split(r"\.py\b|torch\.distributed\.run", " ".join(words))[0]
         assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", own)) <= known
 
 
-@each_page
-def test_the_commands_run(page, trace, folder):
-    for words in commands(page):
-        if is_synopsis(words) or any(mark in word for word in words for mark in ELSEWHERE):
-            continue
+@each_page_with(runnable_commands, "lines")
+def test_the_commands_run(lines, trace, folder):
+    for words in lines:
         words = [word.replace("s3://", f"memory://{folder.name}/") for word in words]
         output = words[words.index("-o") + 1] if "-o" in words else None
         if output:
@@ -96,16 +112,14 @@ class Launcher:
         return lambda x, out: out.copy_(x.softmax(-1))
 
 
-@each_page
-def test_the_code_runs(page, trace, folder):
+@each_page_with(partial(own_blocks, language="python"), "codes")
+def test_the_code_runs(codes, trace, folder):
     names = vars(stand_in) | {"tracediff": tracediff, "np": np, "pytest": pytest}
     names |= {"model": stand_in.seeded_model(), "batch": stand_in.seeded_tokens(8), "probs": 0.5}
     names |= {"my_softmax": Launcher(), "product": product, "module": stand_in.Attention()}
     names |= {"make_input": lambda rows, columns: torch.randn(rows, columns), "amax": 1.0}
     names |= {"codes": np.zeros((100, 24), "u1"), "scales": np.zeros(128 * 4, "u1")}
-    for code in [] if page.name in WITH_THEIR_OWN_TESTS else blocks(page, "python"):
-        if "def test_" in code:
-            continue
+    for code in codes:
         for name in set(re.findall(r'"(traces/\w+)"', code)):
             if f'record("{name}"' not in code:
                 provide(name, trace)
@@ -132,9 +146,9 @@ def test_the_golden_tests_run(pytester, trace):
     pytester.runpytest_inprocess().assert_outcomes(passed=3)
 
 
-@each_page
-def test_the_configs_load(page, folder):
-    for text in [] if page.name in WITH_THEIR_OWN_TESTS else blocks(page, "toml"):
+@each_page_with(partial(own_blocks, language="toml"), "texts")
+def test_the_configs_load(texts, folder):
+    for text in texts:
         (folder / "config.toml").write_text(text)
         assert load_config(folder / "config.toml", (), None) != load_config(None, (), None)
 

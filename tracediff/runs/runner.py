@@ -116,7 +116,11 @@ class Runner:
     def _wait_for(self, words: Sequence[str], command: Command, stdout: int | None) -> int:
         environment = {**os.environ, **command.variables}
         with self._input.given_to(list(words), env=environment, stdout=stdout) as process:
-            status = process.wait()
+            try:
+                status = process.wait()
+            except (KeyboardInterrupt, SystemExit) as stop:
+                _let_end(process, stop)
+                raise
         return status if status >= 0 else _SIGNALLED - status
 
 
@@ -127,6 +131,19 @@ def is_allowed(way: Way) -> bool:
         (sandbox.files / Path.cwd().relative_to(Path.cwd().anchor)).mkdir(parents=True)  # No copy.
         trial = subprocess.run(sandbox.around([]), stdin=subprocess.DEVNULL, capture_output=True)
     return trial.returncode == 0
+
+
+def _let_end(process: subprocess.Popen[bytes], stop: BaseException) -> None:
+    """The program may be saving its work, so only a second signal kills it.
+
+    A terminal sends Ctrl-C to the program too, but SIGTERM must be passed on.
+    """
+    try:
+        if isinstance(stop, SystemExit):
+            process.terminate()
+        process.wait()
+    finally:
+        process.kill()
 
 
 def _stop(number: int, _: object) -> NoReturn:

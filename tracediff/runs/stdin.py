@@ -37,7 +37,7 @@ class SharedInput:
 
     @contextmanager
     def given_to(self, words: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-        """Start a process that reads it. The process does not outlive the block."""
+        """Start a process that reads it."""
         if self._start is not None:
             os.lseek(_STDIN, self._start, os.SEEK_SET)
         source, pipe = os.pipe() if self._is_stream else (None, None)
@@ -45,10 +45,7 @@ class SharedInput:
             if source is not None and pipe is not None:
                 os.close(source)
                 threading.Thread(target=self._feed, args=(pipe, process), daemon=True).start()
-            try:
-                yield process
-            finally:
-                process.kill()
+            yield process
 
     def _feed(self, pipe: int, process: subprocess.Popen[bytes]) -> None:
         with suppress(OSError), os.fdopen(pipe, "wb") as sink, self._spool.open("rb") as spool:
