@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from tracediff.capture.api import record
 from tracediff.capture.checkup import DeviceCheck
 from tracediff.capture.recorder import Recorder, installed_recorders
+from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
 from tracediff.judge.model import Status, Verdict
 from tracediff.pipeline import result_of
@@ -97,7 +98,7 @@ def _of_device(
 def _of_correct(name: str, check: DeviceCheck, findings: Findings) -> tuple[Verdict, str]:
     judgement = findings.judgement
     if findings.verdict is not Verdict.PASS:
-        reasons = (f": {fault.ruling.check}" for fault in judgement.divergences)
+        reasons = (f": {check_text(fault.ruling.check)}" for fault in judgement.divergences)
         return findings.verdict, headline(findings) + next(reasons, "")
     if not check.model:
         version = judgement.alignment.candidate.environment.get(name, "")
@@ -106,9 +107,7 @@ def _of_correct(name: str, check: DeviceCheck, findings: Findings) -> tuple[Verd
     passed = grouped(
         (r for r in judgement.rulings if r.status is Status.PASS), lambda r: r.entry.stage
     )
-    used = {
-        stage: max(r.check.strain for r in passed[stage]) for stage in _SHOWN if stage in passed
-    }
+    used = {stage: max(r.check.share for r in passed[stage]) for stage in _SHOWN if stage in passed}
     return Verdict.PASS, "uses " + ", ".join(f"{x:.0%} in {stage}" for stage, x in used.items())
 
 

@@ -17,7 +17,8 @@ from tracediff.config.tolerances import ToleranceRule
 from tracediff.grouping import grouped
 from tracediff.judge.judging import judge
 from tracediff.judge.model import Judgement
-from tracediff.judge.rounding.baseline import Baseline
+from tracediff.judge.noise.baseline import Baseline
+from tracediff.judge.pairs import reviewed
 from tracediff.measure.layouts import Layout
 from tracediff.trace.model import Trace
 from tracediff.trace.stages import Stage
@@ -36,9 +37,10 @@ def judge_peers(
     )
     origins = {pair.candidate.entry.id: pair.reference.entry.id for pair in leader.pairs}
     noise = {own: baseline.in_eps[id] for own, id in origins.items() if id in baseline.in_eps}
-    alignment = align(leader.candidate, follower.candidate, carried)
+    alignment, _ = reviewed(align(leader.candidate, follower.candidate, carried))
     missed = [u for u in alignment.unpaired if u.side == "candidate" or u.entry.id in origins]
-    return judge(replace(alignment, unpaired=missed), carried, stages, Baseline(noise))
+    own = [entry for entry in alignment.reference if entry.id not in origins]
+    return judge(replace(alignment, unpaired=missed), carried, stages, Baseline(noise), own)
 
 
 @dataclass(frozen=True, eq=False)

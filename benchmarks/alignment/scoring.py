@@ -6,8 +6,8 @@ import tracediff
 from benchmarks.alignment.cases import CASES
 from benchmarks.alignment.oracle import Oracle, Score
 from benchmarks.alignment.scramble import scrambled
-from tracediff.align.aligner import align
 from tracediff.config.settings import Config
+from tracediff.pipeline import aligned
 
 
 def scores(case: str, folder: Path) -> dict[str, Score]:
@@ -25,4 +25,4 @@ def scores(case: str, folder: Path) -> dict[str, Score]:
         "faulty": faulty,
         "faulty, scrambled": scrambled(faulty),
     }
-    return {name: oracle.score(align(reference, c, Config())) for name, c in candidates.items()}
+    return {name: oracle.score(aligned(reference, c, Config())) for name, c in candidates.items()}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tracediff.judge.model import Judgement, Ruling
-from tracediff.judge.quantized.pair import is_quantized, part_name
+from tracediff.judge.quantized.formats import is_quantized, part_name
 from tracediff.report.figures.sensitivity import brief_steps
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage

@@ -39,7 +39,7 @@ class Outcome:
     case: Case
     passed: bool
     first: Explanation | None
-    strain: float
+    share: float
     """The most of its allowance that a passing tensor used."""
     final_error: float
     rivals_passed: Mapping[str, bool]
@@ -110,7 +110,7 @@ def _outcome(case: Case, reference: Path, candidate: Path, *, rivals: bool) -> O
         case,
         judgement.verdict == "pass",
         findings.first_divergence,
-        closest.check.strain if closest else 0.0,
+        closest.check.share if closest else 0.0,
         final_error(judgement),
         {name: passes(judgement) for name, passes in RIVALS.items() if rivals},
         is_inconclusive=judgement.verdict == "inconclusive",

@@ -30,7 +30,7 @@ def lines(outcome: Outcome) -> Iterator[str]:
 def line(outcome: Outcome) -> str:
     first, fault = outcome.first, outcome.case.fault
     if outcome.passed:
-        return f"{'MISSED' if fault else 'ok':12}{outcome.case.name}: used {outcome.strain:.2f}"
+        return f"{'MISSED' if fault else 'ok':12}{outcome.case.name}: used {outcome.share:.2f}"
     flaws = {
         "UNDECIDED": outcome.is_inconclusive,
         "FALSE ALARM": fault is None,

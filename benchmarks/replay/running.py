@@ -12,6 +12,7 @@ from benchmarks.ports.replaying import replayed
 from tracediff.check.settling import obstacle_to_replay
 from tracediff.errors import TracediffError
 from tracediff.pipeline import result_of
+from tracediff.report.content.wording import gap_text
 
 _TOO_SLOW_TO_STRESS = {"smollm2", *pretrained.MODELS}
 
@@ -39,7 +40,7 @@ def _blamed(case: Case, folder: Path, stress: bool) -> list[str]:
         reference = stressed
     judgement = result_of(reference, [candidate]).worst.judgement
     found = [divergence.reference for divergence in judgement.divergences]
-    found += [gap.problem for gap in judgement.gaps]
+    found += [gap_text(gap) for gap in judgement.gaps]
     shutil.rmtree(candidate)
     return found
 

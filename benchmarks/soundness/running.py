@@ -8,7 +8,7 @@ import numpy as np
 
 import tracediff
 from benchmarks.faults import subjects
-from benchmarks.faults.model import Case
+from benchmarks.faults.model import HALF, Case
 from benchmarks.soundness.spoils import WAYS, Spoiled, Spoiler
 from tracediff.judge.model import Verdict
 from tracediff.pipeline import result_of
@@ -41,7 +41,7 @@ def tries(case: Case, folder: Path, count: int, seed: int) -> Iterator[tuple[Spo
     clean = result_of(reference, [candidate]).worst
     if clean.verdict is not Verdict.PASS:
         raise RuntimeError(f"{case.name} does not pass even unspoiled")
-    spoiler = Spoiler(clean.judgement.alignment.candidate, clean)
+    spoiler = Spoiler(clean.judgement.alignment.candidate, clean, is_half=case.dtype in HALF)
     random = np.random.default_rng(seed)
     for number in range(count):
         spoiled = spoiler.spoil(WAYS[number % len(WAYS)], random)

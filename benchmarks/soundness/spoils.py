@@ -1,5 +1,10 @@
-"""The ways to spoil a trace. Each is made larger than what the report says that it catches."""
+"""The ways to spoil a trace.
 
+A spoil is larger than what the report says that it catches, or than a fixed ceiling if that is
+less. So a report cannot pass this benchmark by allowing more.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -20,6 +25,19 @@ Change = Callable[[Array, np.random.Generator], Array]
 
 MARGIN = 2
 """The error that a passing value already has may point the other way."""
+_CEILINGS = {
+    Stage.INPUTS: (1e-4, 0.02),
+    Stage.PARAMETERS: (0.1, 0.25),
+    Stage.ACTIVATIONS: (0.01, 0.2),
+    Stage.LOGITS: (1e-4, 0.15),
+    Stage.LOSS: (1e-4, 0.05),
+    Stage.GRADIENTS: (0.05, 0.3),
+    Stage.OPTIMIZER: (1e-3, 0.3),
+    Stage.UPDATES: (0.1, 0.25),
+}
+"""The relative errors that must be caught in a full step: in float32, and in half precision."""
+_BRIEF_CEILINGS = {Stage.LOGITS: (0.02, 0.4), Stage.LOSS: (0.005, 0.15)}
+"""The same in a brief step. The last weights have none, as they may drift by their own size."""
 _WIDEST_MARGIN = 20
 _MOST_DOUBLINGS = 40
 
@@ -65,9 +83,10 @@ class Spoiled:
 
 
 class Spoiler:
-    def __init__(self, candidate: Trace, findings: Findings) -> None:
+    def __init__(self, candidate: Trace, findings: Findings, *, is_half: bool) -> None:
         assert findings.sensitivity is not None
         self._trace, self._sensitivity = candidate, findings.sensitivity
+        self._is_half = is_half
         self._brief = brief_steps(findings.judgement)
         stored = set(candidate)
         passed = (
@@ -138,4 +157,5 @@ class Spoiler:
             return 0.0
         is_brief = ruling.entry.step in self._brief
         stages = self._sensitivity.brief_steps if is_brief else self._sensitivity.stages
-        return stages[ruling.entry.stage]
+        ceilings = (_BRIEF_CEILINGS if is_brief else _CEILINGS).get(ruling.entry.stage)
+        return min(stages[ruling.entry.stage], ceilings[self._is_half] if ceilings else math.inf)

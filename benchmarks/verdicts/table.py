@@ -70,6 +70,6 @@ def write_table(rows: Iterable[TableRow]) -> None:
 def _place_and_share(judgement: Judgement) -> tuple[str, str]:
     if judgement.divergences:
         first = judgement.divergences[0]
-        return f"{first.ruling.entry.stage} {first.reference}", f"{first.ruling.check.strain:.2g}"
-    shares = (r.check.strain for r in judgement.rulings if r.status is Status.PASS)
+        return f"{first.ruling.entry.stage} {first.reference}", f"{first.ruling.check.share:.2g}"
+    shares = (r.check.share for r in judgement.rulings if r.status is Status.PASS)
     return "", f"{max(shares, default=0):.2g}"

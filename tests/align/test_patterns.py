@@ -1,8 +1,8 @@
-from tracediff.align.patterns import Line, folded
+from tracediff.align.map_file import RuleLine, folded
 
 
 def fold(names, others=()):
-    lines = [Line(ours, (theirs,), "") for ours, theirs in names.items()]
+    lines = [RuleLine(ours, (theirs,), "") for ours, theirs in names.items()]
     return {line.name: line.texts[0] for line in folded(lines, [*names, *others])}
 
 

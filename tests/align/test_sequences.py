@@ -103,7 +103,7 @@ def test_a_generation_that_stops_early_is_no_pass(tmp_path, checkpoint):
     )
     for name, chunks in {"whole": (), "chunked": (10, 1, 1, 1, 1)}.items():
         reference = decoders.in_torch(checkpoint, given, chunks=chunks).record(tmp_path / name)
-        assert not tracediff.compare(reference, short).passed
+        assert tracediff.compare(reference, short).verdict == "fail"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from benchmarks.ports.replaying import replayed
 from tests.devices.emulation import cpu_flag, flag, to_tf32, torch_in_tf32
 from tests.toys import after, net, run, tokens
 from tracediff.recorder import measured_products
-from tracediff.trace.old_precision import with_stated_precision
+from tracediff.trace.old_formats import with_stated_precision
 from tracediff_mlx import hooks as mlx_hooks
 from tracediff_mlx import tensors as mlx_tensors
 from tracediff_torch.precision import Products
@@ -121,7 +121,7 @@ def test_logged_products_are_allowed_for(tmp_path, monkeypatch):
     with torch_in_tf32(monkeypatch):
         candidate = tracediff.open(logged("b"))
     assert tracediff.compare(reference, candidate).passed
-    assert not tracediff.compare(reference, replace(candidate, environment={})).passed
+    assert tracediff.compare(reference, replace(candidate, environment={})).verdict == "fail"
 
 
 @pytest.mark.parametrize(("operation", "other"), [("conv", "rnn"), ("rnn", "conv")])

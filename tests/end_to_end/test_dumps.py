@@ -98,4 +98,4 @@ def test_the_config_sets_stages_and_maps_names(tmp_path):
         "logits": 1,
     }
     assert "the [[pair]] for 'misspelt' pairs nothing" in report["notes"]
-    assert not tracediff.compare(*files).passed
+    assert tracediff.compare(*files).verdict == "fail"

@@ -95,7 +95,7 @@ def test_an_update_is_judged_though_it_hides_under_the_parameters_tolerance(tmp_
     report = tracediff.compare(reference, candidate, tol="parameters:atol=1e-5")
     assert report.first_divergence.stage == "updates"
     assert "update is 3.1" in report.first_divergence.evidence
-    assert not tracediff.compare(reference, candidate, tol="updates:rel_l2=1e-2").passed
+    assert tracediff.compare(reference, candidate, tol="updates:rel_l2=1e-2").verdict == "fail"
 
 
 def test_a_step_counter_is_exact_whatever_the_tolerance(traces, tmp_path):

@@ -18,7 +18,7 @@ from tests.trace.building import BEGIN, END, write_journal, write_trace
 from tracediff.measure.engine import measure
 from tracediff.measure.layouts import Flip, Permute, Reshape, Slice
 from tracediff.measure.sketches.pattern import splitmix64
-from tracediff.measure.sketches.samples import common_sample
+from tracediff.measure.values import common_sample
 from tracediff.measure.view import View
 from tracediff.trace.model import Role
 from tracediff.trace.quantized.formats import FORMATS
@@ -233,7 +233,9 @@ def test_a_quantised_tensor_keeps_the_error_of_its_format(tmp_path, stored):
     report = tracediff.compare(sketch, stored(x=matrix))
     assert report.passed
     assert "only full tensors could compare the codes and scales of x" in str(report)
-    assert not tracediff.compare(sketch, stored(x=matrix + 0.05 * NOISE.reshape(-1, 64))).passed
+    assert (
+        tracediff.compare(sketch, stored(x=matrix + 0.05 * NOISE.reshape(-1, 64))).verdict == "fail"
+    )
 
 
 class TestStrangers:

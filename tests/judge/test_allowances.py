@@ -58,7 +58,7 @@ def test_a_skipped_step_excuses_no_other(tmp_path, overflows_at, rate, verdict):
     assert tracediff.compare(*traces).verdict == verdict
 
 
-def train_then_sample(path, pick, factor=1):
+def train_then_sample(path, seed, factor=1):
     model = net()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with tracediff.record(path):
@@ -68,16 +68,20 @@ def train_then_sample(path, pick, factor=1):
             optimizer.step()
         after(model, lambda y: factor * y)
         given = tokens(batch=1, length=4)
+        generator = torch.Generator().manual_seed(seed)
         for _ in range(3):
-            given = torch.cat([given, pick(model(given)[:, -1:], dim=-1)], 1)
+            chances = model(given)[:, -1].softmax(-1)
+            given = torch.cat([given, torch.multinomial(chances, 1, generator=generator)], 1)
     return path
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])
 def test_tokens_that_part_after_training_excuse_nothing_before_them(tmp_path, factor, verdict):
-    reference = train_then_sample(tmp_path / "a", torch.argmax)
-    candidate = train_then_sample(tmp_path / "b", torch.argmin, factor)
-    assert tracediff.compare(reference, candidate).verdict == verdict
+    reference = train_then_sample(tmp_path / "a", seed=0)
+    candidate = train_then_sample(tmp_path / "b", seed=1, factor=factor)
+    report = tracediff.compare(reference, candidate)
+    assert report.verdict == verdict
+    assert "the tokens part at position" in str(report)
 
 
 def test_a_chaotic_training_that_stops_learning_does_not_pass(tmp_path):
@@ -93,7 +97,7 @@ def test_a_chaotic_training_that_stops_learning_does_not_pass(tmp_path):
     settings = {"steps": 300, "data": data, "lr": 0.05}
     reference = train(tmp_path / "a", **settings)
     candidate = train(tmp_path / "b", dtype=torch.bfloat16, after_update=forget, **settings)
-    assert not tracediff.compare(reference, candidate).passed
+    assert tracediff.compare(reference, candidate).verdict == "fail"
 
 
 @pytest.mark.parametrize("weight", ["0.weight", "2.weight"])

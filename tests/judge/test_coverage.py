@@ -53,7 +53,7 @@ def test_comparing_nothing_is_no_pass(tmp_path, options):
 
 def test_empty_tensors_are_no_pass(tmp_path):
     trace = logged(tmp_path / "a", x=np.zeros((0, 3)))
-    assert not tracediff.compare(trace, trace).passed
+    assert tracediff.compare(trace, trace).verdict == "fail"
 
 
 def test_tensors_named_by_hand_are_strict(tmp_path):
@@ -67,7 +67,7 @@ def test_tensors_named_by_hand_are_strict(tmp_path):
 def test_recorded_tensors_are_strict_on_request(tmp_path):
     reference, candidate = run(tmp_path / "a", net()), run(tmp_path / "b", net(), exclude="*.norm")
     assert tracediff.compare(reference, candidate).passed
-    assert not tracediff.compare(reference, candidate, strict=True).passed
+    assert tracediff.compare(reference, candidate, strict=True).verdict == "fail"
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "fail")])
@@ -125,7 +125,7 @@ def test_a_dropped_result_is_named_unless_it_was_compared_on_the_way(tmp_path):
     report = tracediff.compare(pooled, candidate)
     assert report.passed
     assert "are unpaired: extra" in str(report)
-    assert not tracediff.compare(pooled, candidate, strict=True).passed
+    assert tracediff.compare(pooled, candidate, strict=True).verdict == "fail"
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.01])

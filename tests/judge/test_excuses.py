@@ -152,7 +152,7 @@ def test_numbered_layers_are_not_taken_for_experts(tmp_path):
         model[3].register_forward_pre_hook(lambda _, args: args[0].permute(0, 2, 3, 1))
 
     arguments = {"model": nn.Sequential(*layers), "args": [torch.randn(2, 3, 12, 12)]}
-    assert not compared(tmp_path, flatten_channels_last, torch.bfloat16, **arguments).passed
+    assert compared(tmp_path, flatten_channels_last, torch.bfloat16, **arguments).verdict == "fail"
 
 
 @pytest.mark.parametrize(("error", "passes"), [(0, True), (0.05, False)])

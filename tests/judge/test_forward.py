@@ -74,7 +74,7 @@ def test_error_may_build_up_where_nothing_was_recorded(tmp_path, options, dtype)
     reference = run(tmp_path / "a", model, **options)
     assert tracediff.compare(reference, run(tmp_path / "b", model.to(dtype), **options)).passed
     after(model.blocks[3], lambda y: y.flip(0))
-    assert not tracediff.compare(reference, run(tmp_path / "c", model, **options)).passed
+    assert tracediff.compare(reference, run(tmp_path / "c", model, **options)).verdict == "fail"
 
 
 def test_autocast_is_judged_as_half_precision(tmp_path):

@@ -1,11 +1,18 @@
 """Every value of the reference is accounted for, and no allowance grows without bound."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 import tracediff
 from tests.toys import after, compared, net, run, tokens
+from tracediff.config.settings import Config
+from tracediff.judge.judging import judge
+from tracediff.judge.noise.baseline import Baseline
+from tracediff.pipeline import aligned
+from tracediff.report.content.wording import gap_text
 
 X = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
 
@@ -35,6 +42,24 @@ def test_each_value_ends_in_one_state(tmp_path):
     assert sum(ledger.values()) == len(tracediff.open(tmp_path / "reference"))
     assert (ledger["differs"], ledger["open"]) == (1, 0)
     assert ledger["agrees"] > ledger["follows"] > 1
+
+
+def test_a_value_that_nothing_accounts_for_stays_open(tmp_path):
+    alignment = aligned(run(tmp_path / "a", net()), run(tmp_path / "b", net()), Config())
+    assert judge(alignment, Config(), (), Baseline()).verdict == "pass"
+    pairs = [pair for pair in alignment.pairs if pair.reference.entry.name != "head.bias"]
+    judgement = judge(replace(alignment, pairs=pairs), Config(), (), Baseline())
+    standings = judgement.ledger.standings
+    assert [entry.name for entry in standings if standings[entry] == "open"] == ["head.bias"]
+    assert judgement.verdict == "inconclusive"
+    assert "head.bias (step 0) was not compared, and nothing" in gap_text(*judgement.gaps)
+
+
+def test_what_the_user_leaves_out_is_in_the_ledger_too(tmp_path):
+    report = compared(tmp_path, stages=["logits"])
+    ledger, count = report.to_dict()["ledger"], len(tracediff.open(tmp_path / "reference"))
+    assert report.passed
+    assert (ledger["agrees"], ledger["left_out"], ledger["open"]) == (1, count - 1, 0)
 
 
 def test_a_second_model_that_the_candidate_never_runs_does_not_pass(tmp_path):

@@ -41,7 +41,7 @@ def test_a_scale_that_is_taken_off_again_is_no_fault(tmp_path, optimizer, dtype)
     scaled = train(tmp_path / "b", optimizer, 1024.0, dtype=dtype)
     assert outcome(plain, scaled) == outcome(scaled, plain) == "pass"
     assert "candidate scales its loss by 1024" in str(tracediff.compare(plain, scaled))
-    assert not tracediff.compare(plain, scaled, stages=["loss", "gradients"]).passed
+    assert tracediff.compare(plain, scaled, stages=["loss", "gradients"]).verdict == "fail"
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_two_sides_that_are_wrong_alike(tmp_path, values, rule):
 
 def test_a_rule_does_not_replace_the_comparison(tmp_path):
     traces = toys.logged(tmp_path / "a", y=ONES), toys.logged(tmp_path / "b", y=2 * ONES)
-    assert not tracediff.compare(*traces, tol="all:finite").passed
+    assert tracediff.compare(*traces, tol="all:finite").verdict == "fail"
 
 
 def test_a_rule_with_nothing_to_check_fails(tmp_path):
@@ -63,8 +63,8 @@ def test_kl_and_top1_are_torchs(tmp_path):
     top1 = (a.argmax(-1) == b.argmax(-1)).sum().item() / 50
     traces = toys.logged(tmp_path / "a", "logits", y=a), toys.logged(tmp_path / "b", "logits", y=b)
     assert tracediff.compare(*traces, tol=f"logits:kl={kl * 1.001},top1={top1}").passed
-    assert not tracediff.compare(*traces, tol=f"logits:kl={kl * 0.999}").passed
-    assert not tracediff.compare(*traces, tol=f"logits:top1={top1 + 0.01}").passed
+    assert tracediff.compare(*traces, tol=f"logits:kl={kl * 0.999}").verdict == "fail"
+    assert tracediff.compare(*traces, tol=f"logits:top1={top1 + 0.01}").verdict == "fail"
 
 
 def test_a_broken_rule_is_not_taken_for_a_missing_tensor(tmp_path):

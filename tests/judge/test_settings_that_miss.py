@@ -22,9 +22,9 @@ def test_a_baseline_calibrates_tensors_with_no_call_graph(tmp_path):
 
     reference, baseline = logged(tmp_path / "a", y=X), rounded("baseline", X)
     candidate = rounded("b", X * 1.0001)
-    assert not tracediff.compare(reference, candidate).passed
+    assert tracediff.compare(reference, candidate).verdict == "fail"
     assert tracediff.compare(reference, candidate, baseline=baseline).passed
-    assert not tracediff.compare(reference, rounded("c", X * 1.02), baseline=baseline).passed
+    assert tracediff.compare(reference, rounded("c", X * 1.02), baseline=baseline).verdict == "fail"
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])

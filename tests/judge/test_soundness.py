@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.soundness.running import pairs, tries
 from benchmarks.soundness.spoils import WAYS
+from tracediff.judge import tuning
 
 QUICK = ("train-mlx/correct/bfloat16", "llama/correct/float32", "resnet-linen/correct/bfloat16")
 
@@ -14,3 +15,10 @@ def test_no_spoiled_candidate_passes(name, tmp_path):
     outcomes = list(tries(case, tmp_path, 3 * len(WAYS), seed=0))
     assert {spoiled.way for spoiled, _ in outcomes} == set(WAYS)
     assert [str(spoiled) for spoiled, verdict in outcomes if verdict == "pass"] == []
+
+
+def test_a_judge_that_allows_too_much_is_found_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "FLOAT32_CALL_GAIN", tuning.FLOAT32_CALL_GAIN * 1e4)
+    (case,) = (case for case in pairs() if case.name == "llama/correct/float32")
+    verdicts = [verdict for _, verdict in tries(case, tmp_path, 3 * len(WAYS), seed=0)]
+    assert "pass" in verdicts

@@ -55,12 +55,14 @@ def test_a_difference_fails(compare, candidate):
 @pytest.mark.parametrize("size", [1e-300, 1e-30, 1e30, 1e300])
 def test_an_error_shows_at_any_magnitude(compare, size):
     values = VALUES.astype(np.float64) * size
-    assert not compare(values, values * 1.001).passed
+    assert compare(values, values * 1.001).verdict == "fail"
 
 
 def test_one_huge_row_does_not_hide_the_others(compare):
     reference = changed(0, 1e6)
-    assert not compare(reference, np.concatenate([reference[:1], 1.01 * reference[1:]])).passed
+    assert (
+        compare(reference, np.concatenate([reference[:1], 1.01 * reference[1:]])).verdict == "fail"
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,7 @@ def test_equal_infinities_agree(compare):
 @pytest.mark.parametrize("tol", [(), ("atol=1000,rtol=1",), ("rel_l2=1",)])
 def test_integers_compare_exactly(compare, tol):
     report = compare([140499600015872], [140499600015360], *tol)
-    assert not report.passed
+    assert report.verdict == "fail"
     assert report.to_dict()["tensors"][0]["max_abs"] == 512
 
 
@@ -112,15 +114,15 @@ def test_a_given_tolerance_decides(compare, tolerance, passes):
 
 
 def test_a_tolerance_tighter_than_rounding_wins_too(compare):
-    assert not compare(VALUES, np.nextafter(VALUES, 9), "atol=1e-9").passed
+    assert compare(VALUES, np.nextafter(VALUES, 9), "atol=1e-9").verdict == "fail"
 
 
 def test_rtol_alone_allows_nothing_at_zero(compare):
-    assert not compare([0.0, 1.0], [1e-3, 1.0], "rtol=0.5").passed
+    assert compare([0.0, 1.0], [1e-3, 1.0], "rtol=0.5").verdict == "fail"
 
 
 def test_argmax_fails_on_another_winner(compare):
-    assert not compare([[1.0, 1.01]], [[1.01, 1.0]], "argmax=true,atol=1").passed
+    assert compare([[1.0, 1.01]], [[1.01, 1.0]], "argmax=true,atol=1").verdict == "fail"
 
 
 @pytest.mark.parametrize(
@@ -159,17 +161,17 @@ def test_a_fill_neither_hides_the_scores_nor_has_to_match(compare, fill, factor,
 
 
 def test_a_fill_in_the_wrong_place_fails(compare):
-    assert not compare(changed((0, 1), -1e9), changed((0, 2), -1e9)).passed
+    assert compare(changed((0, 1), -1e9), changed((0, 2), -1e9)).verdict == "fail"
 
 
 def test_an_overflow_is_no_fill(compare):
-    assert not compare(changed((0, 1), -7.7e4), changed((0, 1), -INF)).passed
+    assert compare(changed((0, 1), -7.7e4), changed((0, 1), -INF)).verdict == "fail"
 
 
 def test_one_huge_channel_does_not_hide_the_others(compare):
     reference, candidate = VALUES.copy(), VALUES * np.float32(1.05)
     reference[:, 3] = candidate[:, 3] = 1e5
-    assert not compare(reference, candidate).passed
+    assert compare(reference, candidate).verdict == "fail"
 
 
 def test_float32_results_that_were_saved_as_float64_pass(compare):

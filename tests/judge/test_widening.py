@@ -39,14 +39,14 @@ def test_one_rounded_result_among_float32_ones_is_a_fault(tmp_path):
 def test_round_numbers_are_no_sign_of_half_precision(tmp_path, step):
     grid = step * np.arange(256, dtype=np.float32)
     traces = logged(tmp_path / "a", x=grid), logged(tmp_path / "b", x=1.001 * grid)
-    assert not tracediff.compare(*traces).passed
+    assert tracediff.compare(*traces).verdict == "fail"
 
 
 def test_weights_that_went_through_half_precision_still_fail(tmp_path):
     weight = net().head.weight.detach()
     reference = logged(tmp_path / "a", "parameters", w=weight)
     candidate = logged(tmp_path / "b", "parameters", w=weight.bfloat16().float())
-    assert not tracediff.compare(reference, candidate).passed
+    assert tracediff.compare(reference, candidate).verdict == "fail"
 
 
 @pytest.mark.parametrize("stage", ["logits", "activations"])
@@ -55,4 +55,4 @@ def test_a_lone_result_is_judged_by_the_type_that_it_had(tmp_path, stage):
     traces = logged(tmp_path / "a", stage, x=ours), logged(tmp_path / "b", stage, x=theirs)
     assert tracediff.compare(*traces).passed
     faulty = logged(tmp_path / "c", stage, x=(1.1 * theirs).bfloat16().float())
-    assert not tracediff.compare(traces[0], faulty).passed
+    assert tracediff.compare(traces[0], faulty).verdict == "fail"

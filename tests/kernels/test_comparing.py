@@ -57,7 +57,7 @@ def test_half_precision_passes_and_a_few_percent_does_not(tmp_path):
         return torch.softmax(torch.tensor(x).bfloat16() * temperature, -1)
 
     assert against(tmp_path / "right", half).passed
-    assert not against(tmp_path / "wrong", lambda x: half(x, 1.05)).passed
+    assert against(tmp_path / "wrong", lambda x: half(x, 1.05)).verdict == "fail"
 
 
 def test_each_case_is_judged_alone(tmp_path):
@@ -101,7 +101,7 @@ def test_a_mask_argument_hides_nothing(tmp_path):
     for name, function in {"a": lambda x, mask: x * mask, "b": lambda x, mask: x}.items():
         with tracediff.record(tmp_path / name):
             tracediff.kernel(function)(x, mask)
-    assert not tracediff.compare(tmp_path / "a", tmp_path / "b").passed
+    assert tracediff.compare(tmp_path / "a", tmp_path / "b").verdict == "fail"
 
 
 class Fused(toys.Block):

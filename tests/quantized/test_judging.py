@@ -63,11 +63,13 @@ def test_codes_are_counted_in_elements(tmp_path):
     codes[0, :4] ^= 0x44  # Eight codes, in four bytes.
     theirs = Quantized("mxfp4", codes, ours.scales, swizzled=True)
     sides = (lambda x: ours), lambda x: theirs
-    assert not as_kernels(tmp_path, *sides).passed
+    assert as_kernels(tmp_path, *sides).verdict == "fail"
     assert as_kernels(tmp_path, *sides, tol=f"logits:mismatch_fraction={8 / X.size}").passed
-    assert not as_kernels(tmp_path, *sides, tol=f"logits:mismatch_fraction={7 / X.size}").passed
+    assert (
+        as_kernels(tmp_path, *sides, tol=f"logits:mismatch_fraction={7 / X.size}").verdict == "fail"
+    )
     assert as_kernels(tmp_path, *sides, tol="logits:atol=100").passed
-    assert not as_kernels(tmp_path, *sides, tol="logits:atol=0.01").passed
+    assert as_kernels(tmp_path, *sides, tol="logits:atol=0.01").verdict == "fail"
 
 
 def test_torchaos_default_scale_rule_is_not_mlxs(tmp_path):

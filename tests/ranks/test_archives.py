@@ -5,7 +5,7 @@ import pytest
 import tracediff
 from tests.golden.commands import archived, run
 from tracediff.config.settings import Config
-from tracediff.judge.rounding.baseline import Baseline
+from tracediff.judge.noise.baseline import Baseline
 from tracediff.pipeline import aligned, calibrated
 
 

@@ -85,13 +85,15 @@ def test_gradients_are_partial_only_where_the_config_says_so(write, tmp_path):
     traces = write(Stage.GRADIENTS, w=[X]), write(Stage.GRADIENTS, w=[X - Y, X + Y])
     assert tracediff.compare(*traces).first_divergence.kind == "all_reduce"
     tracediff.assert_close(*traces, **configured(tmp_path, '[placement.candidate]\n"w*" = "mean"'))
-    assert not tracediff.compare(*traces, **configured(tmp_path, 'placement.w = "sum"')).passed
+    assert (
+        tracediff.compare(*traces, **configured(tmp_path, 'placement.w = "sum"')).verdict == "fail"
+    )
 
 
 def test_the_config_gives_a_split_that_is_never_inferred(write, tmp_path):
     parts = [X.reshape(12, 6, 2, 2)[:, :, rank].reshape(12, 12) for rank in range(2)]
     traces = write(x=[X]), write(x=parts)
-    assert not tracediff.compare(*traces).passed
+    assert tracediff.compare(*traces).verdict == "fail"
     tracediff.assert_close(*traces, **configured(tmp_path, 'placement.x = "split -1 in 6"'))
 
 
@@ -128,7 +130,7 @@ def test_replicas_may_differ_by_rounding_but_not_by_all_that_the_other_side_may(
 
 def test_ranks_whose_shapes_fit_together_in_no_way_fail(write):
     for parts in ([X, X[:6, :6]], [X[:6, :6], X]):
-        assert not tracediff.compare(write(x=[X]), write(x=parts)).passed
+        assert tracediff.compare(write(x=[X]), write(x=parts)).verdict == "fail"
 
 
 def test_a_declared_placement_is_not_second_guessed(write):
@@ -137,7 +139,7 @@ def test_a_declared_placement_is_not_second_guessed(write):
     tracediff.assert_close(write(x=[X]), write(x=mean))
     swapped = [(X[6:], whole), (X[:6], whole | {"offset": [6, 0]})]
     tracediff.assert_close(write(x=[np.roll(X, 6, 0)]), write(x=swapped))
-    assert not tracediff.compare(write(x=[X]), write(x=swapped)).passed
+    assert tracediff.compare(write(x=[X]), write(x=swapped)).verdict == "fail"
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ _Named = TypeVar("_Named")
 
 
 class HandRules:
+    """The config's pairing rules, and which of them have matched."""
+
     def __init__(self, rules: Sequence[PairRule]) -> None:
         self._rules = rules
         self._used: set[PairRule] = set()
@@ -24,13 +26,13 @@ class HandRules:
 
         Rules that take a slice of the reference do not exclude each other: they are its parts.
         """
-        for name, ours in reference.items() if self._rules else ():
+        for name, ref in reference.items() if self._rules else ():
             is_sliced = False
             for rule in self._rules:
                 said = rule.counterpart(name)
                 if said and said.name in candidate and (said.slices_reference or not is_sliced):
                     self._used.add(rule)
-                    yield rule.reference, ours, candidate[said.name], said
+                    yield rule.reference, ref, candidate[said.name], said
                     if not (is_sliced := said.slices_reference):
                         break
 

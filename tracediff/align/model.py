@@ -2,20 +2,44 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal
 
 from tracediff.frozen import Frozen
-from tracediff.measure.sketches.samples import is_sketched
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Entry, Role, Trace
 
 SideName = Literal["reference", "candidate"]
+SIDES: tuple[SideName, SideName] = ("reference", "candidate")
 WeightKey = tuple[str, str]
 """A weight's root and name."""
-# How the reasons begin that later steps ask about.
-TIED, AMBIGUOUS, OTHER_QUANTITY = "tied to", "ambiguous", "not the same quantity"
-FOLDED_INTO = "folded into"
+
+
+class PairKind(Enum):
+    """What a later step must know about how a pair was made."""
+
+    PLAIN = auto()
+    CHOSEN_TOKENS = auto()
+    """The tokens that two generations chose from the same scores."""
+    LOSS_TOTALS = auto()
+    """The sums or means of a step's losses, where the sides have different micro-batches."""
+    OTHER_ROW_ORDER = auto()
+    """Two results of one name, each with its rows in the order of its own batches."""
+    REORDERED_CHANNELS = auto()
+    """Two weights, one with its channels in another order within an axis."""
+
+
+class UnpairedKind(Enum):
+    """What a later step must know about why a tensor has no partner."""
+
+    UNMATCHED = auto()
+    TIED = auto()
+    """It is only another name for a weight that has a partner."""
+    FOLDED = auto()
+    """It belongs to a norm that the other side has folded into a layer, or folding made it."""
+    AMBIGUOUS = auto()
+    """Several of the other side's weights could be its partner."""
 
 
 class Pair(Frozen, frozen=True, eq=False):
@@ -26,6 +50,13 @@ class Pair(Frozen, frozen=True, eq=False):
     evidence: str
     keep: Array | None = None
     """False at padded positions. It broadcasts to the views' shape."""
+    kind: PairKind = PairKind.PLAIN
+    basis: "tuple[Pair, ...]" = ()
+    """The pairs that this one was inferred from, as an output's gradient is from the output."""
+
+    @property
+    def views(self) -> tuple[View, View]:
+        return self.reference, self.candidate
 
     @property
     def entries(self) -> tuple[Entry, Entry]:
@@ -37,32 +68,29 @@ class Pair(Frozen, frozen=True, eq=False):
 
     @property
     def is_measurable(self) -> bool:
-        ours, theirs = self.reference, self.candidate
-        are_present = ours.entry.data is not None and theirs.entry.data is not None
-        return are_present and ours.shape == theirs.shape
+        ref, cand = self.reference, self.candidate
+        are_present = ref.entry.data is not None and cand.entry.data is not None
+        return are_present and ref.shape == cand.shape
 
     @property
     def is_of_results(self) -> bool:
         return Role.RESULT in (self.reference.entry.role, self.candidate.entry.role)
 
     @property
-    def is_sketched(self) -> bool:
-        return is_sketched(self.reference, self.candidate)
+    def is_sampled(self) -> bool:
+        """Whether only a sample of a side's elements is known, so that errors are estimates."""
+        return self.reference.is_sampled or self.candidate.is_sampled
+
+    is_sketched = is_sampled
 
 
 class Unpaired(Frozen, frozen=True, eq=False):
+    """A tensor that has no partner, and why not."""
+
     side: SideName
     entry: Entry
     reason: str
-
-    @property
-    def is_tied(self) -> bool:
-        """Whether it is only another name for a weight that has a partner."""
-        return self.reason.startswith(TIED)
-
-    @property
-    def is_folded(self) -> bool:
-        return self.reason.startswith(FOLDED_INTO)
+    kind: UnpairedKind = UnpairedKind.UNMATCHED
 
 
 @dataclass(frozen=True)
@@ -84,19 +112,8 @@ class Parting:
     """The two, as they were fed back."""
     scores: Entry | None = field(default=None, compare=False)
     """The reference's output that they were chosen from."""
-
-    @property
-    def is_near_tie(self) -> bool:
-        return self.margin is not None and self.noise is not None and self.margin <= 2 * self.noise
-
-    def __str__(self) -> str:
-        where = f"position {self.position}" + (f" of row {self.row}" if self.row else "")
-        tokens = f"{self.reference_token} against {self.candidate_token}"
-        text = f"the tokens part at {where} ({tokens}), and nothing after that is compared there"
-        if self.margin is None or self.noise is None:
-            return text
-        tie = "a near tie" if self.is_near_tie else "not a near tie"
-        return f"{text}; {tie}: the scores are {self.margin:.2g} apart, and off by {self.noise:.2g}"
+    choices: Pair | None = field(default=None, compare=False)
+    """The tensors that hold the two choices, unless different random draws went into them."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +126,8 @@ class Shortfall:
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
+    """Which tensors and calls of two traces correspond. It does not say whether they agree."""
+
     reference: Trace
     candidate: Trace
     pairs: Sequence[Pair]
@@ -125,9 +144,20 @@ class Alignment:
     folded: Mapping[Entry, float] = field(default_factory=dict)
     """The reference's weights that the candidate has folded a norm into, with the error left."""
     spare_runs: Collection[Call] = ()
-    """The reference's runs that need no twin: on filler, a token ahead, or an evaluation."""
-    keeps_briefs: bool = False
-    """Whether both sides kept their models' inputs and results in every step."""
+    """The reference's runs that need no partner: on filler, a token ahead, or an evaluation."""
+    summed_losses: Collection[Entry] = ()
+    """The losses of micro-batches that are paired only as their step's total."""
+    distances: Mapping[Pair, float] = field(default_factory=dict)
+    """For the inputs and outputs of calls, how far apart their samples are. See `Sampler`."""
+
+    @property
+    def traces(self) -> tuple[Trace, Trace]:
+        return self.reference, self.candidate
+
+    @property
+    def keeps_briefs(self) -> bool:
+        """Whether both sides kept their models' inputs and results in every step."""
+        return self.reference.keeps_briefs and self.candidate.keeps_briefs
 
 
 def weight_key(entry: Entry) -> WeightKey:

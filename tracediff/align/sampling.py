@@ -10,10 +10,10 @@ from functools import lru_cache
 import numpy as np
 
 from tracediff.align.layouts.arrangements import arrangements
-from tracediff.align.tensors.masks import spread_mask
+from tracediff.align.padding import spread_mask
 from tracediff.measure.gathering import elements_at
 from tracediff.measure.layouts import arrange
-from tracediff.measure.sketches.samples import common_sample, is_sketched, known_values
+from tracediff.measure.values import common_sample, is_sampled, known_values
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
@@ -22,7 +22,7 @@ from tracediff.trace.quantized.formats import quantized_bits
 _SAMPLE_SIZE = 192
 _FEWEST_TELLING = 2
 _UNKNOWN = 1.0
-"""The distance where a sketch holds too few of a part's elements."""
+"""The distance where too few of a part's elements are known."""
 _OPEN_FILES = 48
 _KEPT_SAMPLES = 1 << 14
 
@@ -43,6 +43,8 @@ class Fit:
 
 
 class Sampler:
+    """Reads and keeps the samples of views, and says how far apart two are."""
+
     def __init__(self) -> None:
         self.array = lru_cache(_OPEN_FILES)(_array)
         self.sample = lru_cache(_KEPT_SAMPLES)(self._sample)
@@ -55,7 +57,7 @@ class Sampler:
         is_rearranged = reference.layout or candidate.layout
         if len(checksums) == 1 and None not in checksums and not is_rearranged:
             return 0.0
-        if is_sketched(reference, candidate):
+        if is_sampled(reference, candidate):
             positions, values = common_sample([reference, candidate])
             a, b = map(as_plain_floats, values)
             if a.size < _FEWEST_TELLING:
@@ -94,7 +96,7 @@ class Sampler:
         return view.entry.absent or bool(np.all(self.sample(view) == self.sample(view)[:1]))
 
     def _sample(self, view: View) -> Array:
-        if is_sketched(view):
+        if view.is_sampled:
             return as_plain_floats(*known_values(view))
         elements = arrange(self.array(view.entry), view.layout)
         return as_plain_floats(elements_at(elements, sample_positions(view.size)))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from tracediff.align.model import WeightKey, weight_key
-from tracediff.align.tensors.masks import is_mask
+from tracediff.align.padding import is_mask
 from tracediff.grouping import grouped
 from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.operations import Graph
@@ -41,6 +41,8 @@ _WIDEST_FILTER = 15
 
 
 class Side:
+    """One trace, with its calls, weights and operations indexed."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.children = grouped(trace.calls.values(), lambda call: call.parent)

@@ -1,7 +1,8 @@
 """In few bits, rounding hides small faults. A replay takes the rounding away."""
 
-from tracediff.judge.model import Judgement, Status, Verdict
-from tracediff.judge.rounding.precision import is_low
+from tracediff.judge.ledger import after_replay
+from tracediff.judge.model import Judgement, Verdict
+from tracediff.judge.noise.precision import is_low
 from tracediff.report.figures.predictions import differs_in_quantization
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Trace
@@ -9,20 +10,21 @@ from tracediff.trace.stages import FORWARD
 
 
 def runs_in_few_bits(trace: Trace) -> bool:
-    """In half precision, or with its float32 products rounded."""
+    """Whether a program ran in half precision, or with its float32 products rounded."""
     names = {entry.dtype for entry in trace if entry.call is not None and entry.stage in FORWARD}
     names |= {name for call in trace.calls.values() for name in (call.precision, call.products)}
     return any(is_low(dtype_named(name).eps) for name in names)
 
 
 def needs_replay(judgement: Judgement) -> bool:
+    """Whether rounding or quantisation could hide a fault from a comparison that found none."""
     traces = judgement.alignment.reference, judgement.alignment.candidate
     is_coarse = any(map(runs_in_few_bits, traces)) or differs_in_quantization(judgement)
     return is_coarse and judgement.verdict is not Verdict.FAIL
 
 
 def needs_following(judgement: Judgement) -> bool:
-    """A quantised graph cannot be fed, but the reference can be fed its weights and values."""
+    """Whether the reference must be fed the candidate's values, as a graph cannot be fed."""
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     can_follow = candidate.runs_graphs and not reference.runs_graphs and reference.ranks == 1
     # A folded layer has no value to give the norm after it.
@@ -30,6 +32,7 @@ def needs_following(judgement: Judgement) -> bool:
 
 
 def obstacle_to_replay(reference: Trace, candidate: Trace) -> str | None:
+    """Why no replay is possible, if none is."""
     if reference.runs_graphs or candidate.runs_graphs:
         return "a runtime's graph cannot be fed"
     if max(reference.ranks, candidate.ranks) > 1:
@@ -38,11 +41,5 @@ def obstacle_to_replay(reference: Trace, candidate: Trace) -> str | None:
 
 
 def settles(free: Judgement, replayed: Judgement) -> bool:
-    """A replay leaves out the brief steps and feeds every call, so it answers only for rounding."""
-    if replayed.verdict is not Verdict.PASS:
-        return replayed.verdict is Verdict.FAIL
-    if any(ruling.status is Status.INCONCLUSIVE for ruling in free.rulings):
-        return False
-    blind = {ruling.entry for ruling in free.rulings if ruling.blind}
-    steps = {ruling.entry.step for ruling in replayed.rulings}
-    return all(gap.entry in blind for gap in free.gaps) and all(e.step in steps for e in blind)
+    """Whether a free run and its replay together give a PASS or a FAIL."""
+    return after_replay(free, replayed).verdict is not Verdict.INCONCLUSIVE

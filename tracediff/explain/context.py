@@ -11,9 +11,8 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.explain.axes import Axis, axes_of
 from tracediff.explain.regions import RegionSide
-from tracediff.judge.model import Divergence, Judgement, Ruling
-from tracediff.judge.rounding.noise import ERROR
-from tracediff.judge.rounding.precision import FLOAT32_EPS, stored_eps
+from tracediff.judge.model import Divergence, Judgement, Quantity, Ruling
+from tracediff.judge.noise.precision import FLOAT32_EPS, stored_eps
 from tracediff.measure.floats import finite_floats
 from tracediff.measure.layouts import Slice
 from tracediff.measure.sketches.estimates import sampled_sides
@@ -108,7 +107,9 @@ class FaultContext:
     @cached_property
     def allowed(self) -> float:
         """The relative error that counts as rounding here."""
-        allowances = (check.allowed for check in self.ruling.checks if check.quantity == ERROR)
+        allowances = (
+            check.allowed for check in self.ruling.checks if check.quantity is Quantity.ERROR
+        )
         return next(allowances, 8 * max(stored_eps(self.ruling.pair), FLOAT32_EPS))
 
     @cached_property
@@ -129,7 +130,7 @@ class FaultContext:
 
 def elements_of(pair: Pair) -> tuple[Array, Array]:
     """For a detector that can do with a sketch's flat sample in place of the values."""
-    return sampled_sides(pair.reference, pair.candidate) if pair.is_sketched else values_of(pair)
+    return sampled_sides(pair.reference, pair.candidate) if pair.is_sampled else values_of(pair)
 
 
 def values_of(pair: Pair) -> tuple[Array, Array]:

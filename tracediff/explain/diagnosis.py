@@ -32,10 +32,8 @@ from tracediff.explain.lines import BlamedLines, blamed_lines
 from tracediff.explain.location import locate
 from tracediff.explain.quantized_context import Block, QuantizedContext
 from tracediff.explain.regions import region_of
-from tracediff.judge.model import Divergence, Judgement, Status
-from tracediff.judge.rules.module_settings import DROPOUT, EPS
-from tracediff.judge.rules.optimizer_settings import SETTING
-from tracediff.judge.rules.sanity import SANITY_RULES
+from tracediff.explain.wording import check_text, draw_text
+from tracediff.judge.model import Divergence, Judgement, Quantity
 from tracediff.trace.operations import Graph
 from tracediff.trace.sketch import SketchedError
 
@@ -110,6 +108,8 @@ _DETECTORS: Sequence[tuple[Detector, Needs]] = (
     (given.unrelated_weight, Needs.A_SAMPLE),
 )
 
+_OF_SETTINGS = (Quantity.EPS, Quantity.DROPOUT, Quantity.SETTING)
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -130,11 +130,13 @@ def diagnose(divergence: Divergence, judgement: Judgement, graphs: Sequence[Grap
 
 def _diagnosis(context: FaultContext) -> Diagnosis:
     ruling = context.ruling
-    if ruling.status is Status.INCONCLUSIVE:
-        return Diagnosis(None, Cause("random", "a random draw, such as dropout", ruling.reason))
-    if ruling.check.quantity in SANITY_RULES:
-        rule = cast(Kind, ruling.check.quantity)
-        return Diagnosis(None, Cause(rule, "a sanity rule", str(ruling.check)))
+    if ruling.draw:
+        return Diagnosis(
+            None, Cause("random", "a random draw, such as dropout", draw_text(ruling.draw))
+        )
+    if ruling.check.quantity in (Quantity.FINITE, Quantity.NONZERO):
+        rule = cast(Kind, ruling.check.quantity.value)
+        return Diagnosis(None, Cause(rule, "a sanity rule", check_text(ruling.check)))
     if quantized := QuantizedContext.of(context):
         with np.errstate(all="ignore"):
             return Diagnosis(None, cause_in_quantizer(quantized), quantized.first_block())
@@ -149,7 +151,7 @@ def _diagnosis(context: FaultContext) -> Diagnosis:
             and (odd := settings.odd_setting(context))
         ):
             cause = replace(cause, evidence=f"{cause.evidence}; {odd}")
-        is_in_values = has_values and ruling.check.quantity not in (EPS, DROPOUT, SETTING)
+        is_in_values = has_values and ruling.check.quantity not in _OF_SETTINGS
         is_in_values &= ruling.inner is None
         where = locate(context) if is_in_values else None
         return Diagnosis(where, cause, ranks=ranks.ranks_at_fault(context) if has_values else ())
@@ -159,7 +161,7 @@ def _at_hand(context: FaultContext) -> Needs:
     pair = context.ruling.pair
     if not (pair.is_measurable and pair.reference.size):
         return Needs.NOTHING
-    if not pair.is_sketched:
+    if not pair.is_sampled:
         return Needs.VALUES
     # A sample that misses the difference would be explained by anything.
     is_shown = context.error > context.ruling.measurement.relative_error / 4

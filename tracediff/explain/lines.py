@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from tracediff.align.padding import is_mask
 from tracediff.align.side import belongs_to_weight
-from tracediff.align.tensors.masks import is_mask
 from tracediff.explain.context import Cause
 from tracediff.explain.regions import RegionSide
 from tracediff.judge.model import Judgement, Ruling

@@ -6,7 +6,7 @@ import numpy as np
 
 from tracediff.explain.axes import Axis
 from tracediff.explain.context import FaultContext
-from tracediff.measure.sketches.estimates import Estimate
+from tracediff.measure.measurement import Estimate
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import Array
 
@@ -56,13 +56,12 @@ def border_width(context: FaultContext) -> int | None:
 
 def _rows_that_differ(measured: Estimate, allowed: float) -> str | None:
     """A sketch tells only its groups of rows apart."""
-    form = measured.form
     errors = measured.rows.errors / np.maximum(measured.rows.sizes, 1e-300)
     bad = errors > min(allowed / 2, errors.max() / _CONTRAST)
     if bad.all() or not bad.any() or np.median(errors[bad]) < _CONTRAST**2 * errors[~bad].max():
         return None
-    starts = np.array(form.bounds) // form.shape[-1]
-    return f"only within rows {listed(_runs(bad, starts))} (of {form.rows:,})"
+    starts = np.array(measured.group_bounds)
+    return f"only within rows {listed(_runs(bad, starts))} (of {measured.row_count:,})"
 
 
 def _differing(context: FaultContext, axis: int) -> Array:

@@ -8,8 +8,7 @@ import numpy as np
 
 from tracediff.explain.context import FaultContext
 from tracediff.judge.model import Ruling
-from tracediff.judge.quantized.pair import QuantizedPair, part_name
-from tracediff.judge.quantized.rule import source_of
+from tracediff.judge.quantized.formats import QuantizedPair, part_name, source_of
 from tracediff.trace.dtypes import Array
 from tracediff.trace.quantized.decoding import code_values
 from tracediff.trace.quantized.parts import PartName

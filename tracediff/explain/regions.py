@@ -8,11 +8,10 @@ from itertools import permutations
 
 import numpy as np
 
-from tracediff.align.tensors.masks import real_in, spread_mask
+from tracediff.align.padding import real_in, spread_mask
 from tracediff.grouping import grouped
-from tracediff.judge.model import Judgement, Ruling
-from tracediff.judge.rounding.noise import ERROR
-from tracediff.judge.rules.plain import is_discrete
+from tracediff.judge.checks import is_discrete
+from tracediff.judge.model import Judgement, Quantity, Ruling
 from tracediff.trace.dtypes import Array
 from tracediff.trace.operation_names import MOVES
 from tracediff.trace.operations import LARGEST_WHOLE, Graph, Operation, Shape
@@ -116,7 +115,9 @@ def _is_among(number: float, others: Iterable[float]) -> bool:
 
 def _allowance(ruling: Ruling) -> float:
     """The judge's allowance, or less where the difference itself is hardly more."""
-    allowed = next((check.allowed for check in ruling.checks if check.quantity == ERROR), 1e-4)
+    allowed = next(
+        (check.allowed for check in ruling.checks if check.quantity is Quantity.ERROR), 1e-4
+    )
     if ruling.inner:
         return min(allowed, ruling.check.observed / 3)
     if is_discrete(ruling.pair) or not ruling.pair.is_measurable:

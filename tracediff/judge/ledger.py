@@ -1,138 +1,212 @@
-"""Accounts for every value of the reference. One that nothing vouches for is open."""
+"""Draws up the ledger. Every value of the reference starts open, and only evidence closes it.
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+A value's evidence is its ruling, its place among the values that were compared, or the user's
+leaving it out. What is wrong with no one value, such as a step that the candidate lacks, is a gap.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 
-from tracediff.align.model import Alignment, Unpaired, weight_key
+from tracediff.align.model import SIDES, Alignment, Pair, PairKind, Unpaired, weight_key
 from tracediff.align.side import Side, belongs_to_weight, module_key
+from tracediff.config.settings import Config
+from tracediff.config.tolerances import tolerance_for
 from tracediff.grouping import grouped
-from tracediff.judge.model import Gap, Ruling, State, Status, Verdict
-from tracediff.text import listed
-from tracediff.trace.model import UNSEEN_UPDATE, Call, Entry, Role
-from tracediff.trace.stages import Stage
+from tracediff.judge.checks import broken_sanity_rule, unproven_limit
+from tracediff.judge.excuses.ties import is_by_chance
+from tracediff.judge.model import (
+    Gap,
+    Judgement,
+    Ledger,
+    Problem,
+    Reason,
+    Ruling,
+    Standing,
+    Status,
+    Verdict,
+)
+from tracediff.trace.model import CHANGED, Call, Entry, Role, Trace
+from tracediff.trace.stages import FORWARD, Stage
 
-_STATES = {
-    Status.PASS: State.AGREES,
-    Status.EXCUSED: State.AGREES,
-    Status.FAIL: State.DIFFERS,
-    Status.INHERITED: State.FOLLOWS,
-    Status.INCONCLUSIVE: State.OPEN,
+SANITY_RULES = ("finite", "nonzero")
+_MUST_PAIR = (Stage.LOGITS, Stage.GRADIENTS, Stage.UPDATES)
+_BY_STATUS = {
+    Status.PASS: Standing.AGREES,
+    Status.EXCUSED: Standing.AGREES,
+    Status.FAIL: Standing.DIFFERS,
+    Status.INHERITED: Standing.FOLLOWS,
+    Status.INCONCLUSIVE: Standing.OPEN,
 }
-_PAIR_IT = "Pair it in the config, or leave it out with --tol 'all:NAME:ignore'"
+_UNPROVEN = {Reason.UNSEEN_TIE: Problem.UNSEEN_TIE, Reason.UNSEEN_FORM: Problem.UNSEEN_FORM}
+_BADNESS = {standing: -place for place, standing in enumerate(Standing)}
 
 
-class Ledger:
-    def __init__(
-        self,
-        alignment: Alignment,
-        reference: Side,
-        rulings: Sequence[Ruling],
-        unpaired: Sequence[Unpaired],
-        set_aside: Collection[Entry],
-    ) -> None:
-        """`set_aside` are the reference's values that the user, or a sketch, left out."""
-        self._alignment, self._side, self._rulings = alignment, reference, rulings
-        seen = [*(ruling.entry for ruling in rulings), *set_aside]
-        lone = [item.entry for item in unpaired if item.side == "reference"]
-        asked = {entry.checksum for entry in lone}
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """All that a comparison has found, from which its ledger is drawn up."""
+
+    alignment: Alignment
+    reference: Side
+    config: Config
+    stages: Collection[Stage]
+    """Those that the user asked for. Empty for all."""
+    pairs: Sequence[Pair]
+    """Those that were to be judged."""
+    rulings: Sequence[Ruling]
+    unmeasured: Collection[Pair]
+    unpaired: Sequence[Unpaired]
+    left_out: Collection[Entry]
+    """The values that the user did not ask for, or that a stopped run had yet to settle."""
+
+    @cached_property
+    def lone(self) -> list[Entry]:
+        """The reference's values that have no partner."""
+        return [item.entry for item in self.unpaired if item.side == "reference"]
+
+
+def draw_up(evidence: Evidence) -> Ledger:
+    """The ledger of a comparison. A value with several findings stands as its worst one."""
+    trace, accounts = evidence.alignment.reference, _LoneValues(evidence)
+    lone = {entry: accounts.of(entry) for entry in evidence.lone}
+    doubts = [*_unprovable(evidence)]
+    findings = [
+        *((entry, Standing.LEFT_OUT) for entry in evidence.left_out),
+        *((pair.reference.entry, Standing.LEFT_OUT) for pair in evidence.unmeasured),
+        *((entry, Standing.COVERED) for entry in _summed_losses(evidence.alignment)),
+        *(
+            (e, found if isinstance(found, Standing) else Standing.OPEN)
+            for e, found in lone.items()
+        ),
+        *(
+            (r.entry, Standing.OPEN if r.too_noisy else _BY_STATUS[r.status])
+            for r in evidence.rulings
+        ),
+        *((entry, Standing.OPEN) for gap in doubts for entry in gap.entries),
+    ]
+    standings = dict.fromkeys(trace, Standing.OPEN)
+    closed: dict[Entry, Standing] = {}
+    for entry, standing in findings:
+        # A part of a tensor, or a tensor with a factor taken out, stands for the recorded one.
+        own = entry if entry in standings else trace.by_id.get(entry.id, entry)
+        if own not in closed or _BADNESS[standing] > _BADNESS[closed[own]]:
+            closed[own] = standing
+    # What the candidate lacks explains whatever is open, so only the one is said.
+    gaps = _missing(evidence) or [*_open_values(evidence, lone, accounts)]
+    gaps += [*_broken_sanity_rules(evidence), *doubts, *_isolated_but_unjudged(evidence)]
+    if unaccounted := [entry for entry in standings if entry not in closed]:
+        gaps.append(_doubt(Problem.NO_EVIDENCE, unaccounted))
+    return Ledger(standings | closed, gaps)
+
+
+def after_replay(free: Judgement, replayed: Judgement) -> Ledger:
+    """A free run's ledger with the evidence of its replay, which takes the rounding away.
+
+    A replay's differences count. If it passes, it closes the values that were open only for their
+    noise, in the steps that it has. It feeds every call, so it can answer for nothing else.
+    """
+    if replayed.verdict is not Verdict.PASS:
+        return replayed.ledger
+    steps = {ruling.entry.step for ruling in replayed.rulings}
+    noisy = {ruling.entry for ruling in free.rulings if ruling.too_noisy}
+    closed = {entry for entry in noisy if entry.step in steps}
+    reasons = {ruling.too_noisy for ruling in free.rulings}
+    return Ledger(
+        {e: Standing.AGREES if e in closed else own for e, own in free.ledger.standings.items()},
+        [gap for gap in free.gaps if gap.problem not in reasons or noisy - closed],
+    )
+
+
+def _fails(problem: Problem, entries: Iterable[Entry] = (), **facts: object) -> Gap:
+    return Gap(problem, Verdict.FAIL, list(entries), facts)
+
+
+def _doubt(problem: Problem, entries: Iterable[Entry] = (), **facts: object) -> Gap:
+    return Gap(problem, Verdict.INCONCLUSIVE, list(entries), facts)
+
+
+def _summed_losses(alignment: Alignment) -> Iterator[Entry]:
+    return (entry for entry in alignment.reference if entry in alignment.summed_losses)
+
+
+# Values with no partner
+
+
+class _LoneValues:
+    """Finds the evidence for each value of the reference that has no partner."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._alignment, self._side = evidence.alignment, evidence.reference
+        paired = (pair.reference.entry for pair in self._alignment.pairs)
+        seen = [*(ruling.entry for ruling in evidence.rulings), *paired]
+        asked = {entry.checksum for entry in evidence.lone}
+        trace = self._side.trace
         self._seen_bits = {(e.step, e.checksum) for e in seen if e.checksum in asked}
-        self._seen_runs = {
-            reference.trace.root_of(e.call) for e in seen if _is_result(e, reference)
-        }
+        self._seen_runs = {trace.root_of(e.call) for e in seen if _is_model_output(e, trace)}
         self._seen_modules = {module_key(call) for call in self._seen_runs}
         self._last_seen = {e.stage: e.step for e in sorted(seen, key=lambda entry: entry.step)}
-        self._seen_stages = {(entry.step, entry.stage) for entry in seen}
-        self._parted = {parting.step for parting in alignment.partings}
+        self._seen_stages = set(map(_moment, seen))
+        self._parted = {parting.step for parting in self._alignment.partings}
         self._has_weights = cache(self._find_weights)
         self._before = {
-            (e.step, weight_key(e)): e.checksum
-            for e in reference.trace
-            if e.stage is Stage.PARAMETERS
+            (e.step, weight_key(e)): e.checksum for e in trace if e.stage is Stage.PARAMETERS
         }
-        self._lone_results = [entry for entry in lone if entry.role is Role.RESULT]
-        self._lone = {entry: self._account(entry) for entry in lone}
+        self._lone_results = [entry for entry in evidence.lone if entry.role is Role.RESULT]
+        self.last_step = max(self._last_seen.values(), default=0)
+        """The last step in which anything has a partner."""
 
-    def states(self) -> Mapping[Entry, State]:
-        """A tensor that is compared in parts takes the state of its worst one."""
-        states = {entry: state for entry, (state, _) in self._lone.items()}
-        order = list(State)
-        for ruling in self._rulings:
-            state = State.OPEN if _is_blind(ruling) else _STATES[ruling.status]
-            states[ruling.entry] = min(state, states.get(ruling.entry, state), key=order.index)
-        return states
-
-    def open_values(self) -> Iterator[Gap]:
-        lone = ((entry, why) for entry, (state, why) in self._lone.items() if state is State.OPEN)
-        for why, found in grouped(lone, lambda item: item[1]).items():
-            first, names = found[0][0], listed(dict.fromkeys(_name(entry) for entry, _ in found))
-            yield Gap(f"{names} (step {first.step}) {why}", Verdict.INCONCLUSIVE, first)
-        # A later step would have shown what the update did.
-        if UNSEEN_UPDATE in self._side.trace.notes and not any(self._last_seen.values()):
-            yield Gap(f"no update was compared: {UNSEEN_UPDATE}", Verdict.INCONCLUSIVE)
-        if blind := next(filter(_is_blind, self._rulings), None):
-            what = f"{blind.entry.label} (step {blind.entry.step}) cannot be judged: {blind.blind}"
-            yield Gap(what, Verdict.INCONCLUSIVE, blind.entry)
-
-    def _account(self, entry: Entry) -> tuple[State, str]:
-        """The state of a value that has no partner and, if it is open, why."""
+    def of(self, entry: Entry) -> Standing | Problem:
+        """The standing that closes a value or, if it stays open, why."""
         if entry.absent or entry.cached or entry.role in (Role.NAMED, Role.STRESS, Role.RESULT):
-            return State.UNUSED, ""  # What is named by hand is required elsewhere, or let off.
+            return Standing.UNUSED  # What is named by hand is required elsewhere, or let off.
         if (entry.step, entry.checksum) in self._seen_bits:
-            return State.COVERED, ""
+            return Standing.COVERED
         if belongs_to_weight(entry):
             return self._of_weight(entry)
         if entry.role is Role.LOSS:
             stages = {(entry.step, Stage.GRADIENTS), (entry.step, Stage.LOGITS)}
             is_covered = stages & self._seen_stages or not self._alignment.keeps_briefs
-            return _covered_if(
-                is_covered, f"was not compared, nor was anything else of its step. {_PAIR_IT}"
-            )
+            return Standing.COVERED if is_covered else Problem.LOSS_NOT_COMPARED
         if entry.call is None or entry.role is not Role.OUTPUT:
-            return State.COVERED, ""
+            return Standing.COVERED
         return self._of_output(entry, self._side.trace.calls[entry.call])
 
-    def _of_output(self, entry: Entry, call: Call) -> tuple[State, str]:
+    def _of_output(self, entry: Entry, call: Call) -> Standing | Problem:
         if call.parent is not None or call.step in self._parted:
-            return State.COVERED, ""  # The run that it is part of answers for it.
+            return Standing.COVERED  # The run that it is part of answers for it.
         if call in self._seen_runs or entry.optional:
             # A loss that the model returns is the one that is then differentiated.
             is_loss = entry.stage is Stage.LOSS
             is_kept = entry.kept and not (is_loss and entry.step == self._last_seen.get(Stage.LOSS))
             is_used = is_kept or (not is_loss and entry.made_by in self._read)
-            why = f"is a result that the reference uses, and the candidate lacks. {_PAIR_IT}"
-            return (State.OPEN, why) if is_used else (State.UNUSED, "")
+            return Problem.USED_RESULT if is_used else Standing.UNUSED
         if not self._has_weights(call):
-            return State.UNUSED, ""  # Such as a softmax, which the other side has as a function.
+            return Standing.UNUSED  # Such as a softmax, which the other side has as a function.
         if call in self._side.trained_runs and (call.step, Stage.LOSS) in self._seen_stages:
-            return State.COVERED, ""
+            return Standing.COVERED
         if self._side.is_evaluation(call) and call.root in {root for root, _ in self._seen_modules}:
-            return State.UNUSED, ""
+            return Standing.UNUSED
         if call in self._alignment.spare_runs and module_key(call) in self._seen_modules:
-            return State.UNUSED, ""
+            return Standing.UNUSED
         runs = [run for run in self._side.roots(call.step) if module_key(run) == module_key(call)]
-        has_partner = any(call is ours for ours, _, _ in self._alignment.calls)
+        has_partner = any(call is own for own, _, _ in self._alignment.calls)
         if call is runs[-1] and self._seen_runs.intersection(runs) and not has_partner:
-            return State.UNUSED, ""  # Some decoding loops work one token ahead.
+            return Standing.UNUSED  # Some decoding loops work one token ahead.
         is_fed_on = call.path and any(
             other.root == call.root and other.step == call.step and other.id > call.id
             for other in self._seen_runs
         )
-        return _covered_if(
-            is_fed_on, f"comes from a run that the candidate has no match for. {_PAIR_IT}"
-        )
+        return Standing.COVERED if is_fed_on else Problem.UNMATCHED_RUN
 
-    def _of_weight(self, entry: Entry) -> tuple[State, str]:
+    def _of_weight(self, entry: Entry) -> Standing | Problem:
         """A weight shows in what is computed from it, but an update only in a later step."""
         key = entry.step, weight_key(entry)
         has_moved = entry.stage is Stage.UPDATES and entry.checksum != self._before.get(key)
         if not has_moved or entry.role is not Role.PARAMETER or entry.optional:
-            return State.COVERED, ""
+            return Standing.COVERED
         # Where the candidate applies its updates out of sight, the first must speak for the rest.
-        step = 0 if UNSEEN_UPDATE in self._alignment.candidate.notes else entry.step
-        is_used_later = max(self._last_seen.values(), default=0) > step
-        return _covered_if(
-            is_used_later, f"is updated, and that update was not compared. {_PAIR_IT}"
-        )
+        step = 0 if self._alignment.candidate.has_unseen_updates else entry.step
+        return Standing.COVERED if self.last_step > step else Problem.UPDATE_NOT_COMPARED
 
     @cached_property
     def _read(self) -> set[int]:
@@ -142,29 +216,257 @@ class Ledger:
         return {operation.id for maker in makers for operation in graph.behind(maker, outputs)}
 
     def _find_weights(self, call: Call) -> bool:
-        owners = (
-            key for key, weight in self._side.weights.items() if weight.role is Role.PARAMETER
-        )
-        prefix = f"{call.path}." * bool(call.path)
+        owners = (key for key, own in self._side.weights.items() if own.role is Role.PARAMETER)
+        prefix = f"{call.path}." if call.path else ""
         return any(root == call.root and name.startswith(prefix) for root, name in owners)
 
 
-def _covered_if(condition: object, why: str) -> tuple[State, str]:
-    return (State.COVERED, "") if condition else (State.OPEN, why)
+def _is_model_output(entry: Entry, trace: Trace) -> bool:
+    is_output = entry.role is Role.OUTPUT and not entry.cached
+    return is_output and entry.call is not None and trace.calls[entry.call].parent is None
 
 
-def _is_result(entry: Entry, side: Side) -> bool:
-    return (
-        entry.role is Role.OUTPUT
-        and not entry.cached
-        and entry.call is not None
-        and side.trace.calls[entry.call].parent is None
+def _open_values(
+    evidence: Evidence, lone: Mapping[Entry, Standing | Problem], accounts: _LoneValues
+) -> Iterator[Gap]:
+    """Why values are open: for want of a partner, or because a pass would prove nothing."""
+    for found, entries in grouped(lone, lone.__getitem__).items():
+        if isinstance(found, Problem):
+            yield _doubt(found, entries)
+    # A later step would have shown what the update did.
+    if evidence.alignment.reference.has_unseen_updates and not accounts.last_step:
+        yield _doubt(Problem.UNSEEN_UPDATES)
+    for ruling in evidence.rulings:
+        if ruling.too_noisy:
+            yield _doubt(ruling.too_noisy, [ruling.entry])
+            break
+
+
+# What the candidate lacks
+
+
+def _missing(evidence: Evidence) -> list[Gap]:
+    """What should have been compared, and was not."""
+    alignment, config, pairs = evidence.alignment, evidence.config, evidence.pairs
+    if stopped := [*_stopped_early(alignment), *_unread_files(alignment, config)]:
+        return stopped  # That explains whatever is missing.
+    lost = [entry for entry in evidence.lone if not entry.absent]
+    found = [*_missing_stages(evidence, lost), *_shortfalls(alignment), *_extra_steps(alignment)]
+    found = found or list(_idle_kernels(alignment, lost))
+    with_elements = list(filter(_has_elements, pairs))
+    has_output = any(_is_output(pair) or evidence.stages for pair in with_elements)
+    if not (has_output or identical_files(alignment)):
+        problem = Problem.NO_OUTPUT if with_elements else Problem.NOTHING_COMPARED
+        found.append(_fails(problem, lost[:1]))
+    reported = {_moment(gap.entry) for gap in found if gap.entry}
+    required = [e for e in lost if config.requires(e) and _moment(e) not in reported]
+    compared = {pair.reference.entry for pair in pairs} if required else set()
+    for entries in grouped(required, lambda entry: entry.stage).values():
+        found.append(_fails(Problem.REQUIRED, entries, in_part=compared.intersection(entries)))
+    extra = [item.entry for item in evidence.unpaired if item.side == "candidate"]
+    if replaced := [entry for entry in extra if entry.fed]:
+        found.append(_doubt(Problem.REPLACED_UNPAIRED, replaced))
+    if config.strict is not False and (keyed := list(filter(config.keeps_key, extra))):
+        found.append(_fails(Problem.EXTRA_VALUES, keyed))
+    return [*found, *_other_tokens(alignment), *_other_orders(pairs), *_unrecorded(evidence)]
+
+
+def _stopped_early(alignment: Alignment) -> Iterator[Gap]:
+    for side, trace in zip(SIDES, alignment.traces, strict=True):
+        if not trace.complete:
+            yield _doubt(Problem.INCOMPLETE, side=side, ending=trace.ending)
+
+
+def identical_files(alignment: Alignment) -> list[str]:
+    """The files of two dumps that could not be read, and need not be: their bytes are equal."""
+    ref, cand = (
+        {(file.name, file.checksum) for file in trace.unread if file.checksum}
+        for trace in alignment.traces
     )
+    return sorted(name for name, _ in ref & cand)
 
 
-def _is_blind(ruling: Ruling) -> bool:
-    return bool(ruling.blind) and ruling.status is Status.PASS
+def _unread_files(alignment: Alignment, config: Config) -> Iterator[Gap]:
+    settled = set(identical_files(alignment))
+    for file in (*alignment.reference.unread, *alignment.candidate.unread):
+        if file.name not in settled and not config.ignores_file(file.name):
+            settled.add(file.name)
+            yield _doubt(Problem.UNREAD_FILE, file=file.name, reason=file.reason)
 
 
-def _name(entry: Entry) -> str:
-    return entry.name if entry.path or not entry.root else f"{entry.root}'s {entry.name}"
+def _unrecorded(evidence: Evidence) -> Iterator[Gap]:
+    traces = evidence.alignment.traces if evidence.stages else ()
+    recorded = {stage for trace in traces for _, stage in _moments(trace)}
+    for stage in Stage:
+        if stage in evidence.stages and stage not in recorded:
+            yield _doubt(Problem.STAGE_NOT_RECORDED, stage=stage)
+
+
+def unshown_stages(alignment: Alignment) -> list[Stage]:
+    """The stages that a server or a wrapped callable hides, and that its outputs answer for."""
+    if not any(pair.reference.entry.stage is Stage.LOGITS for pair in alignment.pairs):
+        return []
+    ref, cand = ({entry.stage for entry in trace} for trace in alignment.traces)
+    calls = [call for call in alignment.candidate.calls.values() if not call.is_kernel]
+    is_opaque = all(call.parent is None for call in calls)
+    could_hide = dict.fromkeys([Stage.PARAMETERS, Stage.ACTIVATIONS], is_opaque)
+    could_hide[Stage.INPUTS] = all(call.is_function for call in calls)  # It may take plain lists.
+    return [stage for stage in Stage if stage in ref - cand and could_hide.get(stage)]
+
+
+def _missing_stages(evidence: Evidence, lost: Sequence[Entry]) -> Iterator[Gap]:
+    """The steps, and the stages of a step, of which nothing was compared."""
+    alignment, reference = evidence.alignment, evidence.reference
+
+    def is_evaluation(entry: Entry) -> bool:
+        """Whether it is of a run that may be on one side only, as `_LoneValues` decides."""
+        is_in_run = entry.call is not None and entry.role is not Role.NAMED
+        return is_in_run and reference.is_evaluation(reference.trace.root_of(entry.call))
+
+    paired = {_moment(pair.reference.entry) for pair in evidence.pairs}
+    offered, unshown = _moments(alignment.candidate), unshown_stages(alignment)
+    missing = [
+        entry
+        for entry in lost
+        if _moment(entry) not in paired
+        and not (entry.cached or entry.optional or is_evaluation(entry))
+        and (entry.stage not in unshown or entry.role is Role.NAMED)
+        and not (alignment.candidate.is_partial and belongs_to_weight(entry))
+        and not (entry.stage is Stage.UPDATES and alignment.candidate.has_unseen_updates)
+        and (_moment(entry) not in offered or entry.stage in _MUST_PAIR)
+    ]
+    steps = {step for step, _ in offered}
+    if absent := [entry for entry in missing if entry.step not in steps]:
+        yield _fails(Problem.NO_STEP, absent)
+    for entries in grouped((e for e in missing if e.step in steps), lambda e: e.stage).values():
+        is_offered = _moment(entries[0]) in offered
+        yield _fails(Problem.NO_MATCHING_STAGE if is_offered else Problem.NO_STAGE, entries)
+
+
+def _extra_steps(alignment: Alignment) -> Iterator[Gap]:
+    """The candidate's steps beyond the reference's last. One more update leaves other weights."""
+    ref, cand = ([e for e in trace if e.role is Role.LOSS] for trace in alignment.traces)
+    trains = alignment.reference.optimizer_runs or (ref and ref[-1].step)
+    if trains and ref and (extra := [entry for entry in cand if entry.step > ref[-1].step]):
+        yield _fails(Problem.EXTRA_STEPS, extra)
+
+
+def _shortfalls(alignment: Alignment) -> Iterator[Gap]:
+    for shortfall in alignment.shortfalls:
+        outputs = alignment.reference.tensors_of(shortfall.call, Role.OUTPUT)
+        yield _fails(Problem.SHORTFALL, outputs, lacking=shortfall.lacking)
+
+
+def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
+    """The lone kernels that give no result, or leave a buffer that the reference's fills."""
+    missing = set(lost)
+    for ref, cand, _ in alignment.calls:
+        if not (ref.is_kernel and ref.parent is None):
+            continue
+        results = alignment.reference.tensors_of(ref, Role.OUTPUT)
+        compared = {result.checksum for result in results if result not in missing}
+        given = {CHANGED + e.slot for e in alignment.candidate.tensors_of(cand, Role.INPUT)}
+        unwritten = [
+            result
+            for result in results
+            if result.checksum not in compared and (not compared or result.slot in given)
+        ]
+        if unwritten:
+            yield _fails(Problem.IDLE_KERNEL, unwritten, kernel=cand.path, case=ref.case_text)
+
+
+def _other_tokens(alignment: Alignment) -> Iterator[Gap]:
+    if any(pair.kind is PairKind.CHOSEN_TOKENS for pair in alignment.pairs):
+        return  # They were judged.
+    if parting := next((x for x in alignment.partings if not is_by_chance(x)), None):
+        yield _doubt(Problem.OTHER_TOKENS, parting=parting)
+
+
+def _other_orders(pairs: Sequence[Pair]) -> Iterator[Gap]:
+    """Results in another order. No trace tells whether their rows were meant to be put back."""
+    moved = (pair.reference.entry for pair in pairs if pair.kind is PairKind.OTHER_ROW_ORDER)
+    return (_doubt(Problem.OTHER_ROW_ORDER, [entry]) for entry in dict.fromkeys(moved))
+
+
+def _isolated_but_unjudged(evidence: Evidence) -> Iterator[Gap]:
+    """A replay that replaced each module's output, judged without the activations."""
+    stages = evidence.stages
+    if Stage.ACTIVATIONS in stages or {Stage.LOGITS, Stage.LOSS}.isdisjoint(stages):
+        return
+    if any(e.fed and e.stage is Stage.ACTIVATIONS for e in evidence.alignment.candidate):
+        yield _doubt(Problem.ISOLATED)
+
+
+def _broken_sanity_rules(evidence: Evidence) -> Iterator[Gap]:
+    """For the candidate's tensors that have no partner, and for the rules that met no tensor."""
+    rules, candidate = evidence.config.tolerances, evidence.alignment.candidate
+    lone = (item.entry for item in evidence.unpaired if item.side == "candidate")
+    checks = ((entry, broken_sanity_rule(entry, tolerance_for(rules, entry))) for entry in lone)
+    broken = {entry: check for entry, check in checks if check}
+    for entries in grouped(broken, lambda entry: (entry.stage, broken[entry].quantity)).values():
+        yield Gap(Problem.BROKEN_SANITY_RULE, Verdict.FAIL, entries, broken_rule=broken[entries[0]])
+    for rule in rules:
+        asked = [name for name in SANITY_RULES if rule.values.get(name)]
+        if asked and not any(rule.covers(entry) and not entry.absent for entry in candidate):
+            yield _fails(Problem.UNMET_SANITY_RULE, rule=rule, asked=asked)
+
+
+# What a summary is too little for
+
+
+def _unprovable(evidence: Evidence) -> Iterator[Gap]:
+    """The values that were not seen to differ, but that only full tensors could vouch for."""
+    for entries in grouped(_needed_in_full(evidence), lambda entry: entry.stage).values():
+        yield _doubt(Problem.NEEDS_ELEMENTS, entries)
+    rulings = evidence.rulings
+    for reason, problem in _UNPROVEN.items():
+        if claimed := [ruling.entry for ruling in rulings if ruling.is_excused_as(reason)]:
+            yield _doubt(problem, claimed)
+    limits = {r: key for r in rulings if r.status.agrees and (key := unproven_limit(r))}
+    for (_, key), alike in grouped(limits, lambda r: (r.entry.stage, limits[r])).items():
+        yield _doubt(Problem.UNPROVEN_TOLERANCE, (ruling.entry for ruling in alike), key=key)
+
+
+def _needed_in_full(evidence: Evidence) -> list[Entry]:
+    """The unmeasured values for which nothing that was judged can answer."""
+    if not evidence.unmeasured:
+        return []
+    config, judged = evidence.config, {_moment(ruling.entry) for ruling in evidence.rulings}
+    has_output = any(_is_output(ruling.pair) for ruling in evidence.rulings)
+    last_run = max((step for step, stage in judged if stage in FORWARD), default=0)
+    entries = [pair.reference.entry for pair in evidence.unmeasured]
+    first_steps = {weight_key(entry): entry.step for entry in reversed(entries)}
+    return [
+        entry
+        for pair, entry in zip(evidence.unmeasured, entries, strict=True)
+        if (_is_output(pair) and not has_output)
+        or config.requires(entry)
+        # What training does to a weight shows only in a later run of the model.
+        or (
+            entry.stage in (Stage.GRADIENTS, Stage.UPDATES)
+            and first_steps[weight_key(entry)] >= last_run
+        )
+        or (entry.stage in _MUST_PAIR and _moment(entry) not in judged)
+        or tolerance_for(config.tolerances, *pair.entries).is_explicit
+    ]
+
+
+def _has_elements(pair: Pair) -> bool:
+    is_kept = pair.keep is None or bool(pair.keep.any())
+    return bool(pair.reference.size) and not pair.reference.entry.absent and is_kept
+
+
+def _is_output(pair: Pair) -> bool:
+    entry = pair.reference.entry
+    if Role.NAMED in (entry.role, pair.candidate.entry.role):
+        return True
+    return entry.role is not Role.INPUT and entry.stage is not Stage.PARAMETERS
+
+
+def _moment(entry: Entry) -> tuple[int, Stage]:
+    return entry.step, entry.stage
+
+
+def _moments(trace: Trace) -> set[tuple[int, Stage]]:
+    """The steps and stages that a trace has. An optimizer with no state still counts as run."""
+    return {*map(_moment, trace), *((run.step, Stage.OPTIMIZER) for run in trace.optimizer_runs)}

@@ -15,8 +15,8 @@ from tracediff.measure.measurement import Closeness, Measurement
 from tracediff.measure.numpy_pass import NumpyPass
 from tracediff.measure.rows import Pieces, row_length
 from tracediff.measure.sketches.estimates import estimate
-from tracediff.measure.sketches.samples import is_sketched
 from tracediff.measure.tally import Tally, measurements
+from tracediff.measure.values import is_sampled
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, DType
 
@@ -37,7 +37,7 @@ class Request(Frozen, frozen=True, eq=False):
 
     @property
     def is_sketched(self) -> bool:
-        return is_sketched(self.reference, self.candidate)
+        return is_sampled(self.reference, self.candidate)
 
     @property
     def pieces(self) -> Pieces:

@@ -114,3 +114,23 @@ class Measurement(Frozen, frozen=True, eq=False, kw_only=True):
     @property
     def worst_row(self) -> float:
         return self.rows.worst
+
+
+class Estimate(Measurement, frozen=True, eq=False, kw_only=True):
+    """A measurement from a summary: sizes are exact, errors are estimated, counts are lower bounds.
+
+    Its `rows` are groups of the tensor's rows.
+    """
+
+    tensor_rows: int
+    group_bounds: tuple[int, ...]
+    """The row at which each group starts, and then where the last stops."""
+    margin: float
+    """The factor by which the error may be off."""
+    error_ceiling: float
+    """No element's error is beyond this."""
+    is_identical: bool
+
+    @property
+    def row_count(self) -> int:
+        return self.tensor_rows

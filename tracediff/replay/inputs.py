@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tracediff.align.model import Alignment
+from tracediff.align.runs.histories import Histories
+from tracediff.align.runs.model import ModelRun as Run
 from tracediff.align.side import Side, module_key
-from tracediff.align.twins.histories import Histories
-from tracediff.align.twins.runs import Run
 from tracediff.grouping import grouped
 from tracediff.replay.feeds import Feed, can_be_fed, plain_values
 from tracediff.trace.dtypes import Array, dtype_named

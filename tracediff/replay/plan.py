@@ -9,7 +9,7 @@ from tracediff.align.sampling import SAME_WEIGHT, Sampler
 from tracediff.align.side import belongs_to_weight
 from tracediff.errors import TracediffError
 from tracediff.grouping import grouped
-from tracediff.judge.rounding.precision import is_low
+from tracediff.judge.noise.precision import is_low
 from tracediff.measure.engine import measure
 from tracediff.replay.choices import REORDERED, within_reordered_blocks
 from tracediff.replay.feeds import Feed, can_be_fed

@@ -8,13 +8,14 @@ from functools import cached_property
 from tracediff.judge.model import Judgement, Ruling, Status, Verdict
 from tracediff.report.content.advice import next_command
 from tracediff.report.content.notes import notes_on
+from tracediff.report.content.wording import gap_text
 from tracediff.report.faults import Explanation, Place, Places
 from tracediff.report.figures.cases import Case, cases_of, in_common
 from tracediff.report.figures.courses import Course, courses_of
 from tracediff.report.figures.drift import Drift, drift_by_step
 from tracediff.report.figures.predictions import (
     Predictions,
-    is_drowned_by_quantization,
+    is_hidden_by_quantization,
     predictions_of,
 )
 from tracediff.report.figures.sensitivity import Sensitivity, sensitivity_of
@@ -75,8 +76,9 @@ class Findings:
         for gap in self.judgement.gaps:
             if (entry := gap.entry) is not None and gap.verdict is Verdict.FAIL:
                 name = entry.path or entry.name
-                partner = None if gap.kind == "missing" else name
-                yield Explanation(entry.stage, entry.step, name, partner, gap.problem, gap.kind)
+                kind = gap.broken_rule.quantity.value if gap.broken_rule else "missing"
+                partner = name if gap.broken_rule else None
+                yield Explanation(entry.stage, entry.step, name, partner, gap_text(gap), kind)
 
     @cached_property
     def stages(self) -> Mapping[Stage, StageSummary]:
@@ -86,7 +88,7 @@ class Findings:
         faulty |= {found.stage for found in self.gap_faults}
         summaries = {
             stage: StageSummary(
-                judgement.verdict_of(stage),
+                judgement.ledger.of_stage(stage).verdict,
                 Counter(r.status for r in judgement.rulings if r.entry.stage is stage),
                 alone[stage, "reference"],
                 alone[stage, "candidate"],
@@ -117,8 +119,8 @@ class Findings:
     @property
     def closest_call(self) -> Ruling | None:
         """The passing pair that used the most of its allowance."""
-        passed = (r for r in self.judgement.rulings if r.status is Status.PASS and r.check.strain)
-        return max(passed, key=lambda ruling: ruling.check.strain, default=None)
+        passed = (r for r in self.judgement.rulings if r.status is Status.PASS and r.check.share)
+        return max(passed, key=lambda ruling: ruling.check.share, default=None)
 
     @cached_property
     def kernels_ran_on(self) -> Mapping[str, Sequence[str]]:
@@ -154,11 +156,11 @@ class Findings:
             notes.insert(0, f"rounding could hide a small fault, and {self.replay_failure}")
         if self.is_confirmed:
             return ["a replay that sets quantisation aside finds no fault either", *notes]
-        is_drowned = is_drowned_by_quantization(self.judgement)
+        is_hidden = is_hidden_by_quantization(self.judgement)
         hidden = (
             "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
         )
-        return [hidden, *notes] if is_drowned else notes
+        return [hidden, *notes] if is_hidden else notes
 
     @property
     def next_command(self) -> str | None:

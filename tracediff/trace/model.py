@@ -294,6 +294,16 @@ class Trace:
         )
 
     @property
+    def has_unseen_updates(self) -> bool:
+        """Whether the program applied its updates where the recorder could not see the weights."""
+        return UNSEEN_UPDATE in self.notes
+
+    @property
+    def keeps_briefs(self) -> bool:
+        """Whether the steps that are not kept in full still have their inputs and results."""
+        return bool(self.environment.get("briefs"))
+
+    @property
     def is_replay(self) -> bool:
         return "replay" in self.environment
 

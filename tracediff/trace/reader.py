@@ -24,7 +24,7 @@ from tracediff.trace.model import (
     Trace,
     UnreadFile,
 )
-from tracediff.trace.old_precision import with_stated_precision
+from tracediff.trace.old_formats import with_stated_precision
 from tracediff.trace.stages import Stage
 from tracediff.trace.stores.folder import Folder
 from tracediff.trace.stores.store import (

@@ -130,7 +130,7 @@ class Projection:
 
 
 @dataclass(frozen=True, eq=False)
-class Summary:
+class SketchFigures:
     statistics: Statistics
     projection: Projection
     sample: Array
@@ -144,7 +144,7 @@ class Summary:
         return record.tobytes() + (b"" if self.keep is None else np.packbits(self.keep).tobytes())
 
     @classmethod
-    def from_bytes(cls, raw: bytes, form: Form) -> "Summary":
+    def from_bytes(cls, raw: bytes, form: Form) -> "SketchFigures":
         """Raises ValueError for figures that no tensor has."""
         record = np.frombuffer(raw, form.record, count=1)[0]
         norms, sums = (record[key].astype(np.float64) for key in ("norms", "sums"))
@@ -184,10 +184,10 @@ class Sketch:
         _ = self.summary
 
     @cached_property
-    def summary(self) -> Summary:
+    def summary(self) -> SketchFigures:
         stored = self.stored
         try:
-            return Summary.from_bytes(b"".join(stored.blocks()), self.form)
+            return SketchFigures.from_bytes(b"".join(stored.blocks()), self.form)
         except ValueError as error:
             problem = f"the sketch of {stored.name!r} ({stored.key}) {error}"
             raise DamagedTraceError(stored.store.name, problem) from None

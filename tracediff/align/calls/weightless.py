@@ -8,7 +8,7 @@ from tracediff.align.calls.windows import Window
 from tracediff.align.names import type_words
 from tracediff.align.sampling import UNRELATED
 from tracediff.align.side import Side
-from tracediff.align.tensors.pairing import CallPair, TensorPairer
+from tracediff.align.tensors.of_calls import CallPair, TensorPairer
 from tracediff.grouping import grouped
 from tracediff.trace.model import Call, Role
 
@@ -28,6 +28,8 @@ class _Place:
 
 
 class WeightlessMatcher:
+    """Pairs the calls that own no weight, by their place among paired calls and by their values."""
+
     def __init__(self, reference: Side, candidate: Side, pairer: TensorPairer) -> None:
         self._sides = reference, candidate
         self._pairer = pairer
@@ -35,12 +37,12 @@ class WeightlessMatcher:
         """Classes that values have shown to be the same, for use where a bug hides the values."""
 
     def match(
-        self, ours: list[Call], theirs: list[Call], paired: Sequence[CallPair], window: Window
+        self, ref: list[Call], cand: list[Call], paired: Sequence[CallPair], window: Window
     ) -> list[CallPair]:
-        if not (ours and theirs):
+        if not (ref and cand):
             return []
-        places = _places(self._sides[0], ours, {pair.reference.id: pair for pair in paired})
-        places |= _places(self._sides[1], theirs, {pair.candidate.id: pair for pair in paired})
+        places = _places(self._sides[0], ref, {pair.reference.id: pair for pair in paired})
+        places |= _places(self._sides[1], cand, {pair.candidate.id: pair for pair in paired})
         neighbourhoods: Sequence[Callable[[_Place], Hashable]] = (
             lambda place: (place.inside, place.previous, place.following),
             lambda place: place.producer and (place.inside, place.producer),
@@ -56,17 +58,17 @@ class WeightlessMatcher:
             taken = {call for pair in found for call in (pair.reference, pair.candidate)}
             near = [
                 grouped((c for c in calls if c not in taken), lambda c: neighbourhood(places[c]))  # noqa: B023
-                for calls in (ours, theirs)
+                for calls in (ref, cand)
             ]
             for key in near[0].keys() & near[1].keys() - {None}:
                 if len(near[0][key]) * len(near[1][key]) <= _MOST_RIVALS:
                     found += choose(near[0][key], near[1][key], window)
         return sorted(found, key=lambda pair: pair.reference.id)
 
-    def _by_values(self, ours: list[Call], theirs: list[Call], window: Window) -> list[CallPair]:
+    def _by_values(self, ref: list[Call], cand: list[Call], window: Window) -> list[CallPair]:
         """Calls that turn related inputs into outputs that are as closely related."""
         scored = []
-        for a, b in product(ours, theirs):
+        for a, b in product(ref, cand):
             pair = CallPair(a, b, window, "same place, and the same values")
             before, after = self._distances(pair)
             is_related = max(before, after) < UNRELATED and after <= max(_AGREES, _GROWTH * before)
@@ -82,24 +84,22 @@ class WeightlessMatcher:
                 self._same_types.add((pair.reference.type, pair.candidate.type))
         return pairs
 
-    def _by_class(self, ours: list[Call], theirs: list[Call], window: Window) -> list[CallPair]:
+    def _by_class(self, ref: list[Call], cand: list[Call], window: Window) -> list[CallPair]:
         pairs = []
-        for calls in grouped(ours, lambda call: call.type).values():
-            others = [other for other in theirs if self._same_class(calls[0], other)]
+        for calls in grouped(ref, lambda call: call.type).values():
+            others = [other for other in cand if self._same_class(calls[0], other)]
             if len(calls) == len(others):
                 matched = zip(calls, others, strict=True)
                 pairs += [CallPair(a, b, window, "same place and class") for a, b in matched]
-                theirs = [other for other in theirs if other not in others]
+                cand = [other for other in cand if other not in others]
         return pairs
 
-    def _by_elimination(
-        self, ours: list[Call], theirs: list[Call], window: Window
-    ) -> list[CallPair]:
+    def _by_elimination(self, ref: list[Call], cand: list[Call], window: Window) -> list[CallPair]:
         """Calls between the same neighbours, with the same shapes and in the same number."""
         pairs = []
         for is_identity in (False, True):
-            calls = [call for call in ours if self._is_identity(0, call) == is_identity]
-            others = [call for call in theirs if self._is_identity(1, call) == is_identity]
+            calls = [call for call in ref if self._is_identity(0, call) == is_identity]
+            others = [call for call in cand if self._is_identity(1, call) == is_identity]
             # A kernel may do the work of several modules, or of none.
             if len(calls) == len(others) and len({c.is_kernel for c in (*calls, *others)}) == 1:
                 evidence = "same place between paired calls"
@@ -110,10 +110,10 @@ class WeightlessMatcher:
         return pairs
 
     def _have_same_form(self, pair: CallPair) -> bool:
-        ours, theirs = self._sides
+        ref, cand = self._sides
         counts = (
-            len(ours.tensors(pair.reference, Role.INPUT)),
-            len(theirs.tensors(pair.candidate, Role.INPUT)),
+            len(ref.tensors(pair.reference, Role.INPUT)),
+            len(cand.tensors(pair.candidate, Role.INPUT)),
         )
         return counts[0] == counts[1] and max(self._distances(pair)) < float("inf")
 

@@ -62,6 +62,8 @@ WHOLE = Crop(1, 0, 1)
 
 @dataclass(frozen=True, eq=False)
 class Window:
+    """The rows and positions of two calls that are compared with each other."""
+
     reference: Crop = WHOLE
     candidate: Crop = WHOLE
     real: Array | None = field(default=None, repr=False)
@@ -79,11 +81,11 @@ class Window:
 
     def options(self, reference: View, candidate: View) -> Iterator[list[tuple[View, View]]]:
         """Ways to crop two tensors, in groups: a later group is for when no earlier one fits."""
-        ours, theirs = self.reference, self.candidate
-        rows = self.rows[0].rows_of(reference, ours), self.rows[1].rows_of(candidate, theirs)
+        ref, cand = self.reference, self.candidate
+        rows = self.rows[0].rows_of(reference, ref), self.rows[1].rows_of(candidate, cand)
         batches = list(product(*rows))
-        yield [both for a, b in batches for both in product(ours.views(a), theirs.views(b))]
+        yield [both for a, b in batches for both in product(ref.views(a), cand.views(b))]
         if self.drops_padding_only:
             yield batches  # Pooled results have no sequence axis.
         elif self.follows_tokens:
-            yield [x for a, b in batches for x in product(ours.last_views(a), theirs.last_views(b))]
+            yield [x for a, b in batches for x in product(ref.last_views(a), cand.last_views(b))]

@@ -15,6 +15,8 @@ _MOST_SHUFFLES = 2000
 
 @dataclass(frozen=True)
 class Arrangement:
+    """One way to bring a shape into another."""
+
     layout: Layout
     order: tuple[int, ...]
     """How the axes move, whatever their sizes. Empty where the elements keep their order."""

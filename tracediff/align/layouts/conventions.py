@@ -20,6 +20,8 @@ def clear_winner(fits: Sequence[Fit]) -> Fit | None:
 
 
 class Conventions:
+    """The transpositions that a port has been seen to use, with how often."""
+
     def __init__(self) -> None:
         self._votes: Counter[tuple[int, tuple[int, ...]]] = Counter()
 

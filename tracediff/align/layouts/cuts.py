@@ -10,7 +10,6 @@ import numpy as np
 from tracediff.align.layouts.arrangements import divisors
 from tracediff.align.sampling import SAME_WEIGHT, Sampler, as_plain_floats
 from tracediff.measure.layouts import Layout, Reshape, Shape, Slice
-from tracediff.measure.sketches.samples import is_sketched
 from tracediff.measure.view import View
 
 _MOST_LAYERS = 512
@@ -72,7 +71,7 @@ def cut_like(view: View, cuts: Sequence[Cut]) -> Iterator[View]:
 
 def places_of(sampler: Sampler, part: View, whole: View) -> Iterator[View]:
     """The pieces of `whole` that begin and end with the same elements as `part`."""
-    if is_sketched(whole):
+    if whole.is_sampled:
         yield from _usual_places(part, whole)
         return
     array = sampler.array(whole.entry)
@@ -94,7 +93,7 @@ def _layers_holding(stack: np.ndarray, first: float) -> list[int]:
 
 
 def _usual_places(part: View, whole: View) -> Iterator[View]:
-    """A sketch cannot be searched, so these are the places where parts are commonly put."""
+    """The places where parts are commonly put, for a tensor that is too little known to search."""
     for axis, length in enumerate(whole.shape):
         width, remainder = divmod(part.size * length, whole.size)
         unit = math.gcd(width, length)

@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracediff.align.ranks.devices import unstacked
 from tracediff.align.ranks.distributed import distributed_tensors, in_step
-from tracediff.align.ranks.inference import Inference
+from tracediff.align.ranks.inference import Inference, unsum_what_is_never_reduced
 from tracediff.align.ranks.micro_batches import in_order_of_rows
-from tracediff.align.ranks.reductions import unsum_what_is_never_reduced
-from tracediff.align.ranks.sharded import Evidence, Sharded
+from tracediff.align.ranks.sharded import Sharded, Support
 from tracediff.align.ranks.similarity import Similarity
-from tracediff.align.ranks.values import with_values_of
+from tracediff.align.ranks.values import unstacked, with_values_of
 from tracediff.config.settings import Config
 from tracediff.grouping import grouped
 from tracediff.progress import progress
@@ -28,17 +26,17 @@ def assembled(reference: Trace, candidate: Trace, config: Config) -> tuple[Trace
     tensors = in_order_of_rows(
         distributed_tensors(traces[0]), distributed_tensors(traces[1]), similarity
     )
-    ours, theirs = (
+    ref, cand = (
         Sharded(trace, held, [rule for rule in config.placements if rule.side in ("", side)])
         for side, trace, held in zip(("reference", "candidate"), traces, tensors, strict=True)
     )
-    with progress("Joining ranks", len(ours.tensors) + len(theirs.tensors)) as advance:
-        for own, other in ((theirs, ours), (ours, theirs)):
+    with progress("Joining ranks", len(ref.tensors) + len(cand.tensors)) as advance:
+        for own, other in ((cand, ref), (ref, cand)):
             inference = Inference(own, other, similarity)
             for each in own.tensors:
                 inference.settle(each)
                 advance(1)
-    return _as_one(ours), _as_one(theirs)
+    return _as_one(ref), _as_one(cand)
 
 
 def is_sharded(trace: Trace) -> bool:
@@ -96,7 +94,7 @@ def _summary(side: Sharded) -> Iterator[str]:
     for reading in side.readings.values():
         whole = reading.whole
         counts["summed" if whole.is_sum else "replicated" if whole.is_plain else "split"] += 1
-    inferred = sum(reading.evidence is not Evidence.GIVEN for reading in side.readings.values())
+    inferred = sum(reading.evidence is not Support.GIVEN for reading in side.readings.values())
     if counts:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()))
         yield f"tensors on {side.trace.ranks} ranks: {kinds}; {inferred:,} placements were inferred"

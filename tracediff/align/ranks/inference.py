@@ -1,6 +1,11 @@
 """Chooses how each tensor lies on the ranks, by what the other side of the comparison holds.
 
 The choice is only ever between readings that put every rank's every element before the judge.
+
+A partial sum is a fair reading only of a tensor that the program goes on to reduce.
+
+One that is used as it is has the values that its all-reduce would have summed. It is then read as
+what the program took it for: replicas, which disagree.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,10 +13,14 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from tracediff.align.ranks.distributed import DIRECTIONS, DistributedTensor
-from tracediff.align.ranks.sharded import AS_REPLICAS, Evidence, Reading, Sharded
+from tracediff.align.ranks.sharded import AS_REPLICAS, Reading, Sharded, Support, read
 from tracediff.align.ranks.similarity import Similarity
 from tracediff.align.side import belongs_to_weight
+from tracediff.config.placement_rules import REPLICATED
+from tracediff.grouping import grouped
 from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.model import Role
+from tracediff.trace.stages import BEFORE_BACKWARD
 
 _AGREES = 0.1
 _ROUNDING = 1e-4
@@ -22,9 +31,11 @@ _Both = tuple[Reading, Reading]
 
 @dataclass(frozen=True)
 class _Match:
-    ours: Reading
+    """A reading of a tensor, a reading of one on the other side, and how far apart they are."""
+
+    ref: Reading
     counterpart: DistributedTensor
-    theirs: Reading
+    cand: Reading
     distances: Sequence[float]
 
     @property
@@ -33,10 +44,12 @@ class _Match:
 
     @property
     def kinds(self) -> list[str]:
-        return [sharding.kind for sharding in (*self.ours.shardings, *self.theirs.shardings)]
+        return [sharding.kind for sharding in (*self.ref.shardings, *self.cand.shardings)]
 
 
 class Inference:
+    """Settles how one side's tensors lie on its ranks, by their likeness to the other side's."""
+
     def __init__(self, own: Sharded, other: Sharded, similarity: Similarity) -> None:
         self._own, self._other, self._similarity = own, other, similarity
 
@@ -55,10 +68,10 @@ class Inference:
         namesake = namesake or self._other.in_the_place_of(tensor, self._own)
         named = self._tried(tensor, self._with_namesake(tensor, namesake)) if namesake else []
         if found := _agreeing(named):
-            self._other.settle(found[0].counterpart, replace(found[0].theirs, evidence=found[1]))
+            self._other.settle(found[0].counterpart, replace(found[0].cand, evidence=found[1]))
         elif not (found := _agreeing(self._tried(tensor, self._with_lookalikes(tensor)))):
             return self._by_shape(tensor, named) or _misfit(tensor, namesake)
-        return replace(found[0].ours, evidence=found[1])
+        return replace(found[0].ref, evidence=found[1])
 
     def _tried(self, tensor: DistributedTensor, matches: Iterable[_Match]) -> list[_Match]:
         """Up to the first that differs by no more than rounding."""
@@ -74,44 +87,44 @@ class Inference:
         self, tensor: DistributedTensor, namesake: DistributedTensor
     ) -> Iterator[_Match]:
         calls = self._own.repeats(tensor.entry) // self._other.repeats(namesake.entry)
-        call, theirs = tensor.entry.occurrence, list(self._other.possible(namesake))
-        both = ((ours, other) for ours in self._own.possible(tensor) for other in theirs)
-        for ours, other in _same_shapes_first(both):
-            if not self._hides_replicas(tensor, ours, namesake, other):
-                distances = self._similarity.distances(ours.whole, other.whole, call, calls)
-                yield _Match(ours, namesake, other, distances)
+        call, cand = tensor.entry.occurrence, list(self._other.possible(namesake))
+        both = ((ref, other) for ref in self._own.possible(tensor) for other in cand)
+        for ref, other in _same_shapes_first(both):
+            if not self._hides_replicas(tensor, ref, namesake, other):
+                distances = self._similarity.distances(ref.whole, other.whole, call, calls)
+                yield _Match(ref, namesake, other, distances)
 
     def _with_lookalikes(self, tensor: DistributedTensor) -> Iterator[_Match]:
         if self._similarity.is_constant(tensor) or not tensor.shape:
             return  # Too many tensors would be found to be like it.
         holders = {
-            (ours, Reading(AS_REPLICAS, other.rows[0][0])): other
-            for ours in self._own.possible(tensor)
-            for other in self._similarity.lookalikes(ours.whole, self._other)
+            (ref, Reading(AS_REPLICAS, other.rows[0][0])): other
+            for ref in self._own.possible(tensor)
+            for other in self._similarity.lookalikes(ref.whole, self._other)
         }
-        for ours, theirs in _same_shapes_first(holders):
-            distances = self._similarity.distances(ours.whole, theirs.whole)
-            yield _Match(ours, holders[ours, theirs], theirs, distances)
+        for ref, cand in _same_shapes_first(holders):
+            distances = self._similarity.distances(ref.whole, cand.whole)
+            yield _Match(ref, holders[ref, cand], cand, distances)
 
     def _hides_replicas(
-        self, a: DistributedTensor, ours: Reading, b: DistributedTensor, theirs: Reading
+        self, a: DistributedTensor, ref: Reading, b: DistributedTensor, cand: Reading
     ) -> bool:
         """Two runs that are sharded alike also fit with their replicas side by side."""
         return a.shape == b.shape and any(
-            ours.shardings[d].is_split
-            and theirs.shardings[d].is_split
+            ref.shardings[d].is_split
+            and cand.shardings[d].is_split
             and (a.is_uniform(d) or b.is_uniform(d))
-            and ours.shardings[d] != self._own.options.batch_sharding(a, d)
+            and ref.shardings[d] != self._own.options.batch_sharding(a, d)
             for d in DIRECTIONS
         )
 
     def _by_shape(self, tensor: DistributedTensor, named: Sequence[_Match]) -> Reading | None:
         """No values agree, as after a fault."""
-        named = [match for match in named if not _is_summed_weight(tensor, match.ours)]
-        if same := [m for m in named if m.ours.whole.shape == m.theirs.whole.shape] or named:
+        named = [match for match in named if not _is_summed_weight(tensor, match.ref)]
+        if same := [m for m in named if m.ref.whole.shape == m.cand.whole.shape] or named:
             best = _nearest([match for match in same if match.kinds == same[0].kinds], _NEARER)
-            self._other.settle(best.counterpart, replace(best.theirs, evidence=Evidence.SHAPE))
-            return replace(best.ours, evidence=Evidence.SHAPE)
+            self._other.settle(best.counterpart, replace(best.cand, evidence=Support.SHAPE))
+            return replace(best.ref, evidence=Support.SHAPE)
         readings = [r for r in self._own.possible(tensor) if not _is_summed_weight(tensor, r)]
         readings = readings or list(self._own.possible(tensor))
         batches = [self._own.options.batch_sharding(tensor, d) for d in DIRECTIONS]
@@ -127,11 +140,11 @@ class Inference:
 def _same_shapes_first(both: Iterable[_Both]) -> Iterator[_Both]:
     """Joined along a wrong axis, shards may still be the other tensor in some layout."""
     later = []
-    for ours, theirs in both:
-        if ours.whole.shape == theirs.whole.shape:
-            yield ours, theirs
+    for ref, cand in both:
+        if ref.whole.shape == cand.whole.shape:
+            yield ref, cand
         else:
-            later.append((ours, theirs))
+            later.append((ref, cand))
     yield from later
 
 
@@ -142,15 +155,13 @@ def _misfit(tensor: DistributedTensor, namesake: DistributedTensor | None) -> Re
     return Reading(AS_REPLICAS, next(wrong, parts[0]))
 
 
-def _agreeing(matches: Sequence[_Match]) -> tuple[_Match, Evidence] | None:
+def _agreeing(matches: Sequence[_Match]) -> tuple[_Match, Support] | None:
     if close := [match for match in matches if match.distance <= _AGREES]:
-        return _nearest(close, _CLEARLY_NEARER), Evidence.VALUES
+        return _nearest(close, _CLEARLY_NEARER), Support.VALUES
     # Where both sides' ranks differ, one that is right shows nothing: they may be shards.
-    one_sided = (
-        m for m in matches if not (m.ours.whole.is_disputed and m.theirs.whole.is_disputed)
-    )
+    one_sided = (m for m in matches if not (m.ref.whole.is_disputed and m.cand.whole.is_disputed))
     partly = (match for match in one_sided if min(match.distances) <= _AGREES)
-    return next(((match, Evidence.ONE_REPLICA) for match in partly), None)
+    return next(((match, Support.ONE_REPLICA) for match in partly), None)
 
 
 def _nearest(matches: Sequence[_Match], margin: float) -> _Match:
@@ -163,3 +174,57 @@ def _is_summed_weight(tensor: DistributedTensor, reading: Reading) -> bool:
     return belongs_to_weight(tensor.entry) and any(
         sharding.is_partial for sharding in reading.shardings
     )
+
+
+def unsum_what_is_never_reduced(side: Sharded) -> None:
+    forward = (t for t in side.tensors if t.entry.stage in BEFORE_BACKWARD)
+    floats = (t for t in forward if not dtype_named(t.entry.dtype).is_exact)
+    steps = list(grouped(floats, lambda tensor: tensor.entry.step).values())
+    for step in steps:
+        is_cut_short = step is steps[-1] and not side.trace.complete
+        for direction in DIRECTIONS:
+            _review(side, step, direction, is_cut_short=is_cut_short)
+
+
+def _review(
+    side: Sharded, step: Sequence[DistributedTensor], direction: int, *, is_cut_short: bool
+) -> None:
+    waiting: list[DistributedTensor] = []
+    seen = set()
+    for tensor in step:
+        reading, is_new = side.readings[tensor], tensor.content not in seen
+        seen.add(tensor.content)
+        if reading.shardings[direction].is_partial:
+            if tensor.shape and reading.evidence is not Support.GIVEN:
+                waiting.append(tensor)
+        elif waiting and is_new and _may_follow_from(tensor, waiting[-1]):
+            if _shows_no_reduction(tensor, reading, waiting, direction):
+                _unsum(side, waiting, direction)
+            waiting = []
+    if not is_cut_short:
+        _unsum(side, waiting, direction)
+
+
+def _may_follow_from(later: DistributedTensor, partial: DistributedTensor) -> bool:
+    """A call's results are not made of each other, and nothing tells what a named tensor is of."""
+    a, b = later.entry, partial.entry
+    if a.role is b.role is Role.NAMED:
+        return later.shape == partial.shape
+    return not belongs_to_weight(a) and (a.call is None or (a.call, a.role) != (b.call, b.role))
+
+
+def _shows_no_reduction(
+    later: DistributedTensor, reading: Reading, waiting: Sequence[DistributedTensor], direction: int
+) -> bool:
+    is_right_somewhere = reading.evidence in (Support.VALUES, Support.ONE_REPLICA)
+    if later.is_uniform(direction) or is_right_somewhere:
+        return False
+    is_consumed = any(tensor.entry.role is Role.INPUT for tensor in waiting)
+    return is_consumed or not reading.shardings[direction].is_split
+
+
+def _unsum(side: Sharded, partials: Sequence[DistributedTensor], direction: int) -> None:
+    for tensor in partials:
+        across, within = side.readings[tensor].shardings
+        if reading := read(tensor, (across, REPLICATED) if direction else (REPLICATED, within)):
+            side.readings[tensor] = reading

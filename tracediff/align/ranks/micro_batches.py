@@ -28,9 +28,9 @@ class _Batch:
 
 
 def in_order_of_rows(
-    ours: Sequence[DistributedTensor], theirs: Sequence[DistributedTensor], similarity: Similarity
+    ref: Sequence[DistributedTensor], cand: Sequence[DistributedTensor], similarity: Similarity
 ) -> tuple[list[DistributedTensor], list[DistributedTensor]]:
-    steps = [grouped(side, lambda tensor: tensor.entry.step) for side in (ours, theirs)]
+    steps = [grouped(side, lambda tensor: tensor.entry.step) for side in (ref, cand)]
     dealt: dict[DistributedTensor, DistributedTensor] = {}
     cuts: list[_Batch] = []
     for step in sorted(steps[0].keys() & steps[1].keys()):
@@ -41,7 +41,7 @@ def in_order_of_rows(
         # A step that kept only its losses is taken to be cut as the one before.
         for side, batch in zip(steps, cuts, strict=False):
             dealt |= _dealt(side[step], batch) if batch.is_shared_out else ()
-    return [dealt.get(t, t) for t in ours], [dealt.get(t, t) for t in theirs]
+    return [dealt.get(t, t) for t in ref], [dealt.get(t, t) for t in cand]
 
 
 def _batch_of(step: Sequence[DistributedTensor]) -> _Batch | None:

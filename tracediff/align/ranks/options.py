@@ -22,6 +22,8 @@ _FUSED = (2, 3)
 
 
 class ShardingOptions:
+    """The shardings to try for each tensor of one trace, likeliest first."""
+
     def __init__(self, trace: Trace, tensors: Sequence[DistributedTensor]) -> None:
         self.batch: dict[int, tuple[Sharding, int]] = {}
         """For each direction in which the ranks share out the data: how, and one rank's share."""

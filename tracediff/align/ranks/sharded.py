@@ -20,7 +20,9 @@ from tracediff.trace.stages import Stage
 AS_REPLICAS = REPLICATED, REPLICATED
 
 
-class Evidence(Enum):
+class Support(Enum):
+    """What a reading of a tensor rests on."""
+
     GIVEN = auto()
     """By the framework or the config."""
     VALUES = auto()
@@ -32,12 +34,16 @@ class Evidence(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Reading:
+    """One way in which a tensor may lie on the ranks, and the whole that it then is."""
+
     shardings: Shardings
     whole: Whole
-    evidence: Evidence = Evidence.NONE
+    evidence: Support = Support.NONE
 
 
 class Sharded:
+    """One side's distributed tensors, with the readings that are settled so far."""
+
     def __init__(
         self, trace: Trace, tensors: Sequence[DistributedTensor], rules: Sequence[PlacementRule]
     ) -> None:
@@ -55,7 +61,7 @@ class Sharded:
         self._families = grouped(trained, _family)
         for tensor in self.tensors:
             if all(map(tensor.is_known, DIRECTIONS)):
-                self.readings[tensor] = Reading(AS_REPLICAS, tensor.rows[0][0], Evidence.GIVEN)
+                self.readings[tensor] = Reading(AS_REPLICAS, tensor.rows[0][0], Support.GIVEN)
 
     def namesake(self, entry: Entry) -> DistributedTensor | None:
         """Where the two sides cut a batch into other calls, the first of them."""
@@ -68,8 +74,8 @@ class Sharded:
         self, tensor: DistributedTensor, other: "Sharded"
     ) -> DistributedTensor | None:
         """Two runs of one model have as many tensors of each sort, whatever they call them."""
-        ours, theirs = (side._by_sort.get(_sort(tensor.entry), []) for side in (self, other))
-        return ours[other._places[tensor]] if len(ours) == len(theirs) else None
+        ref, cand = (side._by_sort.get(_sort(tensor.entry), []) for side in (self, other))
+        return ref[other._places[tensor]] if len(ref) == len(cand) else None
 
     def repeats(self, entry: Entry) -> int:
         return len(self._by_name.get(_name(entry), ()))
@@ -87,17 +93,17 @@ class Sharded:
         if (rule := self._rule_for(tensor)) is not None:
             yield from self._as_ruled(tensor, rule)
             return
-        twin = self._by_content.get(_content(tensor))
-        options = [twin.shardings] if twin else self.options.of(tensor)
+        partner = self._by_content.get(_content(tensor))
+        options = [partner.shardings] if partner else self.options.of(tensor)
         yield from filter(None, (self._read(tensor, shardings) for shardings in options))
 
     def settle(self, tensor: DistributedTensor, reading: Reading) -> None:
         if tensor in self.readings:
             return
         if self._rule_for(tensor):
-            reading = replace(reading, evidence=Evidence.GIVEN)
+            reading = replace(reading, evidence=Support.GIVEN)
         self.readings[tensor] = reading
-        self.options.learn(tensor, reading.shardings, is_sure=reading.evidence is Evidence.VALUES)
+        self.options.learn(tensor, reading.shardings, is_sure=reading.evidence is Support.VALUES)
         if tensor.entry.role is Role.LOSS:
             self._averaged = [d for d in DIRECTIONS if reading.shardings[d] == MEAN]
         if not all(map(tensor.is_uniform, DIRECTIONS)):

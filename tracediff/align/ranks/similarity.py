@@ -14,42 +14,43 @@ from tracediff.align.sampling import Sampler, as_plain_floats, sample_distance, 
 from tracediff.align.side import belongs_to_weight
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Shape, Slice
-from tracediff.measure.sketches.samples import common_sample
+from tracediff.measure.values import common_sample
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
-from tracediff.trace.sketch import sketch_of
 
 _LOOKALIKES = 3
 
 
 class Similarity:
+    """Measures how far apart the samples of two sides' wholes are."""
+
     def __init__(self) -> None:
         self._sampler = Sampler()
         self._known = cache(_known)
         self._ends = cache(self._find_ends)
 
-    def distances(self, ours: Whole, theirs: Whole, call: int = 0, calls: int = 1) -> list[float]:
+    def distances(self, ref: Whole, cand: Whole, call: int = 0, calls: int = 1) -> list[float]:
         """One for each version of either's replicas. None at all if the shapes cannot agree.
 
-        Ours may be of one `call` of several, on micro-batches, that stand for theirs.
+        Ours may be of one `call` of several, on micro-batches, that stand for cand.
         """
-        if ours.entry.absent or theirs.entry.absent:
+        if ref.entry.absent or cand.entry.absent:
             return []
-        if sketch_of(ours.entry) and not sketch_of(theirs.entry):
-            return self.distances(theirs, ours)
-        if sketch_of(theirs.entry):
-            views = _views(theirs.entry, ours, call, calls)
-            return min((self._from_sketch(ours, view) for view in views), key=min, default=[])
-        if theirs.is_plain and not theirs.is_disputed:
+        if View(ref.entry).is_sampled and not View(cand.entry).is_sampled:
+            return self.distances(cand, ref)
+        if View(cand.entry).is_sampled:
+            views = _views(cand.entry, ref, call, calls)
+            return min((self._from_sample(ref, view) for view in views), key=min, default=[])
+        if cand.is_plain and not cand.is_disputed:
             layouts = [
-                [self._sampler.sample(view)] for view in _views(theirs.entry, ours, call, calls)
+                [self._sampler.sample(view)] for view in _views(cand.entry, ref, call, calls)
             ]
-        elif ours.shape == theirs.shape:
-            layouts = [list(map(self._sample, theirs.versions()))]
+        elif ref.shape == cand.shape:
+            layouts = [list(map(self._sample, cand.versions()))]
         else:
-            return self.distances(theirs, ours) if ours.is_plain and not ours.is_disputed else []
-        own = list(map(self._sample, ours.versions())) if layouts else []
+            return self.distances(cand, ref) if ref.is_plain and not ref.is_disputed else []
+        own = list(map(self._sample, ref.versions())) if layouts else []
         found = ([sample_distance(a, b) for a in own for b in samples] for samples in layouts)
         return min(found, key=min, default=[])
 
@@ -71,13 +72,13 @@ class Similarity:
         samples = [self._sample(part) for row in tensor.rows for part in row]
         return np.unique(np.concatenate(samples)).size <= 1
 
-    def _from_sketch(self, ours: Whole, sketched: View) -> list[float]:
-        positions, [theirs] = common_sample([sketched])
-        own = (values_at(version, positions, self._sampler.array) for version in ours.versions())
-        return [sample_distance(values, as_plain_floats(theirs)) for values in own]
+    def _from_sample(self, ref: Whole, sampled: View) -> list[float]:
+        positions, [cand] = common_sample([sampled])
+        own = (values_at(version, positions, self._sampler.array) for version in ref.versions())
+        return [sample_distance(values, as_plain_floats(cand)) for values in own]
 
     def _sample(self, whole: Whole) -> Array:
-        if sketch_of(whole.entry):
+        if View(whole.entry).is_sampled:
             return self._sampler.sample(View(whole.entry))
         return values_at(whole, sample_positions(whole.size), self._sampler.array)
 

@@ -1,22 +1,27 @@
-"""The values of a whole tensor: a few of them, or all, with a large one kept out of memory."""
+"""The values of a whole tensor: a few of them, or all, with a large one kept out of memory.
+
+A tensor that one process held over several devices is read likewise, each device as a rank.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128
 
-from tracediff.align.ranks.whole import Block, Positions, Whole
+from tracediff.align.ranks.whole import Positions, Shard, Whole
 from tracediff.align.sampling import as_plain_floats
+from tracediff.errors import DamagedTraceError
 from tracediff.measure.gathering import elements_at
 from tracediff.measure.layouts import Shape
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, HostTensor, as_values
 from tracediff.trace.mapped import release_pages, temporary_array
-from tracediff.trace.model import Entry
+from tracediff.trace.model import Data, Entry, Trace
+from tracediff.trace.placement import Placement, Spread
 
 _AT_ONCE = 1 << 18
 _LARGEST_IN_MEMORY = 1 << 18
@@ -74,7 +79,7 @@ def values_at(whole: Whole, flat: Array, read: Callable[[Entry], Array]) -> Arra
     return total / whole.divisor
 
 
-def region_of(whole: Whole, block: Block) -> Array:
+def region_of(whole: Whole, block: Shard) -> Array:
     """True where the block lies."""
     region = _room(whole.shape, np.dtype(bool))
     for box in _boxes(whole.shape):
@@ -103,7 +108,7 @@ def _bits(whole: Whole) -> Array:
     return HostTensor.of(result).bits
 
 
-def _put(block: Block, box: Box, values: Array, *, add: bool) -> None:
+def _put(block: Shard, box: Box, values: Array, *, add: bool) -> None:
     own, there = _overlap(block, box)
     if all(part.stop > part.start for part in own):
         assert block.entry.data is not None
@@ -112,7 +117,7 @@ def _put(block: Block, box: Box, values: Array, *, add: bool) -> None:
         release_pages(source)
 
 
-def _overlap(block: Block, box: Box) -> tuple[tuple[slice, ...], tuple[Any, ...]]:
+def _overlap(block: Shard, box: Box) -> tuple[tuple[slice, ...], tuple[Any, ...]]:
     """The index of what the two have in common, in the block and in the box."""
     own = tuple(
         slice(*map(int, _count_before(places, np.array([span.start, span.stop]))))
@@ -150,3 +155,52 @@ def _slices(box: Sequence[range]) -> tuple[Any, ...]:
 
 def _room(shape: Shape, dtype: np.dtype[Any]) -> Array:
     return (np.zeros if math.prod(shape) <= _LARGEST_IN_MEMORY else temporary_array)(shape, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class _DeviceShard:
+    """The part of a stored tensor that one device held."""
+
+    stored: Data
+    index: tuple[Any, ...]
+
+    def bits(self) -> Array:
+        bits: Array = self.stored.bits()[self.index]
+        return bits
+
+    def verify(self) -> None:
+        self.stored.verify()
+
+
+def blocks_of(entry: Entry) -> Whole | None:
+    """Which rank or device holds what of a tensor. None if that is one, or all alike."""
+    return whole_of(entry) or _on_devices(entry)
+
+
+def unstacked(trace: Trace) -> Trace:
+    """Replicas that differed were stored as a stack of wholes, and become replicas again."""
+    stacked = [e for e in trace if (spread := _spread(e)) and spread.shape != e.shape]
+    wholes = {}
+    for entry in stacked:
+        if (whole := _on_devices(entry)) is None:
+            raise DamagedTraceError(trace.path, f"the shards of {entry.name!r} do not make a whole")
+        wholes[entry] = with_values_of(entry, whole)
+    return replace(trace, entries=[wholes.get(e, e) for e in trace]) if wholes else trace
+
+
+def _spread(entry: Entry) -> Spread | None:
+    is_spread = entry.placement is not None and "devices" in entry.placement and not entry.absent
+    return Spread.of(entry.placement or {}, entry.shape) if is_spread else None
+
+
+def _on_devices(entry: Entry) -> Whole | None:
+    if (spread := _spread(entry)) is None or entry.data is None:
+        return None
+    shards = []
+    for share in spread.devices:
+        box = (slice(n, n + size) for n, size in zip(share.offset, share.shape, strict=True))
+        index = (*[share.version] * (spread.shape != entry.shape), *box, ...)
+        own = entry.replace(shape=share.shape, data=_DeviceShard(entry.data, index), placement=None)
+        own = own.replace(checksum=f"{entry.checksum}{index}")
+        shards += [(own.replace(rank=n), Placement(spread.shape, share.offset)) for n in share.ids]
+    return Whole.declared(shards) if shards else None

@@ -20,7 +20,9 @@ Positions = range | Array
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Shard:
+    """A part of a whole: its positions along each axis, and the ranks' entries that hold it."""
+
     positions: tuple[Positions, ...]
     replicas: tuple[Entry, ...]
     """The first one stands for all."""
@@ -40,12 +42,12 @@ class Whole:
     """The sum of its blocks, each in its place, over `divisor`."""
 
     shape: Shape
-    blocks: tuple[Block, ...]
+    blocks: tuple[Shard, ...]
     divisor: int = 1
 
     @classmethod
     def of(cls, entry: Entry) -> "Whole":
-        return cls(entry.shape, (Block(tuple(map(range, entry.shape)), (entry,)),))
+        return cls(entry.shape, (Shard(tuple(map(range, entry.shape)), (entry,)),))
 
     @classmethod
     def declared(cls, shards: Sequence[tuple[Entry, Placement]]) -> "Whole | None":
@@ -58,7 +60,7 @@ class Whole:
             if sum(math.prod(shape) for *_, shape in term) != math.prod(first.shape):
                 return None
         blocks = (
-            Block(
+            Shard(
                 tuple(range(start, start + n) for start, n in zip(offset, shape, strict=True)),
                 tuple(entry for entry, _ in replicas),
             )
@@ -120,10 +122,10 @@ def joined(parts: Sequence[Whole], sharding: Sharding) -> Whole | None:
         )
     if len({tuple(block.entry.shape for block in part.blocks) for part in parts}) > 1:
         return None
-    twins = zip(*(part.blocks for part in parts), strict=True)
+    matches = zip(*(part.blocks for part in parts), strict=True)
     merged = (
         replace(alike[0], replicas=tuple(dict.fromkeys(e for b in alike for e in b.replicas)))
-        for alike in twins
+        for alike in matches
     )
     return replace(first, blocks=tuple(merged))
 

@@ -9,24 +9,24 @@ from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role, Trace
 
 
-def output_gradients(ours: Trace, theirs: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
+def output_gradients(ref: Trace, cand: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
     """The gradient of an output pairs as the output does."""
-    a, b = ({e.origin: e for e in t if e.role is Role.OUTPUT_GRADIENT} for t in (ours, theirs))
+    a, b = ({e.origin: e for e in t if e.role is Role.OUTPUT_GRADIENT} for t in (ref, cand))
     for pair in pairs:
         reference, candidate = a.get(pair.reference.entry.id), b.get(pair.candidate.entry.id)
         if reference and candidate and pair.is_measurable:
             views = View(reference, pair.reference.layout), View(candidate, pair.candidate.layout)
-            yield Pair(*views, pair.evidence, pair.keep)
+            yield Pair(*views, pair.evidence, pair.keep, basis=(pair,))
 
 
-def stress_results(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Iterator[Pair]:
+def stress_results(ref: Side, cand: Side, pairs: Sequence[Pair]) -> Iterator[Pair]:
     """Only where both calls varied the same input, all of it."""
-    whole = {pair.entries for pair in pairs if _is_whole(pair)}
+    whole = {pair.entries: pair for pair in pairs if _is_whole(pair)}
     for pair in pairs:
-        a, b = _under_stress(ours, pair.reference), _under_stress(theirs, pair.candidate)
-        if a and b and (a[0], b[0]) in whole and pair.is_measurable:
+        a, b = _under_stress(ref, pair.reference), _under_stress(cand, pair.candidate)
+        if a and b and (varied := whole.get((a[0], b[0]))) and pair.is_measurable:
             for reference, candidate in zip(a[1], b[1], strict=False):
-                yield Pair(reference, candidate, pair.evidence, pair.keep)
+                yield Pair(reference, candidate, pair.evidence, pair.keep, basis=(pair, varied))
 
 
 def _under_stress(side: Side, output: View) -> tuple[Entry, list[View]] | None:

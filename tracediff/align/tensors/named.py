@@ -1,29 +1,35 @@
 """Pairs what belongs to no call or weight: losses, step counters, and tensors named by hand."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
+from statistics import fmean
+
+import numpy as np
 
 from tracediff.align.hand_rules import HandRules
 from tracediff.align.layouts.conventions import Conventions
-from tracediff.align.model import Pair
+from tracediff.align.model import Pair, PairKind
 from tracediff.align.names import Prefixes, words
+from tracediff.align.padding import NamedPadding, spread_mask
 from tracediff.align.sampling import UNRELATED, Fit, Sampler
-from tracediff.align.tensors.masks import is_mask, real_positions, spread_mask
 from tracediff.config.settings import Config
 from tracediff.grouping import grouped
 from tracediff.measure.view import View
-from tracediff.trace.dtypes import Array
-from tracediff.trace.model import Entry, Role
-from tracediff.trace.stages import COMPUTED, Stage
+from tracediff.trace.in_memory import holding
+from tracediff.trace.model import Entry, Role, Trace
+from tracediff.trace.stages import Stage
 
 _WEIGHT_STAGES = (Stage.PARAMETERS, Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES)
+_TOTALS: Mapping[str, Callable[[list[float]], float]] = {"sum": math.fsum, "mean": fmean}
 
 
 def pair_by_hand(
-    ours: Iterable[Entry], theirs: Iterable[Entry], rules: HandRules
+    ref: Iterable[Entry], cand: Iterable[Entry], rules: HandRules
 ) -> Iterator[tuple[View, View, str, bool]]:
     """The views that a rule pairs by full name, its pattern, and whether it gave a layout."""
-    by_name = (grouped(entries, lambda entry: entry.name) for entries in (ours, theirs))
+    by_name = (grouped(entries, lambda entry: entry.name) for entries in (ref, cand))
     for pattern, references, candidates, said in rules.matches(*by_name):
         for a, b in _same_moments(references, candidates):
             yield *rules.views(said, a, b), f"rule for {pattern}", said.gives_layout
@@ -34,16 +40,14 @@ class NamedPairer:
 
     def __init__(self, sampler: Sampler, everything: Sequence[Entry], config: Config) -> None:
         self._sampler = sampler
-        self._named = grouped((e for e in everything if e.role is Role.NAMED), lambda e: e.step)
-        self._mask = config.mask
         self._keeps_key = config.keeps_key
-        self._real: dict[int, Array | None] = {}
+        self._padding = NamedPadding(everything, config.mask).real_positions
 
     def namesakes(
-        self, ours: Sequence[Entry], theirs: Sequence[Entry], prefixes: Callable[[], Prefixes]
+        self, ref: Sequence[Entry], cand: Sequence[Entry], prefixes: Callable[[], Prefixes]
     ) -> Iterator[tuple[View, View, str, bool]]:
-        candidates = grouped(theirs, lambda entry: entry.name)
-        references = grouped(ours, lambda entry: entry.name)
+        candidates = grouped(cand, lambda entry: entry.name)
+        references = grouped(ref, lambda entry: entry.name)
         by_words = grouped(candidates.keys() - references.keys(), words)
         for name, entries in references.items():
             may_be_respelt = by_words and name not in candidates
@@ -79,29 +83,15 @@ class NamedPairer:
             return []
         return [fit for fit in fits() if fit.order and fit.distance < UNRELATED]
 
-    def _padding(self, entry: Entry) -> Array | None:
-        if entry.stage not in COMPUTED or is_mask(entry):
-            return None
-        if self._mask.lengths:
-            return real_positions((), entry.shape, self._mask)
-        if not self._mask.tensor and "decoder" in entry.name:
-            return None  # Its tokens are not those of the usual mask.
-        if entry.step not in self._real:
-            # Where any tensor may be logged, only the usual name is taken for a padding mask.
-            named = self._named.get(entry.step, [])
-            masks = (e for e in named if self._mask.tensor or "attention_mask" in e.name)
-            self._real[entry.step] = real_positions(masks, None, self._mask)
-        return self._real[entry.step]
 
-
-def _same_moments(ours: Sequence[Entry], theirs: Sequence[Entry]) -> Iterator[tuple[Entry, Entry]]:
+def _same_moments(ref: Sequence[Entry], cand: Sequence[Entry]) -> Iterator[tuple[Entry, Entry]]:
     """Pair entries of one name: step with step, stage with stage where possible, and in order."""
-    if len(ours) == len(theirs) == 1:  # The usual case, which needs no sorting out.
-        if (ours[0].rank, ours[0].step) == (theirs[0].rank, theirs[0].step):
-            yield ours[0], theirs[0]
+    if len(ref) == len(cand) == 1:  # The usual case, which needs no sorting out.
+        if (ref[0].rank, ref[0].step) == (cand[0].rank, cand[0].step):
+            yield ref[0], cand[0]
         return
-    others = grouped(theirs, lambda entry: (entry.rank, entry.step))
-    for moment, entries in grouped(ours, lambda entry: (entry.rank, entry.step)).items():
+    others = grouped(cand, lambda entry: (entry.rank, entry.step))
+    for moment, entries in grouped(ref, lambda entry: (entry.rank, entry.step)).items():
         # By role, since a model may return the loss that is then differentiated.
         rivals = grouped(others.get(moment, []), lambda entry: (entry.stage, entry.role))
         kinds = grouped(entries, lambda entry: (entry.stage, entry.role))
@@ -113,3 +103,36 @@ def _same_moments(ours: Sequence[Entry], theirs: Sequence[Entry]) -> Iterator[tu
             is_loss = a[0].stage is Stage.LOSS and a[0].role is not Role.NAMED
             if len(a) == len(b) or not is_loss:
                 yield from zip(a, b, strict=False)
+
+
+def step_losses(reference: Trace, candidate: Trace) -> Iterator[tuple[Pair, list[Entry]]]:
+    """Each step's sum or mean, with the losses that went into it.
+
+    The first such step shows which of the two each side means.
+    """
+    ref, cand = (
+        grouped((e for e in trace if e.role is Role.LOSS and e.size == 1), lambda e: e.step)
+        for trace in (reference, candidate)
+    )
+    steps = [(a, cand[step]) for step, a in ref.items() if len(cand.get(step, a)) != len(a)]
+    if not steps:
+        return
+    ways = min(product(_TOTALS, repeat=2), key=lambda ways: _gap(*map(_total, steps[0], ways)))
+    for a, b in steps:
+        totals = _as_one(a, ways[0]), _as_one(b, ways[1])
+        yield Pair(*totals, "the step's losses together", kind=PairKind.LOSS_TOTALS), [*a, *b]
+
+
+def _gap(a: float, b: float) -> float:
+    gap = abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
+    return gap if math.isfinite(gap) else math.inf
+
+
+def _total(losses: Sequence[Entry], way: str) -> float:
+    values = [float(entry.read().real.item()) for entry in losses]
+    return _TOTALS[way](values) if all(map(math.isfinite, values)) else sum(values)
+
+
+def _as_one(losses: Sequence[Entry], way: str) -> View:
+    total = np.array(_total(losses, way)).astype(losses[-1].read().dtype)
+    return View(holding(losses[-1].replace(occurrence=0), total))

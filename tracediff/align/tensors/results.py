@@ -3,35 +3,35 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, product
 from statistics import fmean
 
 import numpy as np
 
-from tracediff.align.model import Pair, Parting
-from tracediff.align.sampling import Sampler, as_plain_floats
+from tracediff.align.model import Pair, PairKind, Parting
+from tracediff.align.padding import real_in, spread_mask
+from tracediff.align.sampling import UNRELATED, Sampler, as_plain_floats
 from tracediff.align.side import Side
-from tracediff.align.tensors.masks import real_in, spread_mask
-from tracediff.align.tensors.row_order import like_their_sources
 from tracediff.grouping import grouped
-from tracediff.measure.layouts import Reshape
+from tracediff.measure.layouts import Reshape, Slice
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Entry, Role
 from tracediff.trace.operation_names import MOVES, NUMPY
 from tracediff.trace.operations import DRAW, Operation
-from tracediff.trace.sketch import sketch_of
+from tracediff.trace.stages import Stage
 
-CHOSEN_TOKENS = "tokens chosen from logits that agree"
+_CHOSEN_TOKENS = "tokens chosen from logits that agree"
 
 _EQUAL = 1e-4
 _STATISTICS = {"abs", "mean", "sum", "max", "min", "std", "var", "norm", "median"}
-_QUIET_LOGITS = 1e-3
-"""With more error than this, a tie that no tensor shows may have tipped, as after a penalty."""
+_OTHER_ORDER = "the same variable, with its rows in another order"
 
 
 @dataclass(frozen=True, eq=False)
 class _Result:
+    """A tensor that a script made of its model's outputs, and how."""
+
     entry: Entry
     sources: frozenset[Entry]
     """The outputs that it descends from, as the reference has them wherever they are paired."""
@@ -47,7 +47,7 @@ class _Result:
         return any(operation.name == NUMPY for operation in self.recipe)
 
     @property
-    def is_glance(self) -> bool:
+    def is_excerpt(self) -> bool:
         """Whether it is only some elements or a statistic, of which each script prints its own."""
         if self.is_unwatched:
             return True  # For all that is known of it.
@@ -70,38 +70,46 @@ class _Result:
 
 
 class ResultPairer:
+    """Pairs the two scripts' results, by their sources and then their values or names."""
+
     def __init__(self, sides: tuple[Side, Side], pairs: Sequence[Pair], sampler: Sampler) -> None:
         self._sides, self._sampler = sides, sampler
-        self._paired = {entry for pair in pairs for entry in pair.entries}
+        firm = (pair for pair in pairs if not self._is_by_place_alone(pair))
+        self._paired = {entry for pair in firm for entry in pair.entries}
         self._outputs = [p for p in pairs if p.reference.entry.role is Role.OUTPUT]
         self._partners: dict[Entry, set[Entry]] = defaultdict(set)
         for pair in self._outputs:
             self._partners[pair.candidate.entry].add(pair.reference.entry)
 
     def pairs(self) -> Iterator[Pair]:
-        ours, theirs = map(self._results, self._sides)
-        found = list(self._counterparts(ours, theirs))
+        ref, cand = map(self._results, self._sides)
+        found = list(self._counterparts(ref, cand))
         taken = {result for a, b, _ in found for result in (a, b)}
         for a, b, why in found:
-            yield from self._pairs(a.entry, b.entry, a.sources, why)
-        yield from _other_lengths(*([r for r in side if r not in taken] for side in (ours, theirs)))
-        for side, (own, others) in enumerate(((ours, theirs), (theirs, ours))):
+            basis = self._outputs_behind(a.sources)
+            yield from (
+                x.replace(basis=basis) for x in self._pairs(a.entry, b.entry, a.sources, why)
+            )
+        yield from _other_lengths(*([r for r in side if r not in taken] for side in (ref, cand)))
+        for side, (own, others) in enumerate(((ref, cand), (cand, ref))):
             yield from self._with_outputs(side, [r for r in own if r not in taken], others)
 
     def chosen_tokens(self, parting: Parting) -> Pair | None:
-        """Tokens that part are the sampling code's fault, unless chance can have parted them."""
-        if parting.is_near_tie or parting.is_after_training or parting.tokens is None:
-            return None
-        if parting.noise is None or not parting.noise <= _QUIET_LOGITS:
+        """The tensors that hold two different choices, if the same draws went into both."""
+        if parting.tokens is None:
             return None
         a, b = map(self._result, self._sides, (view.entry for view in parting.tokens))
         if a.sources and b.sources:
-            return Pair(*parting.tokens, CHOSEN_TOKENS) if _draw_alike(a, b) else None
-        ours, theirs = (self._choices(side, parting) for side in (0, 1))
-        for x, y in product(ours[-1:], theirs[-1:]):
+            return (
+                Pair(*parting.tokens, _CHOSEN_TOKENS, kind=PairKind.CHOSEN_TOKENS)
+                if _draw_alike(a, b)
+                else None
+            )
+        ref, cand = (self._choices(side, parting) for side in (0, 1))
+        for x, y in product(ref[-1:], cand[-1:]):
             if _draw_alike(x, y) and x.entry.size == y.entry.size and not self._are_equal(x, y):
                 views = (View(z.entry).then(Reshape((z.entry.size,))) for z in (x, y))
-                return Pair(next(views), next(views), CHOSEN_TOKENS)
+                return Pair(next(views), next(views), _CHOSEN_TOKENS, kind=PairKind.CHOSEN_TOKENS)
         return None
 
     def _choices(self, side: int, parting: Parting) -> list[_Result]:
@@ -114,10 +122,10 @@ class ResultPairer:
         return [r for r in results if parting.scores in r.sources and r.entry.size == fed.shape[0]]
 
     def _counterparts(
-        self, ours: Sequence[_Result], theirs: Sequence[_Result]
+        self, ref: Sequence[_Result], cand: Sequence[_Result]
     ) -> Iterator[tuple[_Result, _Result, str]]:
-        rivals = grouped(theirs, _form)
-        groups = [(own, rivals.get(form, [])) for form, own in grouped(ours, _form).items()]
+        rivals = grouped(cand, _form)
+        groups = [(own, rivals.get(form, [])) for form, own in grouped(ref, _form).items()]
         taken: set[_Result] = set()
         tests = (("the same values", self._are_equal), ("the same name", _are_namesakes))
         for (why, holds), (own, others) in product(tests, groups):
@@ -126,25 +134,24 @@ class ResultPairer:
                     taken.update((a, b))
                     yield a, b, f"results with {why}"
         # Beside a result that both scripts make, whatever else they leave is their own affair.
-        settled = {result.sources for result in taken if not result.is_glance}
+        settled = {result.sources for result in taken if not result.is_excerpt}
         for group in groups:
             own, others = ([r for r in side if not r.is_unwatched] or side for side in group)
             if len(own) == len(others) == 1 and own[0].sources not in settled:
                 a, b = own[0], others[0]
-                if not (a in taken or (a.is_glance and b.is_glance)) and _draw_alike(a, b):
+                if not (a in taken or (a.is_excerpt and b.is_excerpt)) and _draw_alike(a, b):
                     yield a, b, "each side's only such result"
 
     def _with_outputs(
         self, side: int, lone: Sequence[_Result], others: Sequence[_Result]
     ) -> Iterator[Pair]:
         """One side's model may do what the other side's script does."""
-        busy, other = {result.sources for result in others if not result.is_glance}, 1 - side
-        for result, *rivals in grouped((r for r in lone if not r.is_glance), _form).values():
+        busy, other = {result.sources for result in others if not result.is_excerpt}, 1 - side
+        for result, *rivals in grouped((r for r in lone if not r.is_excerpt), _form).values():
             only_collects = all(x.name in (*MOVES, "stack", "concatenate") for x in result.recipe)
             if rivals or only_collects or result.sources in busy or _draws(result):
                 continue
-            pairs = (pair for pair in self._outputs if pair.reference.entry in result.sources)
-            runs = {pair.entries[other].call for pair in pairs}
+            runs = {pair.entries[other].call for pair in self._outputs_behind(result.sources)}
             outputs = [
                 entry
                 for entry in self._sides[other].model_outputs
@@ -157,19 +164,30 @@ class ResultPairer:
                     a, b, result.sources, "a result that the other model returns"
                 )
 
+    def _is_by_place_alone(self, pair: Pair) -> bool:
+        """Whether two models' outputs were paired though their names and values are unrelated."""
+        ref, cand = pair.entries
+        if ref.stage is not Stage.LOGITS or ref.slot == cand.slot or not pair.is_measurable:
+            return False
+        are_named = ref.slot.isidentifier() and cand.slot.isidentifier()
+        return are_named and self._sampler.distance(*pair.views) > UNRELATED
+
+    def _outputs_behind(self, sources: frozenset[Entry]) -> tuple[Pair, ...]:
+        return tuple(pair for pair in self._outputs if pair.reference.entry in sources)
+
     def _are_equal(self, a: _Result, b: _Result) -> bool:
         return self._sampler.nearest(View(a.entry), View(b.entry)) <= _EQUAL
 
-    def _pairs(self, ours: Entry, theirs: Entry, sources: frozenset[Entry], why: str) -> list[Pair]:
+    def _pairs(self, ref: Entry, cand: Entry, sources: frozenset[Entry], why: str) -> list[Pair]:
         """Where the models had their rows in other places, a result may still have them there."""
-        whole = self._pair(ours, theirs, sources, why)
-        outputs = [pair for pair in self._outputs if pair.reference.entry in sources]
-        parts = list(like_their_sources((ours, theirs), outputs, why))
+        whole = self._pair(ref, cand, sources, why)
+        outputs = self._outputs_behind(sources)
+        parts = list(_like_their_sources((ref, cand), outputs, why))
         if all(part.reference.layout == part.candidate.layout for part in parts):
             return [whole]
         if not all(part.is_measurable for part in parts) or self._distance([whole]) <= _EQUAL:
             return [whole]
-        if ours.shape[:1] == ours.shape[1:] and _is_symmetric(ours) and _is_symmetric(theirs):
+        if ref.shape[:1] == ref.shape[1:] and _is_symmetric(ref) and _is_symmetric(cand):
             return []  # Each row's likeness to each other has moved along both axes.
         return min([whole], parts, key=self._distance)
 
@@ -180,12 +198,12 @@ class ResultPairer:
         ]
         return fmean(gaps) if gaps else 2.0
 
-    def _pair(self, ours: Entry, theirs: Entry, sources: frozenset[Entry], why: str) -> Pair:
-        masks = (real_in(p.keep) for p in self._outputs if p.reference.entry in sources)
+    def _pair(self, ref: Entry, cand: Entry, sources: frozenset[Entry], why: str) -> Pair:
+        masks = (real_in(pair.keep) for pair in self._outputs_behind(sources))
         real = next(masks, None) if len(sources) == 1 else None
-        fits = self._sampler.fits(View(ours), View(theirs), real)
-        best = min(fits, key=lambda fit: fit.distance).candidate if fits else View(theirs)
-        return Pair(View(ours), best, why, spread_mask(real, ours.shape))
+        fits = self._sampler.fits(View(ref), View(cand), real)
+        best = min(fits, key=lambda fit: fit.distance).candidate if fits else View(cand)
+        return Pair(View(ref), best, why, spread_mask(real, ref.shape))
 
     def _results(self, side: Side) -> list[_Result]:
         """Of several with the same bits, the one that has a name."""
@@ -210,7 +228,7 @@ class ResultPairer:
 
 
 def _is_symmetric(entry: Entry) -> bool:
-    values = as_plain_floats(entry.read()) if not sketch_of(entry) else np.eye(1)
+    values = as_plain_floats(entry.read()) if not View(entry).is_sampled else np.eye(1)
     return values.shape == values.T.shape and np.allclose(values, values.T, 0.02, 1e-5)
 
 
@@ -232,11 +250,11 @@ def _draw_alike(a: _Result, b: _Result) -> bool:
     return few == many[-len(few) :] and all(few)
 
 
-def _other_lengths(ours: Sequence[_Result], theirs: Sequence[_Result]) -> Iterator[Pair]:
+def _other_lengths(ref: Sequence[_Result], cand: Sequence[_Result]) -> Iterator[Pair]:
     """Generated tokens, of which one side delivers more. A prompt before them is no matter."""
     a, b = (
         [r for r in side if len(r.sources) > 1 and dtype_named(r.entry.dtype).kind == "integer"]
-        for side in (ours, theirs)
+        for side in (ref, cand)
     )
     for x, y in product(a, b):
         is_only = len(a) == len(b) == 1
@@ -248,3 +266,46 @@ def _other_lengths(ours: Sequence[_Result], theirs: Sequence[_Result]) -> Iterat
             starts = range(long.shape[-1] - length)
             if any(np.array_equal(short, long[..., n : n + length]) for n in starts):
                 yield Pair(View(x.entry), View(y.entry), "generated tokens")
+
+
+def _like_their_sources(
+    results: tuple[Entry, Entry], outputs: Sequence[Pair], evidence: str
+) -> Iterator[Pair]:
+    """The parts of two results, paired as the outputs behind them are in rows and places.
+
+    Nothing, unless each result has a row for each row of its side's outputs.
+    """
+    offsets = []
+    for side, result in enumerate(results):
+        sources = sorted({pair.entries[side] for pair in outputs}, key=lambda entry: entry.id)
+        ends = list(
+            accumulate((entry.shape[0] if entry.shape else 0 for entry in sources), initial=0)
+        )
+        if not result.shape or result.shape[0] != ends[-1] or not all(e.shape for e in sources):
+            return
+        offsets.append(dict(zip(sources, ends, strict=False)))
+    has_places = all(
+        len(result.shape) > 1 and {entry.shape[1:2] for entry in own} == {result.shape[1:2]}
+        for result, own in zip(results, offsets, strict=True)
+    )
+    is_one_variable = results[0].slot and results[0].slot == results[1].slot
+    for pair in outputs:
+        ref, cand = (
+            _part(result, source, own[source.entry], has_places=has_places)
+            for result, source, own in zip(
+                results, (pair.reference, pair.candidate), offsets, strict=True
+            )
+        )
+        real = real_in(pair.keep) if has_places else None
+        is_moved = is_one_variable and ref.layout[:1] != cand.layout[:1]
+        part = Pair(ref, cand, evidence, spread_mask(real, ref.shape))
+        yield (
+            part.replace(evidence=_OTHER_ORDER, kind=PairKind.OTHER_ROW_ORDER) if is_moved else part
+        )
+
+
+def _part(result: Entry, source: View, offset: int, *, has_places: bool) -> View:
+    slices = {step.axis: step for step in reversed(source.layout) if isinstance(step, Slice)}
+    rows = slices.get(0, Slice(0, 0, source.entry.shape[0]))
+    part = View(result).then(Slice(0, offset + rows.start, offset + rows.stop))
+    return part.then(slices[1]) if has_places and 1 in slices else part

@@ -6,30 +6,29 @@ from dataclasses import dataclass
 from itertools import product
 
 from tracediff.align.layouts.cuts import Cut, cut_like, cuts_in
-from tracediff.align.model import AMBIGUOUS, SideName, weight_key
+from tracediff.align.model import SideName, weight_key
 from tracediff.align.names import attribute
 from tracediff.align.sampling import SAME_WEIGHT
 from tracediff.align.side import ModuleKey, Side, module_key, owner_key, owner_of
 from tracediff.align.weights.links import Link, Links
 from tracediff.grouping import grouped
 from tracediff.measure.view import View
-from tracediff.text import listed
 from tracediff.trace.model import Call
 
 
 def link_siblings(links: Links) -> None:
     """Link the other weights of two modules that have one weight in common."""
     for link in list(links.all):
-        ours = _siblings(links, links.reference, link.reference)
-        theirs = _siblings(links, links.candidate, link.candidate)
-        _link_within_module(links, ours, theirs, "in the same module as a paired weight")
+        ref = _siblings(links, links.reference, link.reference)
+        cand = _siblings(links, links.candidate, link.candidate)
+        _link_within_module(links, ref, cand, "in the same module as a paired weight")
 
 
 def link_by_position(links: Links) -> None:
     """Link whole modules of the same size by their place in the data flow and the call order."""
     sides = links.reference, links.candidate
-    ours, theirs = (_unlinked_modules(links, side) for side in sides)
-    ours, theirs = _unstacked(ours, theirs, sides[0]), _unstacked(theirs, ours, sides[1])
+    ref, cand = (_unlinked_modules(links, side) for side in sides)
+    ref, cand = _unstacked(ref, cand, sides[0]), _unstacked(cand, ref, sides[1])
     places = [_Places(links, side) for side in sides]
     clues: Sequence[tuple[str, Callable[[_Places, _Unit], Hashable]]] = (
         ("takes the output of a paired module", _Places.producer),
@@ -38,16 +37,16 @@ def link_by_position(links: Links) -> None:
         ("same place in the call order", lambda places, unit: 0),
     )
     for evidence, clue in clues:
-        others = grouped(theirs, lambda unit: (unit.size, clue(places[1], unit)))  # noqa: B023
+        others = grouped(cand, lambda unit: (unit.size, clue(places[1], unit)))  # noqa: B023
         matched: set[_Unit] = set()
-        for key, units in grouped(ours, lambda u: (u.size, clue(places[0], u))).items():  # noqa: B023
+        for key, units in grouped(ref, lambda u: (u.size, clue(places[0], u))).items():  # noqa: B023
             if key[1] is not None and len(units) == len(others.get(key, ())):
                 for unit, other in zip(units, others[key], strict=True):
                     _link_within_module(links, unit.weights, other.weights, evidence)
                     matched |= {unit, other}
-        ours, theirs = ([unit for unit in units if unit not in matched] for units in (ours, theirs))
-    _note_ambiguities(links, "reference", ours, theirs)
-    _note_ambiguities(links, "candidate", theirs, ours)
+        ref, cand = ([unit for unit in units if unit not in matched] for units in (ref, cand))
+    _note_ambiguities(links, "reference", ref, cand)
+    _note_ambiguities(links, "candidate", cand, ref)
 
 
 def link_by_enclosure(links: Links) -> None:
@@ -143,7 +142,7 @@ def _siblings(links: Links, side: Side, linked: View) -> list[View]:
 
 
 def _link_within_module(
-    links: Links, ours: Sequence[View], theirs: Sequence[View], evidence: str
+    links: Links, ref: Sequence[View], cand: Sequence[View], evidence: str
 ) -> None:
     def same_name(a: View, b: View) -> bool:
         return attribute(a.entry.path) == attribute(b.entry.path)
@@ -155,7 +154,7 @@ def _link_within_module(
         return a.entry.role is b.entry.role
 
     for tests in ([same_name], [same_values], [same_values, same_role], [same_role]):
-        free = product(filter(links.is_part_free, ours), filter(links.is_part_free, theirs))
+        free = product(filter(links.is_part_free, ref), filter(links.is_part_free, cand))
         matches = [(a, b) for a, b in free if a.size == b.size and all(t(a, b) for t in tests)]
         for a, b in matches:
             if sum(a is x or b is y for x, y in matches) == 1:
@@ -200,5 +199,5 @@ def _note_ambiguities(
     by_size = grouped(others, lambda unit: unit.size)
     for unit in units:
         if rivals := by_size.get(unit.size):
-            reason = f"{AMBIGUOUS}: its module could be {listed(r.call.path for r in rivals)}"
-            links.reasons |= {(side, weight_key(view.entry)): reason for view in unit.weights}
+            paths = [rival.call.path for rival in rivals]
+            links.rivals |= {(side, weight_key(view.entry)): paths for view in unit.weights}

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.align.model import FOLDED_INTO, Pair
+from tracediff.align.model import Pair
 from tracediff.align.names import attribute
 from tracediff.align.side import ModuleKey, Side, module_key, owner_of
-from tracediff.align.tensors.pairing import CallPair
+from tracediff.align.tensors.of_calls import CallPair
 from tracediff.grouping import grouped
 from tracediff.measure.floats import finite_floats
 from tracediff.measure.quantization_error import implied_error
-from tracediff.measure.sketches.samples import common_sample
+from tracediff.measure.values import common_sample
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Entry
-from tracediff.trace.sketch import sketch_of
 
 _ROUNDINGS = 8
 _FORMAT_ERRORS = 2
@@ -41,7 +41,7 @@ class Norm:
         keys = side.owned.get(module_key(call), ())
         weights = {attribute(name): side.weights[root, name] for root, name in keys}
         eps = call.settings.get("eps", call.settings.get("epsilon"))
-        is_whole = not any(entry.absent or sketch_of(entry) for entry in weights.values())
+        is_whole = not any(entry.absent or View(entry).is_sampled for entry in weights.values())
         is_norm = is_whole and weights.keys() >= {"mean", "var"}
         return cls(module_key(call), eps, weights) if is_norm and isinstance(eps, float) else None
 
@@ -57,6 +57,8 @@ class Norm:
 
 
 class Folding(NamedTuple):
+    """The norm that was folded into a weight."""
+
     norm: Norm
     error: float
     """How far the candidate's weight is from what folding gives, by rounding or quantisation."""
@@ -74,13 +76,13 @@ def folded_weights(reference: Side, weights: Sequence[Pair]) -> dict[Pair, Foldi
 
 
 def absorbed(candidate: Side, folded: Mapping[Pair, Folding]) -> dict[Entry, str]:
-    """Why the norms' weights have no partner, and nor has a bias that folding made."""
-    reasons: dict[Entry, str] = {}
+    """The candidate's layer for each weight of a folded norm, and for a bias that folding made."""
+    layers: dict[Entry, str] = {}
     for pair, (norm, _) in folded.items():
         layer = owner_of(pair.candidate.entry)
         own = (candidate.weights[key] for key in candidate.owned[layer])
-        reasons |= dict.fromkeys([*norm.weights.values(), *own], f"{FOLDED_INTO} {layer[1]}")
-    return reasons
+        layers |= dict.fromkeys([*norm.weights.values(), *own], layer[1])
+    return layers
 
 
 def with_folded_norms(
@@ -105,16 +107,16 @@ def _error_once_folded(pair: Pair, norm: Norm) -> float:
     shape, views = pair.reference.shape, (pair.reference, pair.candidate)
     if not pair.is_measurable or shape[:1] != norm.weights["var"].shape:
         return math.inf
-    if pair.is_sketched:
+    if pair.is_sampled:
         places, sides = common_sample(views)
         channels = places // math.prod(shape[1:])
     else:
         sides = [view.read().reshape(shape[0], -1) for view in views]
         channels = np.arange(shape[0])[:, None]
     with np.errstate(all="ignore"):
-        ours, theirs = map(finite_floats, sides)
-        expected = norm.folded_into(ours, channels, is_bias=len(shape) == 1)
-        error = np.linalg.norm(theirs - expected)
+        ref, cand = map(finite_floats, sides)
+        expected = norm.folded_into(ref, channels, is_bias=len(shape) == 1)
+        error = np.linalg.norm(cand - expected)
         return float(error and error / np.linalg.norm(expected)) if expected.size else math.inf
 
 

@@ -21,13 +21,15 @@ class Link:
 
 
 class Links:
+    """The links between the two sides' weights so far, and which weights are still free."""
+
     def __init__(self, reference: Side, candidate: Side, sampler: Sampler) -> None:
         self.reference = reference
         self.candidate = candidate
         self.sampler = sampler
         self.all: list[Link] = []
-        self.reasons: dict[tuple[SideName, WeightKey], str] = {}
-        """Why a weight could not be matched."""
+        self.rivals: dict[tuple[SideName, WeightKey], list[str]] = {}
+        """For a weight that is ambiguous, the modules that could hold its partner."""
         self._taken: set[tuple[Side, WeightKey]] = set()
         self._views: set[View] = set()
 

@@ -1,27 +1,32 @@
-"""Chooses each weight's layout, and carries it to the weight's gradient, state and updates."""
+"""Chooses each weight's layout, and carries it to the weight's gradient, state and updates.
 
-from collections.abc import Iterator, Sequence
+Where values say nothing, as in two randomly initialised models, shapes decide.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 from tracediff.align.layouts.arrangements import Shuffle, shuffles
 from tracediff.align.layouts.conventions import Conventions
-from tracediff.align.model import Pair, WeightKey, weight_key
-from tracediff.align.sampling import SAME_WEIGHT, Fit, Sampler
-from tracediff.align.side import belongs_to_weight
-from tracediff.align.weights.by_shape import layouts_by_shape
+from tracediff.align.model import Pair, PairKind, WeightKey, weight_key
+from tracediff.align.sampling import SAME_WEIGHT, UNRELATED, Fit, Sampler
+from tracediff.align.side import belongs_to_weight, owner_of
 from tracediff.align.weights.links import Link, Links
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Flip
-from tracediff.measure.sketches.frames import Obstacle, obstacle
+from tracediff.measure.values import Obstacle, obstacle
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 
-REORDERED = "reordered within an axis"
 _FACTORED = ("second_moment_rows", "second_moment_columns")
+Order = tuple[int, ...]
 
 
 class WeightLayouts:
+    """Gives each linked weight its layout, and so pairs its values, gradients and state."""
+
     def __init__(self, links: Links) -> None:
         self.shuffles: dict[Pair, Shuffle] = {}
         self._sampler: Sampler = links.sampler
@@ -39,13 +44,13 @@ class WeightLayouts:
     def pairs(self) -> Iterator[Pair]:
         """Every recorded value, gradient, state and update of every paired weight."""
         for weight in self.weights:
-            ours, theirs = (self._entries[i][weight_key(e)] for i, e in enumerate(weight.entries))
-            others = grouped(theirs, _moment)
-            for moment, entries in grouped(ours, _moment).items():
+            ref, cand = (self._entries[i][weight_key(e)] for i, e in enumerate(weight.entries))
+            others = grouped(cand, _moment)
+            for moment, entries in grouped(ref, _moment).items():
                 for a, b in _in_order(entries, others.get(moment, [])):
                     yield from self._like(weight, a, b)
-            for a in (e for e in ours if _is_statistic(e) and _moment(e) not in others):
-                for b in _unchanged(a, theirs):
+            for a in (e for e in ref if _is_statistic(e) and _moment(e) not in others):
+                for b in _unchanged(a, cand):
                     yield from self._like(weight, a, b)
 
     def _fits(self, link: Link) -> list[Fit]:
@@ -54,11 +59,11 @@ class WeightLayouts:
         fits = self._sampler.fits(link.reference, link.candidate)
         if len(fits) > 1 and self._sampler.is_constant(link.reference):
             # A weight that starts as zeros shows its layout only in its gradient.
-            ours, theirs = (
+            ref, cand = (
                 self._gradient(i, v) for i, v in enumerate((link.reference, link.candidate))
             )
-            if ours and theirs:
-                shown = self._sampler.fits(ours, theirs)
+            if ref and cand:
+                shown = self._sampler.fits(ref, cand)
                 return [
                     replace(fit, distance=s.distance) for fit, s in zip(fits, shown, strict=True)
                 ]
@@ -84,7 +89,8 @@ class WeightLayouts:
         trusted = self._is_checked_by_use(link)
         fit = self._by_shape.get(link) or self._conventions.choose(fits, trusted=trusted)
         if trusted and fit.distance > SAME_WEIGHT and (found := self._shuffled(link, fits)):
-            pair = Pair(link.reference, found[0], f"{link.evidence}, {REORDERED}")
+            evidence = f"{link.evidence}, reordered within an axis"
+            pair = Pair(link.reference, found[0], evidence, kind=PairKind.REORDERED_CHANNELS)
             self.shuffles[pair] = found[1]
             return pair
         flipped = self._flipped(link, fits) if trusted and fit.distance > SAME_WEIGHT else None
@@ -115,28 +121,28 @@ class WeightLayouts:
                         return view, shuffle
         return None
 
-    def _like(self, weight: Pair, ours: Entry, theirs: Entry) -> Iterator[Pair]:
+    def _like(self, weight: Pair, ref: Entry, cand: Entry) -> Iterator[Pair]:
         views = weight.reference, weight.candidate
         if all(
-            e.absent or e.shape == v.entry.shape for e, v in zip((ours, theirs), views, strict=True)
+            e.absent or e.shape == v.entry.shape for e, v in zip((ref, cand), views, strict=True)
         ):
-            yield Pair(View(ours, views[0].layout), View(theirs, views[1].layout), weight.evidence)
+            yield Pair(View(ref, views[0].layout), View(cand, views[1].layout), weight.evidence)
         elif all(view.size == view.entry.size for view in views):
-            yield from self._reduced_state(weight, ours, theirs)
+            yield from self._reduced_state(weight, ref, cand)
 
-    def _reduced_state(self, weight: Pair, ours: Entry, theirs: Entry) -> Iterator[Pair]:
+    def _reduced_state(self, weight: Pair, ref: Entry, cand: Entry) -> Iterator[Pair]:
         """State that is smaller than its weight. A transposed weight swaps rows and columns."""
-        rivals = [theirs]
-        if ours.slot in _FACTORED:
-            entries = self._entries[1][weight_key(theirs)]
-            rivals = [e for e in entries if e.slot in _FACTORED and e.step == theirs.step]
-        fits = [fit for rival in rivals for fit in self._sampler.fits(View(ours), View(rival))]
+        rivals = [cand]
+        if ref.slot in _FACTORED:
+            entries = self._entries[1][weight_key(cand)]
+            rivals = [e for e in entries if e.slot in _FACTORED and e.step == cand.step]
+        fits = [fit for rival in rivals for fit in self._sampler.fits(View(ref), View(rival))]
         if fits:
             yield Pair(
-                View(ours), min(fits, key=lambda fit: fit.distance).candidate, weight.evidence
+                View(ref), min(fits, key=lambda fit: fit.distance).candidate, weight.evidence
             )
-        elif ours.role is not Role.STATE:
-            yield Pair(View(ours), View(theirs), weight.evidence)
+        elif ref.role is not Role.STATE:
+            yield Pair(View(ref), View(cand), weight.evidence)
 
 
 def _keys(link: Link) -> tuple[WeightKey, WeightKey]:
@@ -147,14 +153,14 @@ def _moment(entry: Entry) -> tuple[object, ...]:
     return entry.rank, entry.step, entry.stage, entry.slot
 
 
-def _in_order(ours: Sequence[Entry], theirs: Sequence[Entry]) -> Iterator[tuple[Entry, Entry]]:
+def _in_order(ref: Sequence[Entry], cand: Sequence[Entry]) -> Iterator[tuple[Entry, Entry]]:
     """Where one side has a master copy beside its working one, the last of each are the same."""
     # After an upcast, the later copy is the one that the replay put there.
-    ours, theirs = ([e for e in side if e.fed] or side for side in (ours, theirs))
-    if len(ours) == len(theirs):
-        yield from zip(ours, theirs, strict=True)
-    elif theirs:
-        yield ours[-1], theirs[-1]
+    ref, cand = ([e for e in side if e.fed] or side for side in (ref, cand))
+    if len(ref) == len(cand):
+        yield from zip(ref, cand, strict=True)
+    elif cand:
+        yield ref[-1], cand[-1]
 
 
 def _is_statistic(entry: Entry) -> bool:
@@ -165,3 +171,54 @@ def _unchanged(statistic: Entry, others: Sequence[Entry]) -> list[Entry]:
     """A buffer that a run changes is recorded. So with no record, it is still as it was."""
     loaded = [e for e in others if (e.step, e.stage) == (statistic.step, Stage.PARAMETERS)]
     return [e.replace(stage=Stage.UPDATES) for e in loaded[-1:] if e.role is Role.BUFFER]
+
+
+def layouts_by_shape(links: Links, fits: Mapping[Link, Sequence[Fit]]) -> dict[Link, Fit]:
+    """Layers of one class share a layout, which those that are not square give away."""
+    blind = [
+        link
+        for link, options in fits.items()
+        if options and min(f.distance for f in options) > UNRELATED
+    ]
+    is_transposed = {
+        _attribute(link) for link in blind if [f.order for f in fits[link]] == [(1, 0)]
+    }
+    chosen: dict[Link, Fit] = {}
+    for alike in grouped(blind, lambda link: _kind(links, link)).values():
+        shared = set.intersection(*({fit.order for fit in fits[link]} for link in alike))
+        if _attribute(alike[0]) in is_transposed and _is_matrix(alike[0]):
+            # A matrix with split heads is transposed by moving its axes round.
+            shared = set(filter(_is_rotation, shared)) or shared
+        if shared:
+            order = min(shared, key=lambda order: (_swaps(order), order))
+            chosen |= {link: next(f for f in fits[link] if f.order == order) for link in alike}
+    return chosen
+
+
+def _kind(links: Links, link: Link) -> Hashable:
+    types = []
+    for side, view in ((links.reference, link.reference), (links.candidate, link.candidate)):
+        calls = side.calls_of.get(owner_of(view.entry))
+        types.append((calls[0].type if calls else None, sum(length > 1 for length in view.shape)))
+    has_split_heads = len(link.reference.shape) != len(link.candidate.shape)
+    return (
+        _attribute(link),
+        *types,
+        has_split_heads and (link.reference.shape, link.candidate.shape),
+    )
+
+
+def _attribute(link: Link) -> tuple[str, ...]:
+    return tuple(view.entry.path.rpartition(".")[2] for view in (link.reference, link.candidate))
+
+
+def _is_matrix(link: Link) -> bool:
+    return 2 in (len(link.reference.shape), len(link.candidate.shape))
+
+
+def _is_rotation(order: Order) -> bool:
+    return bool(order) and all((order[0] + n) % len(order) == axis for n, axis in enumerate(order))
+
+
+def _swaps(order: Order) -> int:
+    return sum(a > b for a, b in combinations(order, 2))

@@ -47,7 +47,7 @@ def variant(context: FaultContext) -> Cause | None:
     if context.entry.stage not in (Stage.ACTIVATIONS, Stage.LOGITS) or context.entry.size < 16:
         return None
     pair, results = context.ruling.pair, _sampled(context.values)
-    shape = pair.reference.shape if pair.is_sketched else context.values[0].shape
+    shape = pair.reference.shape if pair.is_sampled else context.values[0].shape
     options = list(_operands(context, shape))
     fits = [list(map(_best_fit, inputs, gates, results)) for inputs, gates in options]
     if fits:
@@ -73,7 +73,7 @@ def _operands(
 ) -> Iterator[tuple[list[Array], list[Array]]]:
     """Each side's input to the activation, and what its result is then multiplied by."""
     pairs = (ruling.pair for ruling in islice(context.operands(), 2 * _NEAREST_OPERANDS))
-    pairs = (pair for pair in pairs if pair.is_sketched == context.ruling.pair.is_sketched)
+    pairs = (pair for pair in pairs if pair.is_sampled == context.ruling.pair.is_sampled)
     operands = [part for pair in pairs for part in _parts(pair, shape)][:_NEAREST_OPERANDS]
     for operand in operands:
         yield operand, [np.ones(1), np.ones(1)]
@@ -83,7 +83,7 @@ def _operands(
 def _parts(pair: Pair, shape: tuple[int, ...]) -> Iterator[list[Array]]:
     if pair.reference.shape == shape:
         yield _sampled(elements_of(pair))
-    elif shape and not pair.is_sketched and pair.reference.shape == (*shape[:-1], 2 * shape[-1]):
+    elif shape and not pair.is_sampled and pair.reference.shape == (*shape[:-1], 2 * shape[-1]):
         halves = (np.split(side, 2, axis=-1) for side in elements_of(pair))
         yield from map(_sampled, zip(*halves, strict=True))
 

@@ -5,11 +5,13 @@ from itertools import combinations
 
 import numpy as np
 
-from tracediff.align.model import weight_key
+from tracediff.align.model import UnpairedKind, weight_key
 from tracediff.align.side import belongs_to_weight, owner_key
 from tracediff.explain.context import Cause, FaultContext, relative_error
-from tracediff.judge.rounding.noise import scale_error
-from tracediff.measure.sketches.samples import known_values
+from tracediff.explain.wording import check_text
+from tracediff.judge.model import Quantity
+from tracediff.judge.noise.allowance import scale_error
+from tracediff.measure.values import known_values
 from tracediff.measure.view import View
 from tracediff.text import listed
 from tracediff.trace.model import Entry, Role
@@ -19,9 +21,9 @@ _UNRELATED = 0.2
 
 
 def wrong_shape(context: FaultContext) -> Cause | None:
-    if context.ruling.check.quantity != "shape":
+    if context.ruling.check.quantity is not Quantity.SHAPE:
         return None
-    return Cause("shape", "the shapes differ", str(context.ruling.check))
+    return Cause("shape", "the shapes differ", check_text(context.ruling.check))
 
 
 def swapped_weight(context: FaultContext) -> Cause | None:
@@ -68,7 +70,7 @@ def unrelated_weight(context: FaultContext) -> Cause | None:
     if context.entry.stage is not Stage.PARAMETERS or context.entry.step or context.entry.size < 16:
         return None
     measured = context.ruling.measurement
-    if context.ruling.pair.is_sketched and scale_error(measured) < 0.1 / np.sqrt(measured.elements):
+    if context.ruling.pair.is_sampled and scale_error(measured) < 0.1 / np.sqrt(measured.elements):
         return None  # Too near in size for chance, so these may be the same values rearranged.
     ours, theirs = (side.reshape(-1) - side.mean() for side in context.values)
     correlation = float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-300))
@@ -96,7 +98,7 @@ def missing_weight(context: FaultContext) -> Cause | None:
             and item.entry.role is Role.PARAMETER
             and belongs_to_weight(item.entry)
             and owner_key(weight_key(item.entry)) in modules
-            and not (item.is_tied or item.is_folded)
+            and item.kind not in (UnpairedKind.TIED, UnpairedKind.FOLDED)
             and known_values(View(item.entry))[0].any()
         ]
         if names:

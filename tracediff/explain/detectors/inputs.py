@@ -6,6 +6,8 @@ import numpy as np
 
 from tracediff.explain.context import Cause, FaultContext
 from tracediff.explain.detectors import arithmetic, operations, rearrangements
+from tracediff.explain.wording import check_text
+from tracediff.judge.model import Quantity
 from tracediff.text import listed
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
@@ -17,18 +19,21 @@ _MOST_SPECIAL = 3
 
 
 def other_shape(context: FaultContext) -> Cause | None:
-    if context.entry.stage is not Stage.INPUTS or context.ruling.check.quantity != "shape":
+    if (
+        context.entry.stage is not Stage.INPUTS
+        or context.ruling.check.quantity is not Quantity.SHAPE
+    ):
         return None
-    special = None if context.ruling.pair.is_sketched else _special_tokens(context)
-    return special or Cause("inputs", _DIFFERENT, str(context.ruling.check))
+    special = None if context.ruling.pair.is_sampled else _special_tokens(context)
+    return special or Cause("inputs", _DIFFERENT, check_text(context.ruling.check))
 
 
 def different_inputs(context: FaultContext) -> Cause | None:
     ruling = context.ruling
     if context.entry.stage is not Stage.INPUTS:
         return None
-    if ruling.pair.is_sketched:
-        return Cause("inputs", _DIFFERENT, str(ruling.check))
+    if ruling.pair.is_sampled:
+        return Cause("inputs", _DIFFERENT, check_text(ruling.check))
     if cause := _channel_order(context) or _between_calls(context) or _normalisation(context):
         return cause
     how = rearrangements.shifted(context) or arithmetic.factor_or_offset(context)

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from tracediff.align.tensors.results import CHOSEN_TOKENS
+from tracediff.align.model import PairKind
 from tracediff.explain.context import Cause, FaultContext
-from tracediff.judge.rules.inner_values import SCORES
+from tracediff.explain.wording import check_text
+from tracediff.judge.model import Quantity
 from tracediff.text import listed
 from tracediff.trace.operation_names import CALL, MOVES
 from tracediff.trace.operations import Operation
@@ -16,7 +17,7 @@ _INTERCHANGEABLE = ({"add", "sub", "mul", "div"}, {"sum", "mean", "max", "min"},
 
 
 def sampling(context: FaultContext) -> Cause | None:
-    if context.ruling.pair.evidence != CHOSEN_TOKENS:
+    if context.ruling.pair.kind is not PairKind.CHOSEN_TOKENS:
         return None
     evidence = "the logits agree, there is no near tie, and any random draws were the same"
     return Cause("sampling", "the code that chooses a token from the logits", evidence)
@@ -27,16 +28,16 @@ def inner_value(context: FaultContext) -> Cause | None:
     if (inner := context.ruling.inner) is None:
         return None
     ours, theirs = (operation.scalars for operation in inner)
-    if context.ruling.check.quantity == SCORES:
+    if context.ruling.check.quantity is Quantity.SCORES:
         text = "the scores that the softmax is given: their positions or their scale"
-        return other_operations(context) or Cause("softmax", text, str(context.ruling.check))
+        return other_operations(context) or Cause("softmax", text, check_text(context.ruling.check))
     keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
     new, old = (
         listed(f"{k}=" * (not k.isdigit()) + str(side.get(k, "its default")) for k in keys)
         for side in (theirs, ours)
     )
     return Cause(
-        "argument", f"{inner[1].name} is given {new}, not {old}", str(context.ruling.check)
+        "argument", f"{inner[1].name} is given {new}, not {old}", check_text(context.ruling.check)
     )
 
 

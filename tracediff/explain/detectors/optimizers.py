@@ -7,8 +7,8 @@ import numpy as np
 from tracediff.explain.context import Cause, FaultContext, elements_of, relative_error
 from tracediff.explain.detectors.arithmetic import figure, fitted_factor
 from tracediff.explain.detectors.settings import is_same_setting
-from tracediff.judge.rounding.precision import stored_eps
-from tracediff.judge.rules.plain import is_counter
+from tracediff.judge.checks import is_counter
+from tracediff.judge.noise.precision import stored_eps
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tracediff.explain.context import Cause, FaultContext, elements_of
-from tracediff.judge.rounding.precision import is_low, stored_eps
+from tracediff.judge.model import Quantity
+from tracediff.judge.noise.precision import is_low, stored_eps
 from tracediff.trace.dtypes import Array
 from tracediff.trace.stages import Stage
 
@@ -14,7 +15,7 @@ _MANTISSA_BITS = {"8-bit floats": 3, "bfloat16": 7, "float16 or TF32": 10}
 
 def non_finite(context: FaultContext) -> Cause | None:
     measured, pair = context.ruling.measurement, context.ruling.pair
-    if not (measured.unequal_non_finite or context.ruling.check.quantity == "NaN"):
+    if not (measured.unequal_non_finite or context.ruling.check.quantity is Quantity.SHARED_NAN):
         return None
     if origin := context.divergence.origin:
         evidence = f"it begins at the padded positions of {origin.entry.name}"

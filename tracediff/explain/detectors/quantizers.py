@@ -7,7 +7,7 @@ import numpy as np
 
 from tracediff.explain.context import Cause
 from tracediff.explain.quantized_context import QuantizedContext, swapped_neighbours
-from tracediff.judge.quantized.ties import NEARLY_ALL, Ties, direction
+from tracediff.judge.quantized.thresholds import Direction, Ties, direction
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.quantized import swizzle
@@ -15,6 +15,19 @@ from tracediff.trace.quantized.parts import PartName
 
 NIBBLE_ORDER = "the order of the two codes in a byte"
 SWIZZLE = "swizzled scales taken for linear ones, or the reverse"
+_NEARLY_ALL = 0.95
+_STEPS = {
+    Direction.OUTWARDS: "further from zero",
+    Direction.INWARDS: "nearer to zero",
+    Direction.UP: "up",
+    Direction.DOWN: "down",
+}
+_RULES = {
+    Direction.OUTWARDS: "away from zero",
+    Direction.INWARDS: "towards zero",
+    Direction.UP: "upwards",
+    Direction.DOWN: "downwards",
+}
 
 
 def cause_in_quantizer(context: QuantizedContext) -> Cause | None:
@@ -60,7 +73,7 @@ def _swizzled_scales(context: QuantizedContext) -> Cause | None:
     ours, theirs = context.quantized.scales
     for misread in misread_scales(ours):
         real = context.differing & (misread != 0)  # The padding may hold anything.
-        if real.sum() > 2 and np.mean(misread[real] == theirs[real]) > NEARLY_ALL:
+        if real.sum() > 2 and np.mean(misread[real] == theirs[real]) > _NEARLY_ALL:
             return Cause("swizzle", SWIZZLE, "the same scales, in the order of 128 by 4 tiles")
     return None
 
@@ -70,11 +83,11 @@ def _scale_rounding(context: QuantizedContext) -> Cause | None:
         return None
     ours, theirs = (side[context.differing] for side in context.quantized.scales)
     ratios = np.maximum(ours, theirs) / np.minimum(ours, theirs)
-    if np.mean(ratios <= 1 + dtype_named(scale_type).eps) < NEARLY_ALL:
+    if np.mean(ratios <= 1 + dtype_named(scale_type).eps) < _NEARLY_ALL:
         return None
     way = "lower" if (theirs < ours).all() else "higher" if (theirs > ours).all() else "away"
     evidence = f"{ours.size:,} of {counted(context.differing.size, 'scale')} are one step {way}"
-    is_everywhere = context.differing.mean() > NEARLY_ALL and way != "away"
+    is_everywhere = context.differing.mean() > _NEARLY_ALL and way != "away"
     text = (
         "an offset in the scales' exponent" if is_everywhere else "the rounding of the block scales"
     )
@@ -85,7 +98,7 @@ def _scale_factor(context: QuantizedContext) -> Cause | None:
     ours, theirs = (side[context.differing] for side in context.quantized.scales)
     ratios, rounding = theirs / ours, dtype_named(context.quantized.packing.scales).eps
     usual = float(np.median(ratios))
-    is_even = np.mean(np.abs(ratios / usual - 1) <= 2 * rounding) > NEARLY_ALL
+    is_even = np.mean(np.abs(ratios / usual - 1) <= 2 * rounding) > _NEARLY_ALL
     if not (is_even and context.differing.mean() > 0.5):
         return None
     return Cause(
@@ -98,7 +111,7 @@ def _scale_factor(context: QuantizedContext) -> Cause | None:
 def _nibble_order(context: QuantizedContext) -> Cause | None:
     ours, theirs = context.quantized.codes
     for swapped in swapped_neighbours(ours) if context.quantized.packing.format.bits == 4 else ():
-        if np.mean((swapped == theirs)[context.differing]) > NEARLY_ALL:
+        if np.mean((swapped == theirs)[context.differing]) > _NEARLY_ALL:
             return Cause("nibble_order", NIBBLE_ORDER, "the codes agree with each pair swapped")
     return None
 
@@ -110,16 +123,18 @@ def _ties(context: QuantizedContext) -> Cause | None:
         where = np.nonzero(context.differing)
         are_even = [(side[where] % 2 == 0).all() for side in context.quantized.codes]
         if count > 8 and any(are_even) and (way := direction(context.quantized, where)):
-            return Cause("ties", text, f"{count:,} codes, all even on one side, lie one step {way}")
+            return Cause(
+                "ties", text, f"{count:,} codes, all even on one side, lie one step {_STEPS[way]}"
+            )
         return None
     ties = Ties.of(context.quantized, context.source.pair)
-    if ties is None or (moved := ties.chosen[0] != ties.chosen[1]).sum() < NEARLY_ALL * count:
+    if ties is None or (moved := ties.chosen[0] != ties.chosen[1]).sum() < _NEARLY_ALL * count:
         return None
     given, ours, theirs = (values[moved][0] for values in (ties.given, *ties.chosen))
     evidence = f"only exact ties differ: {given:g} becomes {theirs:g}, not {ours:g}"
     for side, name in enumerate(("reference", "candidate")):
         if rule := ties.rule(side):
-            text = f"the {name} rounds ties {rule}"
+            text = f"the {name} rounds ties {_RULES[rule]}"
     return Cause("ties", text, evidence)
 
 
@@ -128,7 +143,7 @@ def _truncation(context: QuantizedContext) -> Cause | None:
         way := direction(context.quantized, np.nonzero(context.differing))
     ):
         return None
-    evidence = f"{context.differing.mean():.0%} of the codes lie one step {way}"
+    evidence = f"{context.differing.mean():.0%} of the codes lie one step {_STEPS[way]}"
     return Cause(
         "quantizer_rounding", "a quantiser that does not round to the nearest code", evidence
     )

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from tracediff.align.model import Pair
-from tracediff.align.ranks.devices import blocks_of
-from tracediff.align.ranks.values import region_of, whole_of, with_values_of
-from tracediff.align.ranks.whole import Block, Whole
+from tracediff.align.ranks.values import blocks_of, region_of, whole_of, with_values_of
+from tracediff.align.ranks.whole import Shard, Whole
 from tracediff.explain.context import Cause, FaultContext, elements_of, relative_error, values_of
 from tracediff.explain.detectors.arithmetic import ONLY_ROUNDING, figure, fitted_factor
-from tracediff.judge.rules.replicas import REPLICAS
+from tracediff.explain.wording import check_text
+from tracediff.judge.model import Quantity
 from tracediff.measure.engine import measure
 from tracediff.measure.gathering import reshaped
 from tracediff.measure.layouts import arrange
@@ -32,7 +32,7 @@ def ranks_at_fault(context: FaultContext) -> tuple[int, ...]:
     pair = Pair(pair.candidate, pair.reference, "", pair.keep) if is_reference else pair
     if (whole := blocks_of(pair.candidate.entry)) is None or not pair.is_measurable:
         return ()
-    if pair.is_sketched:  # A projection mixes the ranks' parts.
+    if pair.is_sampled:  # A projection mixes the ranks' parts.
         return tuple(sorted(_minority(whole)))
     errors = dict(_errors_by_term(pair, whole)) or dict(_errors_by_rank(pair, whole))
     least = min(errors.values(), default=0.0)
@@ -46,7 +46,7 @@ def missing_reduction(context: FaultContext) -> Cause | None:
     for side, view in (("candidate", pair.candidate), ("reference", pair.reference)):
         if (whole := whole_of(view.entry)) is None or not whole.is_disputed:
             continue
-        terms = tuple(Block(b.positions, tuple(v)) for b in whole.blocks for v in b.versions)
+        terms = tuple(Shard(b.positions, tuple(v)) for b in whole.blocks for v in b.versions)
         summed = _as_whole(view, replace(whole, blocks=terms))
         values = elements_of(pair.replace(**{side: summed}))
         right, total = values if side == "candidate" else values[::-1]
@@ -64,7 +64,7 @@ def summed_for_averaged(context: FaultContext) -> Cause | None:
     ours, theirs = context.values
     if context.entry.stage is not Stage.GRADIENTS or not (ours.any() and theirs.any()):
         return None
-    if any(check.quantity == REPLICAS for check in context.ruling.checks):
+    if any(check.quantity is Quantity.REPLICAS for check in context.ruling.checks):
         return None
     factor = float(fitted_factor(ours, theirs))
     for count in _group_sizes(context):
@@ -90,11 +90,11 @@ def bias_on_every_rank(context: FaultContext) -> Cause | None:
 
 
 def disagreeing_replicas(context: FaultContext) -> Cause | None:
-    for check in (check for check in context.ruling.checks if check.quantity == REPLICAS):
+    for check in (check for check in context.ruling.checks if check.quantity is Quantity.REPLICAS):
         text = "ranks that should hold the same values do not"
         if context.entry.stage is Stage.PARAMETERS:
             text += " (another seed, or no broadcast)"
-        return Cause("replicas", text, str(check))
+        return Cause("replicas", text, check_text(check))
     return None
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from tracediff.align.names import without_numbers
 from tracediff.explain.context import Cause, FaultContext
-from tracediff.judge.rules.module_settings import DROPOUT, EPS
-from tracediff.judge.rules.optimizer_settings import SETTING
+from tracediff.explain.wording import check_text
+from tracediff.judge.model import Quantity
 from tracediff.trace.model import LAUNCH, Call, Setting, Trace
 
 _FEWEST_PEERS = 2
@@ -15,13 +15,13 @@ _FEWEST_PEERS = 2
 
 def wrong_setting(context: FaultContext) -> Cause | None:
     for check in context.ruling.checks:
-        if check.quantity == EPS:
-            return Cause("eps", "a different eps in a normalisation", str(check))
-        if check.quantity == DROPOUT:
-            return Cause("setting", "another dropout rate or mode", str(check))
-        if check.quantity == SETTING:
+        if check.quantity is Quantity.EPS:
+            return Cause("eps", "a different eps in a normalisation", check_text(check))
+        if check.quantity is Quantity.DROPOUT:
+            return Cause("setting", "another dropout rate or mode", check_text(check))
+        if check.quantity is Quantity.SETTING:
             name = context.entry.name.replace("_", " ")
-            return Cause("optimizer", f"the optimizer's settings: {name}", str(check))
+            return Cause("optimizer", f"the optimizer's settings: {name}", check_text(check))
     return None
 
 

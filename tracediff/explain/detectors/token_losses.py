@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tracediff.align.tensors.masks import real_positions
+from tracediff.align.padding import real_positions
 from tracediff.config.settings import MaskRule
 from tracediff.explain.context import Cause, FaultContext
 from tracediff.measure.view import View

@@ -2,17 +2,18 @@
 
 from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.explain.detectors.arithmetic import figure
+from tracediff.explain.wording import check_text
 from tracediff.judge.blame import LOSS
-from tracediff.judge.rules.gradients import ABSENT
-from tracediff.judge.ruling_index import weight_identity
+from tracediff.judge.history import weight_identity
+from tracediff.judge.model import Quantity
 from tracediff.trace.stages import Stage
 
 
 def missing_gradient(context: FaultContext) -> Cause | None:
-    if context.ruling.check.quantity != ABSENT:
+    if context.ruling.check.quantity is not Quantity.ABSENT_GRADIENT:
         return None
     text = "a stopped gradient, or a frozen parameter"
-    return Cause("stopped_gradient", text, context.ruling.check.wording)
+    return Cause("stopped_gradient", text, check_text(context.ruling.check))
 
 
 def accumulated_gradient(context: FaultContext) -> Cause | None:

@@ -1,1 +1,1 @@
-"""Differences that are no fault, or that prove nothing."""
+"""Excuses: the differences that are larger than rounding, and still no fault."""

@@ -1,49 +1,49 @@
-"""Two frameworks never draw the same random numbers, so a difference at a draw proves nothing."""
+"""Finds the random draw before a tensor. A difference there proves nothing, either way."""
 
-from tracediff.align.model import Pair
+from itertools import islice
+
+from tracediff.align.model import SIDES
 from tracediff.grouping import grouped
-from tracediff.judge.propagation import Scope
-from tracediff.judge.ruling_index import RulingIndex
+from tracediff.judge.context import PairContext
+from tracediff.judge.history import History, remembered
+from tracediff.judge.model import Draw
 from tracediff.trace.model import Entry, Trace
 
-ONE_SIDED = "was it left in training mode?"
+
+def draw_before(context: PairContext) -> Draw | None:
+    """The last draw that the code behind a pair made, on either side."""
+    first = next(iter(context.upstream.frame.rulings), None)
+    for side, entry in enumerate(context.pair.entries):
+        since = first.pair.entries[side].id if first else -1
+        unseen = reversed(_uncompared_draws(context.history, side).get(entry.step, ()))
+        drawn = (
+            entry
+            if entry.after_draw
+            else next((e for e in unseen if since < e.id < entry.id), None)
+        )
+        if drawn:
+            return _draw(context.history, side, drawn)
+    return None
 
 
-class Draws:
-    def __init__(self, index: RulingIndex) -> None:
-        self._traces = index.alignment.reference, index.alignment.candidate
-        compared = {entry for pair in index.measured for entry in pair.entries}
-        self._unseen = [
-            grouped((e for e in trace if e.after_draw and e not in compared), lambda e: e.step)
-            for trace in self._traces
-        ]
+@remembered
+def _uncompared_draws(history: History, side: int) -> dict[int, list[Entry]]:
+    """By step, a side's tensors that came after a draw and have no partner."""
+    trace = history.alignment.traces[side]
+    return grouped(
+        (e for e in trace if e.after_draw and e not in history.compared), lambda e: e.step
+    )
 
-    def doubt(self, pair: Pair, scope: Scope) -> str:
-        """Names the draw that was made on the way to this pair, if there is one."""
-        for side, (trace, entry) in enumerate(zip(self._traces, pair.entries, strict=True)):
-            if entry.after_draw:
-                return self._describe(trace, entry)
-            if unseen := self._unseen[side].get(entry.step):
-                since = scope.rulings[0].pair.entries[side].id if scope.rulings else -1
-                if draw := next((e for e in reversed(unseen) if since < e.id < entry.id), None):
-                    return self._describe(trace, draw)
-        return ""
 
-    def _describe(self, trace: Trace, entry: Entry) -> str:
-        calls = list(trace.lineage(entry.call))[:2]
-        is_dropout = any("drop" in f"{call.type} {list(call.settings)}".lower() for call in calls)
-        what = "dropout is active" if is_dropout else "a random draw, such as dropout, was made"
-        why = "the two sides draw different numbers"
-        if not all(any(e.after_draw for e in side) for side in self._traces):
-            if (
-                calls
-                and calls[0].settings.get("training") is False
-                and all(map(_is_in_eval, self._traces))
-            ):
-                return ""  # Dropout that draws in eval mode is a fault like any other.
-            side = "reference" if trace is self._traces[0] else "candidate"
-            why = f"only the {side} draws: {ONE_SIDED}"
-        return f"{what} just before {entry.name}, and {why}"
+def _draw(history: History, side: int, entry: Entry) -> Draw | None:
+    traces = history.alignment.traces
+    calls = list(islice(traces[side].lineage(entry.call), 2))
+    is_dropout = any("drop" in f"{call.type} {list(call.settings)}".lower() for call in calls)
+    if all(any(e.after_draw for e in trace) for trace in traces):
+        return Draw(entry, is_dropout, None)
+    if calls and calls[0].settings.get("training") is False and all(map(_is_in_eval, traces)):
+        return None  # Dropout that draws in eval mode is a fault like any other.
+    return Draw(entry, is_dropout, SIDES[side])
 
 
 def _is_in_eval(trace: Trace) -> bool:

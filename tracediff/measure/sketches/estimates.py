@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.measure.measurement import Closeness, Measurement, Rows
+from tracediff.measure.measurement import Closeness, Estimate, Rows
 from tracediff.measure.sketches.frames import kept_in, projections
 from tracediff.measure.sketches.projecting import FILL_LIMIT
-from tracediff.measure.sketches.samples import common_sample
+from tracediff.measure.values import common_sample, refuse_obstacle
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.sketch import Form, Projection, Sketch, Tallies, sketch_of
@@ -19,29 +19,12 @@ _MOST_UNDERESTIMATE = 8
 """Eight sums fall this far short of their group's error once in ten million times."""
 
 
-class Estimate(Measurement, frozen=True, eq=False, kw_only=True):
-    """Sizes are exact and errors are estimated. Counts of differing elements are lower bounds.
-
-    Its rows are the sketch's groups of rows.
-    """
-
-    form: Form
-    margin: float
-    """The factor by which the error may be off."""
-    error_ceiling: float
-    """No element's error is beyond this."""
-    is_identical: bool
-
-    @property
-    def row_count(self) -> int:
-        return self.form.rows
-
-
 def estimate(
     reference: View, candidate: View, keep: Array | None, closeness: Closeness
 ) -> Estimate:
     """What the sketch masks is left out, whether or not `keep` asks for that."""
-    sketch, ours, theirs = projections(reference, candidate, keep)
+    refuse_obstacle(reference, candidate, keep)
+    sketch, ours, theirs = projections(reference, candidate)
     form, a, b = sketch.form, ours.tallies, theirs.tallies
     is_exact = reference.dtype.is_exact and candidate.dtype.is_exact
     is_comparable_in_bits = is_exact or reference.dtype == candidate.dtype
@@ -63,7 +46,8 @@ def estimate(
     with np.errstate(all="ignore"):
         rows = np.array([errors, np.maximum(*norms)]) / math.sqrt(form.size) * scale
     return Estimate(
-        form=form,
+        tensor_rows=form.rows,
+        group_bounds=tuple(bound // form.shape[-1] for bound in form.bounds),
         margin=margin,
         error_ceiling=_MOST_UNDERESTIMATE * size(errors.max(keepdims=True), 1)
         + (0 if is_identical else size(_resolution(form, norms).max(keepdims=True), 1)),

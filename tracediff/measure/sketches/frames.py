@@ -1,6 +1,5 @@
 """A projection cannot be rearranged or cut, so the other side is brought into its frame."""
 
-from enum import StrEnum
 from typing import assert_never
 
 import numpy as np
@@ -10,38 +9,11 @@ from tracediff.measure.sketches.projecting import project
 from tracediff.measure.sketches.summarising import scale_for
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
-from tracediff.trace.sketch import Projection, Sketch, SketchedError, sketch_of
+from tracediff.trace.sketch import Projection, Sketch, sketch_of
 
 
-class Obstacle(StrEnum):
-    """Why only full tensors could compare a pair."""
-
-    PART = "fused parts or crops of a sketched tensor"
-    MASK = "masked positions that the sketch mixes with the rest"
-    LAYOUT = "two sketches in different layouts"
-
-
-def obstacle(reference: View, candidate: View, keep: Array | None = None) -> Obstacle | None:
-    """Of two views of one shape. None if they can be measured, or their error estimated."""
-    found = [(view, sketch) for view in (reference, candidate) if (sketch := sketch_of(view.entry))]
-    if any(view.size != view.entry.size for view, _ in found):
-        return Obstacle.PART
-    if len(found) == 2:
-        ours, theirs = (sketch for _, sketch in found)
-        if _order(reference) != _order(candidate) or ours.form.bounds != theirs.form.bounds:
-            return Obstacle.LAYOUT
-        if not _is_same_mask(ours, theirs):
-            return Obstacle.MASK
-    is_mixed = keep is not None and any(_mixes(view, sketch, keep) for view, sketch in found)
-    return Obstacle.MASK if is_mixed else None
-
-
-def projections(
-    reference: View, candidate: View, keep: Array | None = None
-) -> tuple[Sketch, Projection, Projection]:
+def projections(reference: View, candidate: View) -> tuple[Sketch, Projection, Projection]:
     """The sketch that gives the frame, and both sides' projections in it."""
-    if reason := obstacle(reference, candidate, keep):
-        raise SketchedError(f"{reference.entry.name!r} needs full tensors: {reason}.")
     leader = reference if sketch_of(reference.entry) else candidate
     sketch = sketch_of(leader.entry)
     assert sketch is not None
@@ -71,10 +43,10 @@ def kept_in(view: View) -> Array | None:
 
 def _content(view: View) -> object:
     entry = view.entry
-    return entry.checksum or entry, entry.dtype, entry.packing, _order(view)
+    return entry.checksum or entry, entry.dtype, entry.packing, element_order(view)
 
 
-def _order(view: View) -> object:
+def element_order(view: View) -> object:
     """Equal for two views that take their entries' elements in the same order."""
     is_kept = all(isinstance(step, Reshape) for step in view.layout)
     return None if is_kept else (view.entry.shape, view.layout)
@@ -96,16 +68,3 @@ def _inverse(view: View) -> Layout:
                 assert_never(step)
         shape = step.result(shape)
     return steps
-
-
-def _mixes(view: View, sketch: Sketch, keep: Array) -> bool:
-    """Whether some position that is to be left out went into the projection."""
-    hidden, own = ~np.asarray(keep, bool), sketch.summary.keep
-    if own is None:
-        return bool(hidden.any())
-    return bool((hidden & (kept_in(view) if view.layout else own)).any())
-
-
-def _is_same_mask(ours: Sketch, theirs: Sketch) -> bool:
-    a, b = ours.summary.keep, theirs.summary.keep
-    return a is b if a is None or b is None else np.array_equal(a.squeeze(), b.squeeze())

@@ -15,11 +15,11 @@ from tracediff.measure.sketches.projecting import FILL_LIMIT, blocks, project
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
-from tracediff.trace.sketch import Form, Statistics, Summary
+from tracediff.trace.sketch import Form, SketchFigures, Statistics
 from tracediff.trace.stages import FORWARD
 
 
-def summarise(entry: Entry, keep: Array | None) -> tuple[Form, Summary]:
+def summarise(entry: Entry, keep: Array | None) -> tuple[Form, SketchFigures]:
     """`keep` is false at padded positions, and has as many axes as the tensor."""
     view = View(entry)
     form = Form.of(entry.dtype, entry.shape, {"mask": None if keep is None else keep.shape})
@@ -30,7 +30,7 @@ def summarise(entry: Entry, keep: Array | None) -> tuple[Form, Summary]:
     if implied := implied_error(entry):
         figures += [float(np.nan_to_num(x)) for x in astuple(implied)]
     projection = project(view, form, keep, _power_of_two(largest))
-    return form, Summary(Statistics(*figures), projection, sample, keep)
+    return form, SketchFigures(Statistics(*figures), projection, sample, keep)
 
 
 def scale_for(view: View, form: Form, keep: Array | None) -> float:

@@ -3,11 +3,10 @@
 import shlex
 from itertools import groupby
 
-from tracediff.judge.excuses.draws import ONE_SIDED
 from tracediff.judge.model import Judgement, Status, Verdict
-from tracediff.judge.quantized.pair import part_name
-from tracediff.judge.rounding.precision import is_low
-from tracediff.report.figures.predictions import is_drowned_by_quantization
+from tracediff.judge.noise.precision import is_low
+from tracediff.judge.quantized.formats import part_name
+from tracediff.report.figures.predictions import is_hidden_by_quantization
 from tracediff.trace.free_text import HIDDEN
 from tracediff.trace.model import EXTRACTS_TO, Role
 from tracediff.trace.sketch import sketch_of
@@ -19,7 +18,7 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
     if not judgement.divergences:
         return _without_fault(judgement)
     ruling = judgement.divergences[0].ruling
-    if ruling.reason.endswith(ONE_SIDED):
+    if ruling.draw and ruling.draw.only_side:
         return "put both models in the same mode, and record them again"
     if ruling.status is Status.INCONCLUSIVE:
         if all(trace.environment.get("no_dropout") for trace in (reference, candidate)):
@@ -44,8 +43,8 @@ def _without_fault(judgement: Judgement) -> str | None:
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     gap = next((gap for gap in judgement.gaps if gap.verdict is Verdict.FAIL), None)
     if gap is None:
-        return _isolation(judgement) if is_drowned_by_quantization(judgement) else None
-    if gap.entry and gap.kind != "missing":
+        return _isolation(judgement) if is_hidden_by_quantization(judgement) else None
+    if gap.entry and gap.broken_rule:
         return _command("show", candidate.path, gap.entry.name)
     return _command("align", reference.path, candidate.path, "-o", "map.toml")
 

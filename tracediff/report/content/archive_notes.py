@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from tracediff.align.model import Pair
 from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement
-from tracediff.judge.quantized.pair import is_quantized
+from tracediff.judge.quantized.formats import is_quantized
 from tracediff.text import counted, listed
 from tracediff.trace.sketch import sketch_of
 
@@ -16,7 +16,7 @@ def notes_on_archives(judgement: Judgement) -> Iterator[str]:
     alignment = judgement.alignment
     sides = {"reference": alignment.reference, "candidate": alignment.candidate}
     sketches = [side for side, trace in sides.items() if any(map(sketch_of, trace))]
-    estimated = [ruling for ruling in judgement.rulings if ruling.pair.is_sketched]
+    estimated = [ruling for ruling in judgement.rulings if ruling.pair.is_sampled]
     if any(entry.noise for entry in alignment.reference):
         yield "the reference holds the noise of a baseline, which is used unless another is given"
     if sketches:

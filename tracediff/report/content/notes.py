@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from tracediff.align.model import AMBIGUOUS, OTHER_QUANTITY
+from tracediff.align.model import UnpairedKind
 from tracediff.grouping import grouped
-from tracediff.judge.coverage import identical_files
+from tracediff.judge.excuses.ties import is_by_chance
+from tracediff.judge.ledger import identical_files
 from tracediff.judge.model import Judgement, Status
-from tracediff.judge.rounding.precision import is_low, is_upcast, stored_eps
+from tracediff.judge.noise.precision import is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
+from tracediff.report.content.wording import excuse_text, parting_text, reason_text
 from tracediff.report.figures.sensitivity import brief_steps
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
@@ -17,25 +19,24 @@ from tracediff.trace.stages import Stage
 
 def notes_on(judgement: Judgement) -> Iterator[str]:
     alignment = judgement.alignment
-    yield from judgement.warnings
+    yield from alignment.warnings
+    if judgement.loss_scale:
+        yield excuse_text(judgement.loss_scale)
+    if judgement.config_path:
+        yield f"the settings in {judgement.config_path} apply"
+    yield from (f"the tolerance for {x} matches no tensor" for x in judgement.idle_tolerances)
     yield from notes_on_archives(judgement)
     if identical := identical_files(alignment):
         yield f"not read, but the same byte for byte: {listed(identical)}"
     excused = (ruling for ruling in judgement.rulings if ruling.status is Status.EXCUSED)
-    for reason, rulings in grouped(excused, lambda ruling: ruling.reason).items():
+    for reason, rulings in grouped(excused, reason_text).items():
         names = dict.fromkeys(ruling.entry.path or ruling.entry.name for ruling in rulings)
         yield f"excused {listed(names, 2)}: {reason}"
-    boundaries = (u for u in judgement.unpaired if u.reason.startswith(OTHER_QUANTITY))
-    ours = (item for item in boundaries if item.side == "reference")
-    for reason, items in grouped(ours, lambda item: item.reason).items():
-        names = dict.fromkeys(item.entry.name for item in items)
-        yield f"left {listed(names, 2)} unpaired: {reason}"
-    ambiguous = (item for item in judgement.unpaired if item.reason.startswith(AMBIGUOUS))
+    yield from _other_quantities(judgement)
+    ambiguous = (item for item in judgement.unpaired if item.kind is UnpairedKind.AMBIGUOUS)
     if first := next(ambiguous, None):
         yield f"{first.entry.name} is {first.reason}; pair it in the config"
-    yield from islice(
-        (str(p) for p in alignment.partings if p.is_near_tie or p.is_after_training), 2
-    )
+    yield from map(parting_text, islice(filter(is_by_chance, alignment.partings), 2))
     yield from _logic_or_precision(judgement)
     yield from _lone_results(judgement)
     yield from _lone_losses(judgement)
@@ -45,6 +46,14 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
         yield f"ignored {counted(judgement.ignored, 'tensor')}, as configured"
     for side, trace in (("reference", alignment.reference), ("candidate", alignment.candidate)):
         yield from (f"{side}: {note}" for note in trace.notes)
+
+
+def _other_quantities(judgement: Judgement) -> Iterator[str]:
+    lone, excused = {item.entry for item in judgement.unpaired}, judgement.other_quantities
+    pairs = sorted((p for p in excused if p.reference.entry in lone), key=lambda p: p.entries[0].id)
+    for reason, own in grouped(pairs, lambda pair: excuse_text(excused[pair])).items():
+        names = dict.fromkeys(pair.reference.entry.name for pair in own)
+        yield f"left {listed(names, 2)} unpaired: {reason}"
 
 
 def _logic_or_precision(judgement: Judgement) -> Iterator[str]:

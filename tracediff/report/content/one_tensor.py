@@ -6,9 +6,11 @@ from difflib import get_close_matches
 from tracediff.align.model import Alignment, Unpaired
 from tracediff.config.tolerances import name_matches
 from tracediff.errors import TracediffError
+from tracediff.explain.wording import check_text
 from tracediff.judge.model import Judgement, Ruling, Verdict
 from tracediff.measure.view import View
 from tracediff.report.content.pieces import Line, Prominence, Table
+from tracediff.report.content.wording import allowance_text, extent_text, reason_text
 from tracediff.report.figures.inspection import Inspection
 from tracediff.text import counted
 from tracediff.trace.model import Entry, Trace
@@ -43,16 +45,20 @@ def pair_lines(ruling: Ruling, alignment: Alignment) -> Iterator[Line]:
     pair, measured = ruling.pair, ruling.measurement
     for check in ruling.checks:
         tone = Verdict.PASS if check.holds else Verdict.FAIL
-        yield Line("within" if check.holds else "beyond", str(check), tone)
-    if ruling.reason:
-        yield Line("because", ruling.reason)
+        yield Line("within" if check.holds else "beyond", check_text(check), tone)
+        if terms := allowance_text(check):
+            yield Line("allowed", terms)
+    if reason := reason_text(ruling):
+        yield Line("because", reason)
+    if ruling.excuse:
+        yield Line("covers", extent_text(ruling.excuse))
     if pair.is_measurable and measured.elements:
         figures = {"max_abs": measured.max_abs, "mean_abs": measured.mean_abs}
         figures |= {} if measured.rel_l2 is None else {"rel_l2": measured.rel_l2}
         parts = [f"{name} {value:.3g}" for name, value in figures.items()]
         parts += [] if measured.cosine is None else [f"cosine {measured.cosine:.6g}"]
-        basis = ", where both sides are finite" * bool(measured.unequal_non_finite)
-        basis += "; estimated from a sketch" * pair.is_sketched
+        basis = ", where both sides are finite" if measured.unequal_non_finite else ""
+        basis += "; estimated from a sketch" if pair.is_sampled else ""
         yield Line("error", ", ".join(parts) + basis)
         masked = f", and {measured.masked:,} masked" if measured.masked else ""
         sizes = f"rms {measured.reference_size:.4g} against {measured.candidate_size:.4g}"

@@ -5,12 +5,14 @@ from pathlib import PureWindowsPath
 
 from tracediff.align.model import Alignment
 from tracediff.explain.lines import BlamedLine, BlamedLines
+from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
-from tracediff.judge.coverage import unshown_stages
+from tracediff.judge.ledger import unshown_stages
 from tracediff.judge.model import Divergence, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.names import known_as, short_name
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
+from tracediff.report.content.wording import drop_text, gap_text
 from tracediff.report.faults import Explanation
 from tracediff.report.figures.quantization_cost import loss_to_quantization
 from tracediff.report.figures.sensitivity import Sensitivity
@@ -49,7 +51,7 @@ def headline(findings: Findings) -> str:
             place += f", rank{'s' * (len(first.ranks) > 1)} {listed(first.ranks)}"
         return f"first divergence in {first.reference}  ({place})"
     if findings.judgement.gaps:
-        return findings.judgement.gaps[0].problem
+        return gap_text(findings.judgement.gaps[0])
     pairs = counted(findings.coverage["paired"], "pair")
     elements = counted(findings.coverage["elements"], "element")
     return f"no difference in {pairs} of tensors ({elements})"
@@ -70,7 +72,8 @@ def fault_lines(
         yield Line(
             "agree", f"{names}: {f'error {error:.1e}' if error else 'identical'}", Verdict.PASS
         )
-    differs = f"{short_name(divergence.ruling, divergence, alignment)}: {divergence.ruling.check}"
+    name = short_name(divergence.ruling, divergence, alignment)
+    differs = f"{name}: {check_text(divergence.ruling.check)}"
     yield Line("differs", differs, Verdict.FAIL, about=divergence.ruling)
     for label, text in (
         ("where", explanation.where),
@@ -127,7 +130,7 @@ def _lead(findings: Findings) -> Iterator[Line]:
     elif findings.verdict is Verdict.PASS:
         yield from _margins(findings)
         yield from _reach(findings)
-    yield from (Line("precision", drop) for drop in judgement.precision_drops)
+    yield from (Line("precision", drop_text(drop)) for drop in judgement.precision_drops)
     yield from _cases(findings)
     for found in findings.predictions:
         figures = f"KL {found.kl:.2g}, top-1 {found.top1:.1%} of {counted(found.rows, 'row')}"
@@ -139,7 +142,7 @@ def _lead(findings: Findings) -> Iterator[Line]:
     for side, places in findings.kernels_ran_on.items():
         yield Line("ran on", f"{' and '.join(places)} (the {side}'s kernels)")
     for gap in judgement.gaps[0 if findings.faults else 1 :]:
-        yield Line("also", gap.problem)
+        yield Line("also", gap_text(gap))
     if command := findings.next_command:
         yield Line("next", command, is_code=command.startswith("tracediff "))
 
@@ -158,7 +161,7 @@ def _cases(findings: Findings) -> Iterator[Line]:
 def _other_faults(findings: Findings) -> Iterator[Line]:
     for divergence, other in findings.faults[1:]:
         where = f"{other.reference} ({other.stage}, step {other.step})"
-        what = _with_extent(other.cause or str(divergence.ruling.check), other)
+        what = _with_extent(other.cause or check_text(divergence.ruling.check), other)
         yield Line("also", f"{where}: {what}", about=divergence.ruling)
 
 
@@ -178,7 +181,7 @@ def _plot(findings: Findings) -> Iterator[str]:
 def _margins(findings: Findings) -> Iterator[Line]:
     if closest := findings.closest_call:
         name = known_as(closest, findings.judgement.alignment).label
-        yield Line("closest", f"{name}: {closest.check}", about=closest)
+        yield Line("closest", f"{name}: {check_text(closest.check)}", about=closest)
     if sensitivity := findings.sensitivity:
         usual, largest = f"{sensitivity.usual:.1e}", f"{sensitivity.largest:.1e}"
         where = " of the forward pass" if Stage.GRADIENTS in sensitivity.stages else ""

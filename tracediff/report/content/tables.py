@@ -5,6 +5,7 @@ from typing import Any
 
 from tracediff.align.model import Unpaired
 from tracediff.explain.quantized_context import Block
+from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
 from tracediff.judge.model import Ruling, Status, Verdict
 from tracediff.report.content.pieces import Cell, Prominence, Table
@@ -62,7 +63,7 @@ def drift(findings: Findings) -> Table:
 
 def failing_cases(findings: Findings) -> Table:
     rows: list[list[Cell | str]] = [
-        [case.root, Cell(case.name, about=case.culprit), str(case.culprit.check)]
+        [case.root, Cell(case.name, about=case.culprit), check_text(case.culprit.check)]
         for case in findings.cases
         if case.culprit
     ]
@@ -115,7 +116,13 @@ def unpaired_by_reason(findings: Findings) -> Table:
 
 def pairs(title: str, rulings: Iterable[Ruling]) -> Table:
     rows: list[list[Cell | str]] = [
-        [status_cell(r.status), str(r.entry.step), r.entry.stage, r.entry.label, str(r.check)]
+        [
+            status_cell(r.status),
+            str(r.entry.step),
+            r.entry.stage,
+            r.entry.label,
+            check_text(r.check),
+        ]
         for r in rulings
     ]
     header = ["status", "step", "stage", "tensor", "check"]

@@ -7,8 +7,8 @@ from itertools import combinations, islice
 from typing import Any
 
 from tracediff.grouping import grouped
-from tracediff.judge.model import Judgement, Ruling, Verdict, verdict_on
-from tracediff.trace.model import CASE, Call, Role, Trace
+from tracediff.judge.model import Judgement, Ruling, Verdict
+from tracediff.trace.model import CASE, Call, Role
 
 _MOST_TRAITS_NAMED = 2
 _MOST_VALUES_NAMED = 3
@@ -39,7 +39,7 @@ def cases_of(judgement: Judgement) -> list[Case]:
         lambda ruling: trace.root_of(ruling.entry.call),
     )
     roots = grouped(filter(_is_case, by_root), lambda root: root.case_text or root.id)
-    cases = [_case(trace, {call: by_root[call] for call in calls}) for calls in roots.values()]
+    cases = [_case(judgement, {call: by_root[call] for call in calls}) for calls in roots.values()]
     return cases if len(cases) > 1 else []
 
 
@@ -64,7 +64,8 @@ def _is_case(call: Call) -> bool:
     return call.parent is None and (call.is_kernel or bool(call.case))
 
 
-def _case(trace: Trace, calls: Mapping[Call, Sequence[Ruling]]) -> Case:
+def _case(judgement: Judgement, calls: Mapping[Call, Sequence[Ruling]]) -> Case:
+    trace = judgement.alignment.reference
     differing = (
         (call, r) for call, rulings in calls.items() for r in rulings if not r.status.agrees
     )
@@ -79,7 +80,7 @@ def _case(trace: Trace, calls: Mapping[Call, Sequence[Ruling]]) -> Case:
         name=root.case_text or f"call {root.occurrence + 1}",
         labels=root.case,
         traits=traits,
-        verdict=verdict_on([ruling for rulings in calls.values() for ruling in rulings]),
+        verdict=judgement.ledger.of_values(r.entry for own in calls.values() for r in own).verdict,
         culprit=culprit,
     )
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracediff.grouping import grouped
-from tracediff.judge.model import Judgement, Ruling, Status
-from tracediff.judge.rounding.noise import ERROR
+from tracediff.judge.model import Judgement, Quantity, Ruling, Status
 from tracediff.trace.stages import Stage
 
 FORWARD, BACKWARD = "Forward pass", "Backward pass"
@@ -33,9 +32,9 @@ class Point:
             measured.unequal_non_finite or measured.shared_nans or not ruling.pair.is_measurable
         ):
             return cls(ruling, math.inf, None)
-        if check.error is not None:
+        if check.quantity is Quantity.UPDATED_ELEMENTS and check.error is not None:
             return cls(ruling, check.error, None)
-        if ERROR in check.quantity or check.quantity in ("rel_l2", "drift"):
+        if check.allowance or check.quantity in (Quantity.UPDATE_ERROR, Quantity.REL_L2):
             return cls(ruling, check.observed, check.allowed)
         return cls(ruling, measured.relative_error, None)
 

@@ -10,7 +10,7 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.explain.axes import axes_of
 from tracediff.judge.model import Ruling
-from tracediff.judge.rounding.precision import stored_eps
+from tracediff.judge.noise.precision import stored_eps
 from tracediff.measure import differences
 from tracediff.measure.bands import Source
 from tracediff.measure.rows import Pieces
@@ -50,7 +50,7 @@ def inspect(ruling: Ruling, reference: Trace, resolution: Resolution) -> Inspect
     """None for a pair whose values cannot be set side by side."""
     pair = ruling.pair
     kinds = (view.dtype.kind for view in (pair.reference, pair.candidate))
-    if not pair.is_measurable or not pair.reference.size or "opaque" in kinds or pair.is_sketched:
+    if not pair.is_measurable or not pair.reference.size or "opaque" in kinds or pair.is_sampled:
         return None
     shrinker = Shrinker(pair.reference.shape, axes_of(pair, reference), resolution)
     worst: list[Element] = []

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from tracediff.align.model import Pair
 from tracediff.grouping import grouped
-from tracediff.judge.model import Judgement, Ruling
-from tracediff.judge.quantized.pair import QuantizedPair, is_quantized
-from tracediff.judge.rounding.noise import ERROR
+from tracediff.judge.model import Judgement, Quantity, Ruling
+from tracediff.judge.quantized.formats import QuantizedPair, is_quantized
 from tracediff.measure.distributions import kl_divergence
 from tracediff.measure.engine import same_argmax
 from tracediff.trace.model import QUANTIZES, Role
@@ -38,17 +37,19 @@ def _share_a_format(pair: Pair) -> bool:
     """A sketch keeps a format's name, but not its blocks."""
     return (
         pair.reference.dtype == pair.candidate.dtype
-        if pair.is_sketched
+        if pair.is_sampled
         else bool(QuantizedPair.of(pair))
     )
 
 
-def is_drowned_by_quantization(judgement: Judgement) -> bool:
+def is_hidden_by_quantization(judgement: Judgement) -> bool:
     """Whether some tensor was allowed so much for the weights' format that a fault could hide."""
     if judgement.alignment.candidate.is_replay:
         return False
     checks = (r.checks[0] for r in judgement.rulings if r.entry.stage is Stage.ACTIVATIONS)
-    is_wide = any(check.quantity == ERROR and check.allowed > _WIDE_ALLOWANCE for check in checks)
+    is_wide = any(
+        check.quantity is Quantity.ERROR and check.allowed > _WIDE_ALLOWANCE for check in checks
+    )
     return is_wide and differs_in_quantization(judgement)
 
 
@@ -68,7 +69,7 @@ def _may_be_logits(ruling: Ruling) -> bool:
         ruling.entry.stage is Stage.LOGITS
         and ruling.entry.role is not Role.INPUT
         and ruling.pair.is_measurable
-        and not ruling.pair.is_sketched
+        and not ruling.pair.is_sampled
         and ruling.measurement.elements > 0
         and not (view.dtype.is_exact or view.entry.absent)
         and view.shape[-1:] > (1,)

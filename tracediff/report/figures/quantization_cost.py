@@ -8,8 +8,7 @@ from tracediff.align.model import weight_key
 from tracediff.align.side import module_key, owner_key
 from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement
-from tracediff.judge.quantized.activations import quantizing_calls
-from tracediff.judge.quantized.pair import is_quantized
+from tracediff.judge.quantized.formats import is_quantized, quantizing_calls
 from tracediff.report.figures.predictions import differs_in_quantization
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from tracediff.grouping import grouped
-from tracediff.judge.model import Judgement, Ruling, Status
-from tracediff.judge.rounding.noise import ERROR
+from tracediff.judge.model import Judgement, Quantity, Ruling, Status
 from tracediff.trace.stages import COMPUTED, Stage
 
 
@@ -25,7 +24,7 @@ def sensitivity_of(judgement: Judgement) -> Sensitivity | None:
     brief = brief_steps(judgement)
     judged = [r for r in judgement.rulings if r.catches is not None]
     full = [ruling for ruling in judged if ruling.entry.step not in brief] or judged
-    by_error = [ruling for ruling in full if ruling.checks[0].quantity == ERROR]
+    by_error = [ruling for ruling in full if ruling.checks[0].quantity is Quantity.ERROR]
     forward = [ruling for ruling in by_error if ruling.entry.stage in COMPUTED]
     if not (allowances := [ruling.checks[0].allowed for ruling in forward or by_error]):
         return None

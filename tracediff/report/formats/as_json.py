@@ -6,13 +6,16 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from tracediff.judge.model import Ruling, State, Status
-from tracediff.judge.outliers import elements_outside
+from tracediff.explain.wording import check_text, quantity_name
+from tracediff.judge.checks import elements_outside
+from tracediff.judge.model import Excuse, Ruling, Standing, Status
 from tracediff.report.content.summary import headline
+from tracediff.report.content.wording import drop_text, gap_text, reason_text
 from tracediff.report.findings import Findings
 from tracediff.report.result import Result
 
 SCHEMA = 1
+_MOST_INDICES = 64
 
 
 def as_text(result: Result) -> str:
@@ -42,7 +45,7 @@ def _several(result: Result) -> dict[str, Any]:
 
 def _comparison(findings: Findings) -> dict[str, Any]:
     judgement, first = findings.judgement, findings.first_divergence
-    states = Counter(judgement.ledger.values())
+    states = Counter(judgement.ledger.standings.values())
     return {
         "schema": SCHEMA,
         "verdict": judgement.verdict,
@@ -51,11 +54,11 @@ def _comparison(findings: Findings) -> dict[str, Any]:
         "first_divergence": first and asdict(first),
         "faults": [*(asdict(d) for _, d in findings.faults), *map(asdict, findings.gap_faults)],
         "divergences": [asdict(explanation) for _, explanation in findings.divergences],
-        "problems": [gap.problem for gap in judgement.gaps],
+        "problems": [gap_text(gap) for gap in judgement.gaps],
         "notes": findings.notes,
         "coverage": findings.coverage,
-        "ledger": {state: states[state] for state in State},
-        "precision_drops": judgement.precision_drops,
+        "ledger": {state: states[state] for state in Standing},
+        "precision_drops": list(map(drop_text, judgement.precision_drops)),
         "sensitivity": findings.sensitivity and asdict(findings.sensitivity),
         "stages": {
             stage: {
@@ -83,7 +86,7 @@ def _comparison(findings: Findings) -> dict[str, Any]:
                 "step": item.entry.step,
                 "name": item.entry.label,
                 "reason": item.reason,
-                "state": judgement.ledger.get(item.entry),
+                "state": judgement.ledger.standings.get(item.entry),
             }
             for item in judgement.unpaired
         ],
@@ -117,7 +120,7 @@ def _tensor(ruling: Ruling) -> dict[str, Any]:
         "reference": ours.label,
         "candidate": theirs.label,
         "status": ruling.status,
-        "estimated": pair.is_sketched,
+        "estimated": pair.is_sampled,
         "elements": measured.elements,
         **(figures if pair.is_measurable else dict.fromkeys(figures)),
         "outside_tolerance": elements_outside(ruling),
@@ -128,13 +131,24 @@ def _tensor(ruling: Ruling) -> dict[str, Any]:
         "shapes": [ours.shape, theirs.shape],
         "layouts": [list(map(str, view.layout)) for view in (pair.reference, pair.candidate)],
         "check": {
-            "quantity": check.quantity.rstrip(":"),
+            "quantity": quantity_name(check),
             "observed": check.observed,
             "allowed": check.allowed,
-            "text": str(check),
+            "text": check_text(check),
+            "terms": [
+                {"operator": term.operator, "name": term.name, "value": term.value}
+                for term in check.terms
+            ],
         },
-        "reason": ruling.reason or None,
+        "reason": reason_text(ruling),
+        "excuse": ruling.excuse and _excuse(ruling.excuse),
     }
+
+
+def _excuse(excuse: Excuse) -> dict[str, Any]:
+    indices = excuse.indices[:_MOST_INDICES]
+    count = len(excuse.indices)
+    return {"kind": excuse.reason, "unit": excuse.unit, "count": count, "indices": indices}
 
 
 def strict(value: Any) -> Any:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from tracediff.explain.wording import check_text
 from tracediff.judge.model import Status, Verdict
 from tracediff.report.content.overview import overview_of
 from tracediff.report.content.pieces import Line, Lines
 from tracediff.report.content.summary import fault_lines, summary_of
+from tracediff.report.content.wording import gap_text
 from tracediff.report.findings import Findings, StageSummary
 from tracediff.report.formats import terminal
 from tracediff.report.result import Result
@@ -47,11 +49,11 @@ def _cases(findings: Findings) -> Iterator[Element]:
         yield _case(
             f"fault in {explanation.reference} ({explanation.stage}, step {explanation.step})",
             Verdict.FAIL if divergence.ruling.status is Status.FAIL else Verdict.INCONCLUSIVE,
-            explanation.cause or str(divergence.ruling.check),
+            explanation.cause or check_text(divergence.ruling.check),
             fault_lines(divergence, explanation, findings.judgement.alignment),
         )
     for gap in findings.judgement.gaps:
-        yield _case(f"coverage: {gap.problem}", gap.verdict, gap.problem)
+        yield _case(f"coverage: {gap_text(gap)}", gap.verdict, gap_text(gap))
 
 
 def _case(name: str, verdict: Verdict, message: str, lines: Iterable[Line] = ()) -> Element:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracediff.judge.model import Judgement, State, Status
+from tracediff.judge.model import Judgement, Standing, Status
 from tracediff.report.findings import UNPAIRED
 
 MEANINGS: dict[str, str] = {
@@ -16,9 +16,9 @@ MEANINGS: dict[str, str] = {
     UNPAIRED: "Has no partner on the other side to compare it with.",
 }
 _UNPAIRED_STATES = {
-    State.OPEN: "Nothing else shows that it is right.",
-    State.COVERED: "What is computed from it was compared.",
-    State.UNUSED: "A cache, or a result that nothing needs.",
+    Standing.OPEN: "Nothing else shows that it is right.",
+    Standing.COVERED: "What is computed from it was compared.",
+    Standing.UNUSED: "A cache, or a result that nothing needs.",
 }
 
 
@@ -41,8 +41,8 @@ def _rows(judgement: Judgement) -> Iterator[LedgerRow]:
     for status, meaning in MEANINGS.items():
         yield LedgerRow(counts[status], status, meaning)
         if status == Status.PASS:
-            blind = sum(bool(r.blind) and r.status is Status.PASS for r in judgement.rulings)
-            yield LedgerRow(blind, State.OPEN, "A fault would have passed too.", is_part=True)
+            noisy = sum(ruling.too_noisy is not None for ruling in judgement.rulings)
+            yield LedgerRow(noisy, Standing.OPEN, "A fault would have passed too.", is_part=True)
         elif status == UNPAIRED:
             yield from _kinds_of_unpaired(judgement)
     yield LedgerRow(len(judgement.unmeasured), "unmeasured", "A sketch is too little to compare.")
@@ -51,7 +51,7 @@ def _rows(judgement: Judgement) -> Iterator[LedgerRow]:
 
 def _kinds_of_unpaired(judgement: Judgement) -> Iterator[LedgerRow]:
     ours = [item.entry for item in judgement.unpaired if item.side == "reference"]
-    states = Counter(judgement.ledger.get(entry) for entry in ours)
+    states = Counter(judgement.ledger.standings.get(entry) for entry in ours)
     for state, meaning in _UNPAIRED_STATES.items():
         yield LedgerRow(states[state], state, meaning, is_part=True)
     theirs = len(judgement.unpaired) - len(ours)

@@ -1,0 +1,1 @@
+"""Matches the runs of a model, which two programs may batch, pad and decode differently."""

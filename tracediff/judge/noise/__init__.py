@@ -1,0 +1,1 @@
+"""Allowances: how much error rounding may leave in a pair, as a formula of named terms."""

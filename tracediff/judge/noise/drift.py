@@ -1,0 +1,162 @@
+"""How far two correct trainings may move apart, in the steps that are not kept in full.
+
+Training is chaotic, so a step is allowed a multiple of the drift that was seen a few steps before.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, islice, pairwise
+from statistics import pstdev
+
+from tracediff.align.model import Pair, weight_key
+from tracediff.align.side import owner_key
+from tracediff.grouping import grouped
+from tracediff.judge import tuning
+from tracediff.judge.context import PairContext, first_update
+from tracediff.judge.history import History, pooled_error, remembered
+from tracediff.judge.model import Problem, Reason, Ruling
+from tracediff.measure.measurement import Measurement
+from tracediff.trace.model import Role
+from tracediff.trace.stages import Stage
+
+_ErrorsIn = Callable[[History, int], Iterable[float]]
+
+
+def of_loss(history: History, step: int) -> float:
+    """The relative error that a step's loss may have."""
+    if not step:
+        return 0.0
+    seen = _seen_before(history, step, _loss_errors)
+    # It may grow by as much as the reference's own loss differs from one batch to the next.
+    losses = [ref for ref, _ in _recent_losses(history, step)]
+    most = seen + max([tuning.MOST_ADDED_LOSS_DRIFT, *(_gap(*two) for two in pairwise(losses))])
+    return min(max(tuning.DRIFT_GROWTH_GAIN * seen, tuning.LEAST_LOSS_DRIFT), most)
+
+
+def of_outputs(history: History, step: int, *, is_evaluation: bool) -> float:
+    """The relative error that a model's outputs may have in a step."""
+    seen, least = seen_in_outputs(history, step), tuning.LEAST_OUTPUT_DRIFT
+    if is_evaluation:
+        least = max(least, tuning.EVALUATION_DRIFT * _weight_error(history))
+    return min(max(tuning.DRIFT_GROWTH_GAIN * seen, least), seen + tuning.MOST_ADDED_OUTPUT_DRIFT)
+
+
+def seen_in_outputs(history: History, step: int) -> float:
+    """The largest error of a model's outputs up to a few steps before this one."""
+    return _seen_before(history, step, _output_errors)
+
+
+def fall_of(history: History, pair: Pair) -> float:
+    """The gain on a loss that has fallen to almost nothing, and keeps its absolute error."""
+    size = history.measured[pair].size
+    largest = _largest_losses(history).get(pair, size)
+    return max(1.0, tuning.FALLEN_LOSS_SHARE * largest / size) if size else 1.0
+
+
+def too_noisy(ruling: Ruling, context: PairContext) -> Problem | None:
+    """Whether two trainings' mean losses are too far apart for a passing loss to mean anything."""
+    step, history = context.entry.step, context.history
+    if not step:
+        return None
+    recent = [*_recent_losses(history, step), _sizes(ruling)][-tuning.MOST_RECENT_LOSSES :]
+    apart = _gap(*map(sum, zip(*recent, strict=True)))
+    if len(recent) == tuning.MOST_RECENT_LOSSES:
+        # Less twice its standard error, since runs that have parted win batches by chance.
+        gaps = [math.copysign(_gap(ref, cand), ref - cand) for ref, cand in recent]
+        apart -= 2 * pstdev(gaps) / math.sqrt(len(recent))
+    is_far = apart / fall_of(history, context.pair) > tuning.MOST_JUDGED_LOSS_DRIFT
+    return Problem.DRIFTED_APART if is_far else None
+
+
+def error_once_divided(measured: Measurement, count: int) -> float:
+    """The relative error of a loss, if one side divided it by `count` and the other did not."""
+    small, large = sorted([measured.reference_size, measured.candidate_size])
+    return abs(count * small - large) / large
+
+
+@remembered
+def losses_in_step(history: History) -> dict[int, int]:
+    """How many losses each step has, one for each micro-batch."""
+    losses = (p.reference.entry for p in history.measured if p.reference.entry.role is Role.LOSS)
+    return {step: len(own) for step, own in grouped(losses, lambda entry: entry.step).items()}
+
+
+def _seen_before(history: History, step: int, errors_in: _ErrorsIn) -> float:
+    """The largest error up to some steps ago, so that a steady bend cannot raise its allowance."""
+    if not step:
+        return 0.0
+    largest, last = _running_largest(history, errors_in), max(step - tuning.DRIFT_LAG, 0)
+    for earlier in range(len(largest), last + 1):
+        largest.append(max([*largest[-1:], *errors_in(history, earlier)], default=0.0))
+    return largest[last]
+
+
+@remembered
+def _running_largest(history: History, errors_in: _ErrorsIn) -> list[float]:
+    """Where `_seen_before` keeps its answer for each step that has been judged."""
+    return []
+
+
+def _output_errors(history: History, step: int) -> Iterator[float]:
+    return (r.measurement.typical_row for r in history.agreeing_floats(step, Stage.LOGITS))
+
+
+def _loss_errors(history: History, step: int) -> Iterator[float]:
+    for ruling in _agreeing_losses(history, step):
+        error = ruling.measurement.relative_error
+        if ruling.is_excused_as(Reason.DIVIDED_LOSS):
+            error = error_once_divided(ruling.measurement, losses_in_step(history)[step])
+        yield error / fall_of(history, ruling.pair)
+    for ruling in history.agreeing_floats(step, Stage.LOGITS):
+        if not history.is_brief(ruling.pair):
+            yield ruling.measurement.relative_error
+
+
+def _agreeing_losses(history: History, step: int) -> list[Ruling]:
+    """Those within their allowance. One that only a user's tolerance passes is no drift."""
+    losses = (r for r in history.of_stage(step, Stage.LOSS) if _is_loss(r.pair))
+    return [r for r in losses if r.status.agrees and (r.is_within_allowance or r.excuse)]
+
+
+def _recent_losses(history: History, step: int) -> list[tuple[float, float]]:
+    """The sizes of the last losses that agreed, oldest first."""
+    steps = range(step, max(step - tuning.MOST_RECENT_LOSSES**2, -1), -1)
+    latest = (r for earlier in steps for r in reversed(_agreeing_losses(history, earlier)))
+    return list(map(_sizes, islice(latest, tuning.MOST_RECENT_LOSSES)))[::-1]
+
+
+def _sizes(loss: Ruling) -> tuple[float, float]:
+    ref, cand = loss.measurement.reference_size, loss.measurement.candidate_size
+    return ref, ref if loss.excuse else cand
+
+
+@remembered
+def _largest_losses(history: History) -> dict[Pair, float]:
+    """For each loss, the largest up to and including it."""
+    sizes = {pair: measured.size for pair, measured in history.measured.items() if _is_loss(pair)}
+    return dict(zip(sizes, accumulate(sizes.values(), max), strict=True))
+
+
+def _is_loss(pair: Pair) -> bool:
+    """Whether a pair is a training's loss, and no tensor of losses that was named by hand."""
+    ref, cand = pair.entries
+    return ref.stage is Stage.LOSS and (ref.size == 1 or Role.NAMED not in (ref.role, cand.role))
+
+
+@remembered
+def _weight_error(history: History) -> float:
+    """The largest error of any module's weights, in the full steps before the first brief one."""
+    brief = (pair.reference.entry.step for pair in history.measured if history.is_brief(pair))
+    first_brief = min(step for step in brief if step > first_update(history))
+    updates = (
+        ruling
+        for ruling in history.rulings
+        if ruling.entry.stage is Stage.UPDATES and ruling.entry.role is Role.PARAMETER
+        if ruling.status.agrees and ruling.entry.step < first_brief
+    )
+    modules = grouped(updates, lambda r: (r.entry.step, owner_key(weight_key(r.entry))))
+    return max(map(pooled_error, modules.values()), default=0.0)
+
+
+def _gap(a: float, b: float) -> float:
+    return abs(a - b) / (max(a, b) or 1.0)

@@ -1,0 +1,122 @@
+"""Estimates the error of a result, by carrying its sources' error through its operations."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracediff.judge import margins, tuning
+from tracediff.judge.checks import is_discrete
+from tracediff.judge.context import PairContext
+from tracediff.judge.model import Ruling
+from tracediff.judge.noise.allowance import Allowance, TermName, term
+from tracediff.judge.noise.precision import FLOAT32_EPS
+from tracediff.judge.noise.rounding import after_one_call, after_whole_model
+from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.operation_names import MOVES
+from tracediff.trace.operations import Operation
+
+_KEEP_RELATIVE_ERROR = {"mul", "div", "normalize", "norm", "sqrt", "rsqrt", "abs", "neg"}
+_EXPONENTIALS = {"exp", "softmax", "sigmoid"}
+_ROUNDINGS = {"round", "floor", "ceil", "trunc"}
+_RANKINGS = {"sort", "argsort", "topk", "top_k", "argpartition"}
+TIPPED_ERROR = 2
+"""The relative error of a choice that went the other way, which is the most that any can be."""
+
+
+def of_result(context: PairContext) -> Allowance:
+    """For a result: a gain on the error that its operations can make of their sources'."""
+    eps = max(FLOAT32_EPS, context.eps, *_eps_on_the_way(context))
+    carried = term(TermName.RESULT_ERROR, _carried_error(context, eps))
+    if is_discrete(context.pair):
+        return carried
+    # The estimate is already a bound, so it needs a call's whole gain only while it is tiny.
+    most = carried.times(TermName.ONE_CALL, tuning.RESULT_GAIN)
+    most = most.at_least(term(TermName.CEILING, tuning.LEAST_RESULT_CEILING))
+    allowed = after_one_call(carried, eps).at_most(most)
+    return allowed.at_most(term(TermName.CEILING, tuning.MOST_JUDGED_ERROR))
+
+
+def _eps_on_the_way(context: PairContext) -> list[float]:
+    """The precisions that either side went through, which may be coarser than its result's."""
+    found = []
+    for side, entry in zip(context.history.sides, context.pair.entries, strict=True):
+        if maker := side.graph.maker(entry):
+            found += side.graph.behind(maker, side.root_tensors_by_maker)
+    return [dtype_named(operation.dtype).eps for operation in found]
+
+
+@dataclass(frozen=True)
+class _Value:
+    """What is known of one operation's output."""
+
+    operation: Operation
+    error: float
+    """Relative to its size."""
+    size: float | None
+    """Its root mean square, if it was sampled."""
+    spread: float | None
+
+    @classmethod
+    def of(cls, operation: Operation, error: float, size: float | None = None) -> "_Value":
+        if (sample := operation.finite_sample()) is None or not sample.size:
+            return cls(operation, error, size, size)
+        size = float(np.sqrt(np.mean(sample**2)))
+        return cls(operation, error, size, float(sample.std()) or size)
+
+    @property
+    def absolute_error(self) -> float:
+        return self.error and (math.inf if self.size is None else self.error * self.size)
+
+
+def _carried_error(context: PairContext, eps: float) -> float:
+    recipe = context.recipe
+    values: dict[Operation, _Value] = {}
+    for operation in recipe.operations:
+        if source := recipe.sources.get(operation):
+            values[operation] = _judged(operation, source, eps)
+        else:
+            operands = [values[x] for x in recipe.graph.operands(operation) if x in values]
+            values[operation] = _computed(operation, operands, eps)
+    return values[recipe.last].error if recipe.last else math.inf
+
+
+def _judged(operation: Operation, source: Ruling, eps: float) -> _Value:
+    error = 0.0 if is_discrete(source.pair) else max(source.measurement.worst_row, eps / 2)
+    return _Value.of(operation, error, source.measurement.reference_size)
+
+
+def _computed(operation: Operation, operands: Sequence[_Value], eps: float) -> _Value:
+    name, own = operation.name, _Value.of(operation, 0.0)
+    if not operands:  # Each side worked it out for itself.
+        error = tuning.UNSEEN_OPERAND_SHARE * after_whole_model(eps).limit.typical
+        return replace(own, error=error) if operation.is_float else own
+    if own.size is None and name in MOVES:
+        own = _Value.of(operation, 0.0, operands[0].size)
+    relative = max(operand.error for operand in operands)
+    absolute = max(operand.absolute_error for operand in operands)
+    scores = [operand for operand in operands if operand.operation.is_float and operand.error]
+    if not relative:
+        error = eps / 2 if operation.is_float else 0.0
+    elif scores and (name in _ROUNDINGS or not operation.is_float):
+        error = _error_of_choices(operation, scores, absolute)
+    elif name in MOVES or name in _KEEP_RELATIVE_ERROR:
+        error = relative
+    elif name in _EXPONENTIALS:
+        error = max(relative, absolute)
+    else:  # Any other may add its operands up, and they may cancel.
+        terms = operands[0].operation.size / (operation.size or 1) if name == "sum" else 1
+        error = max(relative, absolute * math.sqrt(terms) / own.size) if own.size else math.inf
+    return replace(own, error=error)
+
+
+def _error_of_choices(operation: Operation, scores: Sequence[_Value], error: float) -> float:
+    """The root mean square error of a rounding, a comparison or a ranking of noisy scores."""
+    is_rounded = operation.name in _ROUNDINGS or operation.name == "cast"
+    spacing = 1.0 if is_rounded else max(operand.spread or 0.0 for operand in scores)
+    if operation.name in _RANKINGS and operation.shape:
+        spacing /= operation.shape[-1] or 1
+    chance = float(margins.tip_chance(margins.peak_error(error), spacing))
+    tipped = margins.most_tips(chance * operation.size)
+    return tipped and TIPPED_ERROR * math.sqrt(min(tipped / operation.size, 1.0))

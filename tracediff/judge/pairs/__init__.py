@@ -1,1 +1,0 @@
-"""Gets the pairs ready to be judged: in order, masked and measured."""

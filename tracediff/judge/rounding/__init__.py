@@ -1,1 +1,0 @@
-"""How much error rounding may leave."""
