@@ -79,7 +79,7 @@ def outlier_checks(allowance: Allowance, pair: Pair, measured: Measurement) -> l
     shape = pair.reference.shape
     if pair.is_sampled or not pair.is_measurable or len(shape) < 2 or not measured.error_size:
         return []
-    if not tuning.LEAST_CHANNELS <= shape[-1] <= tuning.MOST_CHANNELS:
+    if shape[-1] > tuning.MOST_CHANNELS:
         return []
     sizes = _channel_sizes(pair.reference)
     usual = float(np.sort(sizes)[len(sizes) // 2])

@@ -42,6 +42,8 @@ class History:
         self.rulings: list[Ruling] = []
         self.differences: list[Ruling] = []
         """The rulings that do not agree."""
+        self.losses: list[Ruling] = []
+        """The losses that agree by their allowance, and not only by a given tolerance."""
         self.answers: dict[Hashable, Any] = {}
         """What the `remembered` functions have returned."""
         self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)
@@ -62,6 +64,8 @@ class History:
             return
         if not made.status.agrees:
             self.differences.append(made)
+        elif is_loss(made.pair) and (made.is_within_allowance or made.excuse):
+            self.losses.append(made)
         entry = continued.entry
         self._by_stage[entry.step, entry.stage].append(continued)
         if belongs_to_weight(entry):
@@ -135,6 +139,12 @@ def remembered(
         return answer
 
     return ask
+
+
+def is_loss(pair: Pair) -> bool:
+    """Whether a pair is a training's loss, and no tensor of losses that was named by hand."""
+    ref, cand = pair.entries
+    return ref.stage is Stage.LOSS and (ref.size == 1 or Role.NAMED not in (ref.role, cand.role))
 
 
 def weight_identity(pair: Pair) -> object:

@@ -63,7 +63,7 @@ def _in_scores(context: PairContext, ref: Operation, cand: Operation) -> InnerDi
     if x is None or y is None or x.size != y.size or x.shape[-2:] != y.shape[-2:]:
         return None
     rows, others, gains = _centred(*(z.reshape(-1, z.shape[-1]) for z in (x, y)))
-    if len(rows) < tuning.LEAST_SCORE_ROWS:
+    if len(rows) < tuning.LEAST_FOR_PATTERN:
         return None
     given = term(TermName.INPUT_ERROR, max(context.eps, context.measured.typical_row))
     rounding = given.times(TermName.CONDITIONING, float(np.median(gains)))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 
 from tracediff.align.model import Alignment, Pair, SideName, Unpaired
 from tracediff.config.tolerances import NONE_GIVEN, Tolerance, ToleranceRule
@@ -371,8 +372,11 @@ class Ledger:
 
     def of_values(self, entries: Iterable[Entry]) -> "Ledger":
         """The ledger of some values. A part of a quantised tensor stands for the whole."""
-        ids = {entry.id for entry in entries}
-        return Ledger({entry: own for entry, own in self.standings.items() if entry.id in ids})
+        return Ledger({entry: self._by_id[entry.id] for entry in entries})
+
+    @cached_property
+    def _by_id(self) -> Mapping[int, Standing]:
+        return {entry.id: standing for entry, standing in self.standings.items()}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ A name says what taking its number away means. A `_GAIN` becomes 1, a `MOST_` be
 any other becomes 0. The control is a case whose verdict or place then gets worse: one of
 `python -m benchmarks.verdicts`, or a test. `python -m benchmarks.ablation` finds such cases.
 
+A number with no control yet stays if it bounds the work or guards against a fault, or if it is for
+a kind of model that those small cases lack, such as a wide, deep or pretrained one.
+
 Read a number as `tuning.NAME` where it is used, so that the ablation can change it.
 """
 
@@ -12,430 +15,590 @@ from tracediff.judge.noise.allowance import Noise
 # What rounding costs, in units of eps. A `Noise` is (typical row, worst row, norm).
 
 FLOAT32_ROUNDING = Noise(8, 12, 8)
-"""What one float32 call leaves in exact inputs, since it rounds in each term of its sums."""
+"""What one float32 call leaves in exact inputs, since it rounds in each term of its sums.
+Control: judge/test_excuses.py::test_a_batch_norm_folded_into_its_convolution"""
 HALF_ROUNDING = Noise(0.5, 0.7, 0.5)
-"""The same in half precision, which sums in float32 and rounds once."""
+"""The same in half precision, which sums in float32 and rounds once.
+Control: judge/test_allowances.py
+::test_bfloat16_may_round_a_constant_but_not_be_off_by_two_in_100"""
 NARROW_ROUNDING = Noise(1, 2, 0.5)
-"""The same in 8 bits or fewer, in which only operands and results are held."""
+"""The same in 8 bits or fewer, in which only operands and results are held.
+Control: none yet. Without it, a correct port could fail."""
 HALF_KERNEL_ROUNDING = Noise(4, 12, 3)
-"""What a half-precision kernel leaves, which may fuse several roundings."""
+"""What a half-precision kernel leaves, which may fuse several roundings.
+Control: none yet. Without it, a correct port could fail."""
 HALF_MODEL_ROUNDING = Noise(10, 40, 4)
-"""What a whole model builds up in half precision."""
+"""What a whole model builds up in half precision.
+Control: detector-logged-as-float32/correct/bfloat16"""
 FLOAT32_MODEL_ERROR = Noise(5e-5, 2e-4, 5e-5)
-"""The same in float32, as a relative error."""
+"""The same in float32, as a relative error.
+Control: judge/test_settings_that_miss.py::test_only_whole_numbers_are_step_counters"""
 LEAST_FLOAT64_SHARE = 1e-3
-"""The share of that left to float64, whose ports often keep a float32 constant or table."""
+"""The share of that left to float64, whose ports often keep a float32 constant or table.
+Control: none yet. Without it, a correct port could fail."""
 ARITHMETIC_ROUNDING = 4
-"""What a few elementwise float32 operations leave, as in a quantiser."""
+"""What a few elementwise float32 operations leave, as in a quantiser.
+Control: nvfp4-two-level-bfloat16/correct/bfloat16"""
 SUM_ROUNDING = 0.3
-"""What a running sum loses, for the root of the number of its terms."""
+"""What a running sum loses, for the root of the number of its terms.
+Control: none yet. Without it, a correct port could fail."""
 BIASED_SUM_ROUNDING = 0.03
-"""What it loses for each term, if they have one sign and so all round one way."""
+"""What it loses for each term, if they have one sign and so all round one way.
+Control: judge/test_excuses.py::test_a_long_sum_may_lose_more_than_a_short_one"""
 UNDERFLOW_GAIN = Noise(1, 4, 1)
-"""On a type's smallest step, to which a row near zero is rounded."""
+"""On a type's smallest step, to which a row near zero is rounded.
+Control: none yet. Without it, a correct port could fail."""
 
 # The three measures
 
 DEVIATIONS = 3
-"""How many standard deviations chance is allowed, in a norm or in a count."""
+"""How many standard deviations chance is allowed, in a norm or in a count.
+Control: judge/test_allowances.py::test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged"""
+LEAST_FOR_PATTERN = 8
+"""Fewer elements, rows or codes may show anything by chance: a direction, a large mean, a sum of
+zero.
+Control: judge/test_forward.py::test_a_single_result_that_cancels_to_nearly_zero_is_no_fault"""
 LEAST_ELEMENTS_FOR_SCALE = 64
-"""In a smaller tensor, rounding moves the norm as much as the elements."""
+"""In a smaller tensor, rounding moves the norm as much as the elements.
+Control: none yet. Without it, a correct port could fail."""
 MOST_UNBIASED_ERROR = 0.3
-"""The most error that may count as chance in the norm, lest a gross fault widen its own limit."""
+"""The most error that may count as chance in the norm, lest a gross fault widen its own limit.
+Control: none yet. Without it, a fault could pass."""
 MOST_JUDGED_ERROR = 0.5
-"""An allowance or an error beyond this would take in any fault."""
+"""An allowance or an error beyond this would take in any fault.
+Control: judge/test_allowances.py::test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged"""
 SHARE_ROUNDING = 1e-12
-"""So that a share such as 7/100, times its count, is not rounded down to 6."""
+"""So that a share such as 7/100, times its count, is not rounded down to 6.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_SIZE_WITH_FILLS = 10
-"""A tensor with a smaller root mean square cannot hold many fills, and is not read again."""
+"""A tensor with a smaller root mean square cannot hold many fills, and is not read again.
+Control: none yet. It only bounds the work."""
 MOST_ELEMENTS_WITH_FILLS = 1 << 27
-"""Bounds the memory that a mask of fills takes."""
+"""Bounds the memory that a mask of fills takes.
+Control: none yet. It only bounds the work."""
 
 # One call of the forward pass
 
 FLOAT32_CALL_GAIN = Noise(16, 24, 16)
-"""What one float32 call may make of the error that it is given."""
+"""What one float32 call may make of the error that it is given.
+Control: judge/test_ledger.py::test_an_error_that_grows_at_each_call_does_not_pass"""
 HALF_CALL_GAIN = Noise(5, 8, 5)
-"""The same in half precision, where a wider gain would hide real faults."""
+"""The same in half precision, where a wider gain would hide real faults.
+Control: judge/test_allowances.py
+::test_code_that_cancels_may_lose_precision_but_not_be_grossly_wrong"""
 BFLOAT16_SCALE_GAIN = Noise(1, 1, 0.5)
-"""In bfloat16, halves the allowance for a change of norm, which would else hide real faults."""
+"""In bfloat16, halves the allowance for a change of norm, which would else hide real faults.
+Control: llama/output-scaled-2%/bfloat16"""
 CARRIED_ON = Noise(2, 2, 0)
-"""What a call may make of error that nothing accounts for. A bias does not grow by chance."""
+"""What a call may make of error that nothing accounts for. A bias does not grow by chance.
+Control: judge/test_allowances.py::test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged"""
 MOST_ADDED_BY_CALL = Noise(0.5, 2, 0.5)
-"""The most that any gain may add to the error that a call is given."""
+"""The most that any gain may add to the error that a call is given.
+Control: none yet. Without it, a fault could pass."""
 MOST_IN_ONE_ELEMENT = 0.4
-"""If one element holds a larger share of the error, a change of norm is no bias."""
+"""If one element holds a larger share of the error, a change of norm is no bias.
+Control: none yet. Without it, a correct port could fail."""
 MOST_CALLS_IN_MODEL = 64
-"""Rounding builds up as the root of the number of calls, and this many have a whole model's."""
+"""Rounding builds up as the root of the number of calls, and this many have a whole model's.
+Control: none yet. Without it, a correct port could fail."""
 MOST_GROWTH = 200
-"""An output with this many times the error that is accounted for cannot be judged."""
-LEAST_ELEMENTS_FOR_CEILING = 8
-"""Fewer elements may cancel altogether, and be left with nothing but error."""
+"""An output with this many times the error that is accounted for cannot be judged.
+Control: none yet. Without it, a fault could pass."""
 DRIFT_COHERENCE = 0.5
-"""A trained matrix's error adds up along a row: by this, times the root of its width."""
+"""A trained matrix's error adds up along a row: by this, times the root of its width.
+Control: none yet. Without it, a correct port could fail."""
 CONDENSED_INPUT_GAIN = Noise(2, 4, 2)
-"""For an input kept as a few sums of each row, which are rounded once more."""
+"""For an input kept as a few sums of each row, which are rounded once more.
+Control: none yet. Without it, a correct port could fail."""
 
 # Code that magnifies error
 
 LEAST_SHARE_FOR_CONDITIONING = 0.4
-"""A pair that uses less of its allowance is not read again to estimate a gain."""
+"""A pair that uses less of its allowance is not read again to estimate a gain.
+Control: none yet. It only bounds the work."""
 COVERED_GAIN = 2
-"""The part of an estimated gain that the gain of one call already covers."""
+"""The part of an estimated gain that the gain of one call already covers.
+Control: none yet. Without it, a fault could pass."""
 MOST_CONDITIONING = 1000
-"""The largest gain that an estimate may claim."""
+"""The largest gain that an estimate may claim.
+Control: none yet. Without it, a fault could pass."""
 MOST_MAGNIFIED = Noise(0.5, 2, 0.1)
-"""The largest allowance that such a gain may lead to."""
+"""The largest allowance that such a gain may lead to.
+Control: judge/test_allowances.py::test_a_relu_that_lets_little_through_hides_no_wrong_scale"""
 LONG_SUM_GAIN = Noise(4, 8, 4)
-"""On the error that a float32 sum is expected to have."""
+"""On the error that a float32 sum is expected to have.
+Control: none yet. Without it, a correct port could fail."""
 CANCELLATION_CHANCE = 1e-3
-"""The rarest cancellation in a few sums that is still allowed for."""
+"""The rarest cancellation in a few sums that is still allowed for.
+Control: none yet. Without it, a fault could pass."""
 MOST_OPERANDS = 4
-"""How many of the latest tensors are tried as the operands of a difference."""
+"""How many of the latest tensors are tried as the operands of a difference.
+Control: none yet. It only bounds the work."""
 MOST_REMAINDER_ERROR = 0.5
-"""How far such a difference's size may be from the result's, and still be taken for it."""
+"""How far such a difference's size may be from the result's, and still be taken for it.
+Control: none yet. Without it, a fault could pass."""
 MOST_CALLS_IN_ATTENTION = 4
-"""Code with more children, two of which share an input, is a residual block."""
+"""Code with more children, two of which share an input, is a residual block.
+Control: none yet. Without it, a fault could pass."""
 LEAST_FUSED_WIDTH = 1.2
-"""A projection this much wider than what follows holds queries, keys and values together."""
+"""A projection this much wider than what follows holds queries, keys and values together.
+Control: none yet. Without it, a fault could pass."""
 LEAST_LIVE_SIZE = 0.1
-"""The share of a tensor's size below which an element counts as cut off by a ReLU."""
+"""The share of a tensor's size below which an element counts as cut off by a ReLU.
+Control: none yet. Without it, a correct port could fail."""
 MOST_LIVE_SHARE = 0.35
-"""With fewer live elements, a ReLU's output is small beside its input's error."""
-LEAST_CENTRED_LENGTH = 8
-"""Over fewer elements, a large mean is chance and no sign of a norm."""
+"""With fewer live elements, a ReLU's output is small beside its input's error.
+Control: kernels/test_comparing.py::test_half_precision_passes_and_a_few_percent_does_not"""
 
 # Stressed modules
 
 SMALL_INPUT_GAIN = 4
-"""On a whole model's error, for a small input, which makes a norm's eps matter."""
+"""On a whole model's error, for a small input, which makes a norm's eps matter.
+Control: none yet. Without it, a correct port could fail."""
 LARGE_INPUT_GAIN = 16
-"""The same for a large or shifted input, whose common part cancels."""
+"""The same for a large or shifted input, whose common part cancels.
+Control: none yet. Without it, a correct port could fail."""
 SHARPER_SCORES_GAIN = 16
-"""On top of that for a module with children, since a large input sharpens attention."""
+"""On top of that for a module with children, since a large input sharpens attention.
+Control: none yet. Without it, a correct port could fail."""
 HALF_STRESS_GAIN = 2
-"""The most of those gains in half precision."""
+"""The most of those gains in half precision.
+Control: none yet. Without it, a correct port could fail."""
 MOST_STRESSED_SIZE_ERROR = 0.5
-"""The error in the norm of an output whose choices rounding decides."""
+"""The error in the norm of an output whose choices rounding decides.
+Control: replay/test_modes.py::test_stress_on_experts_in_half_precision"""
 
 # Tensors with only a name
 
 MOST_TENSORS_FOR_TYPE = 32
-"""How many tensors are read to see whether a side was widened from half precision."""
+"""How many tensors are read to see whether a side was widened from half precision.
+Control: none yet. It only bounds the work."""
 MOST_VALUES_FOR_TYPE = 256
-"""How many values are read to see whether float64 holds float32."""
-LEAST_VALUES_FOR_TYPE = 8
-"""Fewer distinct values fit a narrow type by chance."""
+"""How many values are read to see whether float64 holds float32.
+Control: none yet. It only bounds the work."""
 LEAST_ODD_SHARE = 0.25
-"""Of rounded values, half use their last bit. Far fewer do on a grid such as a ramp."""
+"""Of rounded values, half use their last bit. Far fewer do on a grid such as a ramp.
+Control: judge/test_widening.py::test_round_numbers_are_no_sign_of_half_precision"""
 LEAST_OUTLIER_SIZE = 100
-"""A channel this many times the usual one hides the error of the others."""
+"""A channel this many times the usual one hides the error of the others.
+Control: judge/test_values.py::test_one_huge_channel_does_not_hide_the_others"""
 LEAST_ORDINARY_SHARE = 0.9
-"""With fewer ordinary channels, the large ones are no outliers."""
-LEAST_CHANNELS = 10
-"""Fewer channels have no usual size."""
+"""With fewer ordinary channels, the large ones are no outliers.
+Control: none yet. Without it, a correct port could fail."""
 MOST_CHANNELS = 1 << 18
-"""Bounds the memory that the search for outliers takes."""
+"""Bounds the memory that the search for outliers takes.
+Control: none yet. It only bounds the work."""
 MOST_ROWS_FOR_OUTLIERS = 16
-"""How many rows are read to find them."""
+"""How many rows are read to find them.
+Control: none yet. It only bounds the work."""
 BESIDE_OUTLIERS_GAIN = 4
-"""For the other channels, into which the outliers' rounding spills."""
+"""For the other channels, into which the outliers' rounding spills.
+Control: none yet. Without it, a correct port could fail."""
 NAMED_BACKWARD_GAIN = 4
-"""What a backward pass may make of a whole model's error."""
+"""What a backward pass may make of a whole model's error.
+Control: none yet. Without it, a correct port could fail."""
 MOST_NAMED_GRADIENT_ERROR = 0.4
-"""The largest allowance that this may lead to."""
+"""The largest allowance that this may lead to.
+Control: none yet. Without it, a fault could pass."""
 
 # Results
 
 RESULT_GAIN = 4
-"""On the error carried through a result's operations, which is nearly a bound."""
+"""On the error carried through a result's operations, which is nearly a bound.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_RESULT_CEILING = 1e-3
-"""Up to this error, a result has the larger gain of one call."""
+"""Up to this error, a result has the larger gain of one call.
+Control: none yet. Without it, a correct port could fail."""
 UNSEEN_OPERAND_SHARE = 1 / 16
-"""The share of a whole model's error in an operand that each side made for itself."""
+"""The share of a whole model's error in an operand that each side made for itself.
+Control: none yet. Without it, a correct port could fail."""
 
 # Inner values
 
 MOST_INNER_OPERATIONS = 100
-"""How far back from a tensor an inner value is sought."""
+"""How far back from a tensor an inner value is sought.
+Control: none yet. It only bounds the work."""
 MOST_BELOW_TOP_SCORE = 20
-"""A score this far below its row's largest has no weight, as under any mask."""
+"""A score this far below its row's largest has no weight, as under any mask.
+Control: none yet. Without it, a fault could pass."""
 LEAST_KEYS = 4
-"""A row with fewer scores is mostly its mean, which a softmax ignores."""
-LEAST_SCORE_ROWS = 8
-"""Fewer rows have no quantile to speak of."""
+"""A row with fewer scores is mostly its mean, which a softmax ignores.
+Control: none yet. Without it, a correct port could fail."""
 MOST_ROWS_TRIED = 32
-"""How many rows are matched against all others, to see whether they were shuffled."""
+"""How many rows are matched against all others, to see whether they were shuffled.
+Control: none yet. It only bounds the work."""
 SCORE_QUANTILE = 0.25
-"""The share of rows that may agree in spite of a fault, as the first positions do."""
+"""The share of rows that may agree in spite of a fault, as the first positions do.
+Control: none yet. Without it, a fault could pass."""
 SCORE_GAIN = 10
-"""What the scores may make of the error around them."""
+"""What the scores may make of the error around them.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_SCORE_ERROR = 0.15
-"""A smaller error in the scores is left to the tensors after them."""
+"""A smaller error in the scores is left to the tensors after them.
+Control: none yet. Without it, a correct port could fail."""
 SHUFFLED_SCORES = 3
-"""Rows that match in another order within this many roundings were shuffled."""
+"""Rows that match in another order within this many roundings were shuffled.
+Control: operations/test_inner_values.py::test_scores_may_be_computed_in_any_way"""
 LEAST_TERM_ERROR = 0.035
-"""A smaller error in a term may be that of a constant rounded to bfloat16."""
+"""A smaller error in a term may be that of a constant rounded to bfloat16.
+Control: operations/test_inner_values.py::test_wrong_scores_show_where_the_output_hides_them"""
 MOST_INNER_ERROR = 1.2
-"""Inner values that are further apart are unrelated, and so not the same quantity."""
+"""Inner values that are further apart are unrelated, and so not the same quantity.
+Control: none yet. Without it, a correct port could fail."""
 
 # The loss
 
 HALF_LOSS_GAIN = 2.5
-"""On the logits' error. A mean over tokens has less than one token, and half precision
-needs that."""
+"""On the logits' error. A mean over tokens has less than one token, and half precision needs that.
+Control: none yet. Without it, a correct port could fail."""
 SOFTMAX_SUM_ROUNDING = 0.25
-"""What the sum over a row of logits may lose for each of them, in float32's eps."""
+"""What the sum over a row of logits may lose for each of them, in float32's eps.
+Control: none yet. Without it, a correct port could fail."""
 FALLEN_LOSS_SHARE = 0.1
-"""A loss below this share of the largest so far keeps the absolute error that it had there."""
+"""A loss below this share of the largest so far keeps the absolute error that it had there.
+Control: none yet. Without it, a correct port could fail."""
 
 # Gradients
 
 KINKS = 2
-"""On the root of the forward error, for the ReLUs that it takes across zero."""
+"""On the root of the forward error, for the ReLUs that it takes across zero.
+Control: none yet. Without it, a correct port could fail."""
 CROSSED_KINKS = 4
-"""On the root of the share of ReLUs that were seen to cross."""
+"""On the root of the share of ReLUs that were seen to cross.
+Control: judge/test_allowances.py
+::test_a_relu_that_crosses_zero_may_turn_the_gradient_only_so_far"""
 MOST_RECTIFIED_SHARE = 0.9
-"""A tensor with a larger share of nonzero elements comes from no ReLU."""
+"""A tensor with a larger share of nonzero elements comes from no ReLU.
+Control: none yet. Without it, a fault could pass."""
 BACKWARD_GAIN = 12
-"""What a smooth backward pass may make of the forward error."""
+"""What a smooth backward pass may make of the forward error.
+Control: none yet. Without it, a correct port could fail."""
 BACKWARD_ROUNDING = 2
-"""What it may add by itself, in the eps of its coarsest call."""
+"""What it may add by itself, in the eps of its coarsest call.
+Control: none yet. Without it, a correct port could fail."""
 GRADIENT_SCALE_GAIN = 8
-"""On the forward error, for a gradient's norm."""
+"""On the forward error, for a gradient's norm.
+Control: none yet. Without it, a correct port could fail."""
 GRADIENT_SCALE_SHARE = 0.25
-"""The share of a gradient's allowance that its norm may be off by."""
+"""The share of a gradient's allowance that its norm may be off by.
+Control: none yet. Without it, a correct port could fail."""
 MOST_GRADIENT_SCALE_ERROR = 0.35
-"""Rounding can turn a deep net's gradient any way at all, but leaves it about the same size."""
+"""Rounding can turn a deep net's gradient any way at all, but leaves it about the same size.
+Control: none yet. Without it, a fault could pass."""
 LOSS_TO_GRADIENT = 80
-"""The gradients' error for each unit of the loss's absolute error, which shows a poor softmax."""
+"""The gradients' error for each unit of the loss's absolute error, which shows a poor softmax.
+Control: none yet. Without it, a correct port could fail."""
 MOST_SOFTMAX_ROUNDINGS = 4
-"""The most of that, in float32's eps for each logit of a row."""
+"""The most of that, in float32's eps for each logit of a row.
+Control: none yet. Without it, a fault could pass."""
 UNSEEN_FORWARD_SHARE = 1 / 8
-"""The share of a whole model's error that a forward pass has if it was not recorded."""
+"""The share of a whole model's error that a forward pass has if it was not recorded.
+Control: none yet. Without it, a correct port could fail."""
 
 # Gradients that are zero but for rounding
 
 ZERO_GRADIENT_GAIN = 16
-"""On the forward error, for the share of its neighbours' size that such a gradient may have."""
+"""On the forward error, for the share of its neighbours' size that such a gradient may have.
+Control: keras-convnet-fit/correct/bfloat16"""
 MOST_ZERO_GRADIENT_SHARE = 0.1
-"""The most of that share."""
+"""The most of that share.
+Control: none yet. Without it, a fault could pass."""
 LEAST_COARSE_ERROR = 1e-4
-"""From this forward error on, rounding counts as coarse."""
+"""From this forward error on, rounding counts as coarse.
+Control: none yet. Without it, a correct port could fail."""
 FINE_NEIGHBOUR_SHARE = 4
-"""The size of those neighbours, in units of the step's median gradient."""
+"""The size of those neighbours, in units of the step's median gradient.
+Control: none yet. Without it, a correct port could fail."""
 COARSE_NEIGHBOUR_SHARE = 1 / 30
-"""The same where rounding is coarse, and more would cover real gradients."""
+"""The same where rounding is coarse, and more would cover real gradients.
+Control: none yet. Without it, a correct port could fail."""
 NAMED_ZERO_SHARE = 1 / 32
-"""For a gradient with only a name: the share of its allowance, times its module's size."""
+"""For a gradient with only a name: the share of its allowance, times its module's size.
+Control: none yet. Without it, a correct port could fail."""
 MOST_NAMED_ZERO_SHARE = 1.25e-3
-"""The most of its module's size that this may be."""
+"""The most of its module's size that this may be.
+Control: none yet. Without it, a fault could pass."""
 NOISY_STEPS = 4
-"""How many full steps such a gradient may move its weight."""
+"""How many full steps such a gradient may move its weight.
+Control: none yet. Without it, a correct port could fail."""
 
 # The optimizer's state
 
 STATE_GAIN = 6
-"""On the gradient's error. A second moment has twice that, and a mean of gradients may cancel."""
+"""On the gradient's error. A second moment has twice that, and a mean of gradients may cancel.
+Control: judge/test_training.py
+::test_an_update_that_widens_the_weights_is_still_judged_as_an_update"""
 STATE_SCALE_GAIN = Noise(1, 1, 0.5)
-"""Leaves the state's norm half of that."""
+"""Leaves the state's norm half of that.
+Control: none yet. Without it, a fault could pass."""
 STATE_ROUNDING = 2
-"""What storing the state adds in each step, in its eps."""
+"""What storing the state adds in each step, in its eps.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_STATE_ERROR = 2e-4
-"""float32 knows 1 - 0.999 to only four digits."""
+"""float32 knows 1 - 0.999 to only four digits.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_CLIPPING_ERROR = 2e-5
-"""If the gradients' norm can lose less than this, no common factor is sought."""
+"""If the gradients' norm can lose less than this, no common factor is sought.
+Control: none yet. It only bounds the work."""
 MOST_LOST_IN_NORM = 0.2
-"""The largest share of one gradient's squares that a float32 sum is taken to lose."""
+"""The largest share of one gradient's squares that a float32 sum is taken to lose.
+Control: none yet. Without it, a fault could pass."""
 MOST_UPDATES_READ = 5
-"""How many updates are read to find that factor, where there is no state."""
+"""How many updates are read to find that factor, where there is no state.
+Control: none yet. It only bounds the work."""
 
 # Weights and their updates
 
 LOADING_GAIN = 8
-"""On float32's eps, for a weight that was converted on its way into the port."""
+"""On float32's eps, for a weight that was converted on its way into the port.
+Control: align/test_sequences.py::test_nothing_is_compared_after_the_tokens_part"""
 UPDATE_GAIN = 4
-"""On the error of an element's gradient and state, for its step."""
+"""On the error of an element's gradient and state, for its step.
+Control: replay/test_frameworks.py::test_upcast_finds_a_gelu_variant_in_bfloat16"""
 LEAST_UPDATE_ERROR = 1e-4
-"""float32 knows the bias correction 1 - 0.999**step to about this."""
+"""float32 knows the bias correction 1 - 0.999**step to about this.
+Control: judge/test_later_steps.py::test_a_loss_cannot_creep_away_by_raising_its_own_allowance"""
 UPDATE_ROUNDING = 1.5
-"""What storing a weight before and after its step adds, in its eps."""
+"""What storing a weight before and after its step adds, in its eps.
+Control: judge/test_updates.py::test_a_setting_fails_even_where_rounding_hides_it"""
 DECAYED_SHARE = 0.01
-"""The most of a weight's earlier error that weight decay may turn into another step."""
+"""The most of a weight's earlier error that weight decay may turn into another step.
+Control: none yet. Without it, a correct port could fail."""
 REVERSED_STEP_GAIN = 3
-"""How many of the reference's steps a step that went the other way may be off by."""
+"""How many of the reference's steps a step that went the other way may be off by.
+Control: replay/test_frameworks.py::test_upcast_finds_a_gelu_variant_in_bfloat16"""
 LEAST_FLIPPED_SHARE = 0.02
-"""The share of elements whose step may go the other way for any error at all."""
+"""The share of elements whose step may go the other way for any error at all.
+Control: none yet. Without it, a correct port could fail."""
 MOST_FLIPPED_SHARE = 0.25
-"""The most of that share, however poor the gradient."""
-LEAST_LINE_LENGTH = 8
-"""Most of a shorter row or column may flip by chance."""
+"""The most of that share, however poor the gradient.
+Control: none yet. Without it, a fault could pass."""
 LEAST_SAMPLED_MOVES = 32
-"""If fewer elements of a sample moved, the update is judged as a whole."""
+"""If fewer elements of a sample moved, the update is judged as a whole.
+Control: golden/test_sketches.py::TestUpdates
+::test_one_that_the_sample_misses_shows_in_the_projection"""
 SPARSE_UPDATE_ERROR = 0.3
-"""The error that it may then have, beside its gradient's."""
-KEPT_ERROR_GAIN = 1.5
-"""On a running statistic's earlier error."""
+"""The error that it may then have, beside its gradient's.
+Control: none yet. Without it, a correct port could fail."""
 MOST_RUNS_REMEMBERED = 10
-"""A running statistic keeps the rounding of about this many runs."""
+"""A running statistic keeps the rounding of about this many runs.
+Control: none yet. Without it, a fault could pass."""
 FLOAT32_STATISTIC_SHARE = 0.25
-"""The share of one call's error that enters it, which is about its momentum."""
+"""The share of one call's error that enters it, which is about its momentum.
+Control: train-resnet/biased-running-variance/float32"""
 HALF_STATISTIC_SHARE = 0.08
-"""The same in half precision, where more would hide another momentum."""
+"""The same in half precision, where more would hide another momentum.
+Control: none yet. Without it, a correct port could fail."""
 
 # Trainings that move apart
 
 DRIFT_LAG = 3
-"""Drift is measured this many steps back, so that a steady bend cannot raise its own allowance."""
+"""Drift is measured this many steps back, so that a steady bend cannot raise its own allowance.
+Control: judge/test_allowances.py
+::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
 DRIFT_GROWTH_GAIN = 30
-"""What drift may grow by in those steps."""
+"""What drift may grow by in those steps.
+Control: judge/test_allowances.py
+::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
 DRIFT_GAIN = Noise(1, 4, 1)
-"""On the drift, for each of the three measures."""
+"""On the drift, for each of the three measures.
+Control: train-mlx-long/correct/bfloat16"""
 LEAST_LOSS_DRIFT = 1e-3
-"""What a loss may drift by after any update."""
+"""What a loss may drift by after any update.
+Control: judge/test_allowances.py
+::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
 MOST_ADDED_LOSS_DRIFT = 0.1
-"""The most that it may add to the drift so far, unless batches differ by more."""
+"""The most that it may add to the drift so far, unless batches differ by more.
+Control: none yet. Without it, a fault could pass."""
 LEAST_OUTPUT_DRIFT = 1e-2
-"""What an output may drift by, since one flipped ReLU gives a row of weights its own step."""
+"""What an output may drift by, since one flipped ReLU gives a row of weights its own step.
+Control: none yet. Without it, a correct port could fail."""
 MOST_ADDED_OUTPUT_DRIFT = 0.3
-"""The most that it may add to the drift so far."""
+"""The most that it may add to the drift so far.
+Control: judge/test_allowances.py::test_a_chaotic_training_that_stops_learning_does_not_pass"""
 EVALUATION_DRIFT = 10
-"""On the weights' error in evaluation, which shows a bias that a batch norm hid in training."""
+"""On the weights' error in evaluation, which shows a bias that a batch norm hid in training.
+Control: none yet. Without it, a correct port could fail."""
 MOST_RECENT_LOSSES = 16
-"""Once two runs have parted, their losses agree only on average over this many batches."""
+"""Once two runs have parted, their losses agree only on average over this many batches.
+Control: judge/test_allowances.py
+::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
 MOST_JUDGED_LOSS_DRIFT = 0.25
-"""Trainings whose mean losses are further apart cannot be judged."""
+"""Trainings whose mean losses are further apart cannot be judged.
+Control: judge/test_allowances.py
+::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
 UNRECORDED_DRIFT = 0.5
-"""The share of its module's size that a weight may drift by in steps that were not kept."""
+"""The share of its module's size that a weight may drift by in steps that were not kept.
+Control: judge/test_later_steps.py::test_a_wrong_evaluation_fails"""
 WEIGHT_DRIFT_PER_OUTPUT = 3
-"""More for the outputs' drift, since like outputs may come of weights that are far apart."""
+"""More for the outputs' drift, since like outputs may come of weights that are far apart.
+Control: none yet. Without it, a correct port could fail."""
 
 # Settings
 
 SETTING_ROUNDING = 1e-6
-"""An optimizer may keep its settings in float32."""
+"""An optimizer may keep its settings in float32.
+Control: none yet. Without it, a correct port could fail."""
 SCHEDULE_ROUNDING = 5e-3
-"""Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal."""
+"""Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal.
+Control: none yet. Without it, a correct port could fail."""
 MODULE_SETTING_ROUNDING = 0.01
-"""A module may keep its eps or its dropout rate in half precision."""
+"""A module may keep its eps or its dropout rate in half precision.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_VISIBLE_RATE = 0.01
-"""A learning rate that differs by less might not have shown in the updates."""
+"""A learning rate that differs by less might not have shown in the updates.
+Control: none yet. Without it, a fault could pass."""
 LEAST_VISIBLE_ROUNDINGS = 16
-"""Nor might a setting whose effect on a weight is fewer roundings than this."""
+"""Nor might a setting whose effect on a weight is fewer roundings than this.
+Control: none yet. Without it, a fault could pass."""
 
 # Choices that rounding tips
 
 PEAK_GAIN = 4
-"""The largest error among some scores, in units of their root mean square error."""
+"""The largest error among some scores, in units of their root mean square error.
+Control: none yet. Without it, a correct port could fail."""
 SAMPLED_PEAK_GAIN = 2
-"""The same where one side's scores are known only from a sample."""
+"""The same where one side's scores are known only from a sample.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_EXPECTED_TIPS = 1e-3
-"""Where fewer choices are expected to tip, not even one may."""
+"""Where fewer choices are expected to tip, not even one may.
+Control: operations/test_functions.py::test_a_decoding_loop_is_no_part_of_its_model"""
 MOST_TIPPED_SHARE = 0.34
-"""If more rows or elements differ, near ties are not the cause."""
+"""If more rows or elements differ, near ties are not the cause.
+Control: judge/test_allowances.py
+::test_bfloat16_may_round_a_constant_but_not_be_off_by_two_in_100"""
 MOST_FRAMES_SEARCHED = 3
-"""How many calls around a choice are searched for its scores."""
-MOST_TIE_SOURCES = 16
-"""How many of their latest tensors are tried."""
+"""How many calls around a choice are searched for its scores.
+Control: none yet. It only bounds the work."""
+MOST_SOURCES_TRIED = 16
+"""How many of the latest tensors are tried as a choice's scores, or as a quantiser's input.
+Control: none yet. It only bounds the work."""
 MOST_EXPERTS_CHOSEN = 8
-"""The most experts that a router is taken to choose for a token."""
-MOST_CALLS_IN_EXPERT = 4
-"""How deep inside a mixture of experts a tensor may lie."""
+"""The most experts that a router is taken to choose for a token.
+Control: none yet. Without it, a fault could pass."""
 MOST_DISTINCT_SHARE = 0.6
-"""A sample with a larger share of distinct values comes from no quantiser."""
+"""A sample with a larger share of distinct values comes from no quantiser.
+Control: none yet. Without it, a fault could pass."""
 LEAST_QUANTIZED_STEPS = 4
-"""Nor does one with fewer steps across its input's range."""
+"""Nor does one with fewer steps across its input's range.
+Control: none yet. Without it, a fault could pass."""
 MOST_QUIET_LOGITS_ERROR = 1e-3
-"""With more error than this, a tie that no tensor shows may have tipped a token."""
+"""With more error than this, a tie that no tensor shows may have tipped a token.
+Control: none yet. Without it, a correct port could fail."""
 
 # Quantised tensors
 
 FORMAT_GAIN = Noise(1.6, 2.5, 0.5)
-"""On the error that a format implies. Rounding towards zero would double that error."""
+"""On the error that a format implies. Rounding towards zero would double that error.
+Control: quantized/test_judging.py::test_against_floats_the_format_decides"""
 QUANTIZED_CALL_GAIN = Noise(4, 6, 3)
-"""What one call may make of quantisation's error, which was seen to grow threefold."""
+"""What one call may make of quantisation's error, which was seen to grow threefold.
+Control: quantized/test_judging.py::test_an_mlx_model_against_its_float_self"""
 LEAST_QUANTIZED_ERROR = 1e-3
-"""A smaller error is rounding, and has rounding's gain."""
+"""A smaller error is rounding, and has rounding's gain.
+Control: none yet. Without it, a correct port could fail."""
 FLOAT_FORMAT_SHARE = 0.25
-"""The error of rounding activations to a narrow float, in its eps."""
-MOST_QUANTIZED_BITS = 16
-"""Activations with more bits lose nothing to speak of."""
+"""The error of rounding activations to a narrow float, in its eps.
+Control: none yet. Without it, a correct port could fail."""
 MOST_QUANTIZED_OPERANDS = 6
-"""How many of a call's latest tensors it may have quantised."""
-MOST_VALUES_FOR_COST = 1 << 28
-"""Bounds the values that are read to work that cost out."""
-MOST_QUANTIZER_SOURCES = 8
-"""How many of the latest tensors are tried as a quantiser's input."""
+"""How many of a call's latest tensors it may have quantised.
+Control: none yet. Without it, a fault could pass."""
 EXACT_TIE_SHARE = 0.04
-"""The share of codes or scales that may sit on a threshold, where the input has few bits."""
+"""The share of codes or scales that may sit on a threshold, where the input has few bits.
+Control: none yet. Without it, a correct port could fail."""
 ONE_WAY_TIE_SHARE = 0.003
-"""The share that the rounding of one global scale was seen to tip, all in one direction."""
+"""The share that the rounding of one global scale was seen to tip, all in one direction.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_ONE_WAY_SHARE = 0.95
-"""If this share of the differing codes moved one way, they have a direction."""
-LEAST_CODES_FOR_DIRECTION = 8
-"""Fewer codes may share a direction by chance."""
+"""If this share of the differing codes moved one way, they have a direction.
+Control: none yet. Without it, a correct port could fail."""
 LEAST_TIES_FOR_RULE = 4
-"""Fewer ties may all go one way by chance."""
+"""Fewer ties may all go one way by chance.
+Control: quantized/test_judging.py::test_rounding_in_the_input_may_tip_codes_and_scales"""
 REFITTED_SCALE_STEPS = 4
-"""How many steps a scale may move when the code that stands for zero tips."""
+"""How many steps a scale may move when the code that stands for zero tips.
+Control: none yet. Without it, a correct port could fail."""
 MOST_LIKE_FORMATS_RATIO = 1.1
-"""Two tensors of one format whose errors are further apart may have other blocks."""
+"""Two tensors of one format whose errors are further apart may have other blocks.
+Control: none yet. Without it, a correct port could fail."""
 FEW_TIPPED_SHARE = 0.5
-"""The share of the format's error that one value in 50 being a step off makes."""
+"""The share of the format's error that one value in 50 being a step off makes.
+Control: nvfp4-bfloat16/correct/bfloat16 from a sketch"""
 TIPPED_CODES = 4
-"""On the root of the format's error times the input's, for the codes that noise tips."""
+"""On the root of the format's error times the input's, for the codes that noise tips.
+Control: none yet. Without it, a correct port could fail."""
 
 # The same mathematics in another form
 
 LEAST_FORM_ERROR = 0.02
-"""A weight that differs by less is rounded or wrong, and not in another form."""
+"""A weight that differs by less is rounded or wrong, and not in another form.
+Control: none yet. Without it, a fault could pass."""
 LEAST_FUNCTION_ERROR = 0.3
-"""One that is a function of the other, such as `1 + w`, differs by at least this."""
+"""One that is a function of the other, such as `1 + w`, differs by at least this.
+Control: none yet. Without it, a fault could pass."""
 MOST_OF_WEIGHT_ERROR = 1 / 8
-"""A result with a larger share of the weight's error may have it from that weight."""
+"""A result with a larger share of the weight's error may have it from that weight.
+Control: none yet. Without it, a fault could pass."""
 MOST_VALUES_FOR_FORM = 4096
-"""How many values are read to see whether one side is a function of the other."""
+"""How many values are read to see whether one side is a function of the other.
+Control: none yet. It only bounds the work."""
 LEAST_LOSS_TOTAL_ERROR = 1e-4
-"""Totals of micro-batches' losses that are this close are one quantity, even in float32."""
+"""Totals of micro-batches' losses that are this close are one quantity, even in float32.
+Control: none yet. Without it, a fault could pass."""
 LEAST_LOSS_SCALE = 64
-"""A smaller factor on a loss is more likely a sum in place of a mean."""
+"""A smaller factor on a loss is more likely a sum in place of a mean.
+Control: none yet. Without it, a fault could pass."""
 MOST_GRADIENT_GAP_IF_DIVIDED = 0.1
-"""If the gradients' norms are further apart, a divided loss was not made up for."""
+"""If the gradients' norms are further apart, a divided loss was not made up for.
+Control: judge/test_training.py::test_dividing_the_losses_or_the_gradients"""
 
 # Modules whose boundaries differ
 
 LEAST_BOUNDARY_DISTANCE = 0.02
-"""Tensors whose samples are closer are the same quantity."""
+"""Tensors whose samples are closer are the same quantity.
+Control: none yet. Without it, a fault could pass."""
 LEAST_BOUNDARY_SHARE = 0.25
-"""Another quantity differs in at least this share of its elements."""
+"""Another quantity differs in at least this share of its elements.
+Control: none yet. Without it, a fault could pass."""
 BOUNDARY_ROUNDING_GAIN = 4
-"""On eps, for the distance within which a consumer agrees."""
+"""On eps, for the distance within which a consumer agrees.
+Control: gguf-gemma2/correct/Q8_0"""
 LEAST_BOUNDARY_ROUNDING = 1e-4
-"""The least of that distance."""
+"""The least of that distance.
+Control: judge/test_ledger.py::test_a_scale_on_the_other_side_of_a_boundary_passes"""
 LEAST_CLOSER = 30
-"""How many times closer than the tensor itself its consumer must be."""
+"""How many times closer than the tensor itself its consumer must be.
+Control: none yet. Without it, a fault could pass."""
 LEAST_CLOSER_IN_FEW_BITS = 12
-"""The same in a quantised model, in which no consumer is close."""
+"""The same in a quantised model, in which no consumer is close.
+Control: none yet. Without it, a fault could pass."""
 LEAST_CLOSER_AFTER_ACTIVATION = 4
-"""The same where only one module holds its activation, so that a difference is expected."""
+"""The same where only one module holds its activation, so that a difference is expected.
+Control: none yet. Without it, a fault could pass."""
 LEAST_OPEN_GATE = 5e-3
-"""A smaller gate shuts its branch, so that the consumer agrees whatever the branch holds."""
+"""A smaller gate shuts its branch, so that the consumer agrees whatever the branch holds.
+Control: judge/test_ledger.py::test_a_wrong_branch_behind_a_shut_gate_fails"""
 
 # A baseline
 
 BASELINE_FLOOR_GAIN = Noise(2.5, 3, 3)
-"""On a baseline's error, for the least that a candidate is allowed."""
+"""On a baseline's error, for the least that a candidate is allowed.
+Control: none yet. Without it, a correct port could fail."""
 BASELINE_CEILING_GAIN = Noise(4, 6, 8)
-"""The same for the most."""
+"""The same for the most.
+Control: none yet. Without it, a correct port could fail."""
 BASELINE_FLOAT32_GAIN = 4
-"""On float32's own rounding in that ceiling, since its kernels differ more than a baseline
-shows."""
+"""On float32's own rounding in that ceiling, since its kernels differ more than a baseline shows.
+Control: none yet. Without it, a correct port could fail."""
 MOST_BASELINE_EXCESS = 3
-"""A baseline that is this many times beyond its allowance has a fault."""
+"""A baseline that is this many times beyond its allowance has a fault.
+Control: none yet. Without it, a fault could pass."""
 
 # Blame
 
 MOST_FACTOR_SPREAD = 0.02
-"""Gradients whose factors are this close are all off by one factor."""
+"""Gradients whose factors are this close are all off by one factor.
+Control: none yet. Without it, the blame could be wrong."""
 LEAST_LOSS_FACTOR = 0.1
-"""If that factor is this far from 1, the loss is to blame."""
+"""If that factor is this far from 1, the loss is to blame.
+Control: none yet. Without it, the blame could be wrong."""

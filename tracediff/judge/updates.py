@@ -134,5 +134,5 @@ class _Lines:
             (counts, self._size * parts // (counts.size or 1))
             for counts in (self._rows, self._columns)
         )
-        long_enough = ((counts, n) for counts, n in lengths if n >= tuning.LEAST_LINE_LENGTH)
+        long_enough = ((counts, n) for counts, n in lengths if n >= tuning.LEAST_FOR_PATTERN)
         return any((2 * counts > length).any() for counts, length in long_enough)

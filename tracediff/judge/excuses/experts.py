@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -176,8 +176,7 @@ def has_router(history: History, call: int) -> bool:
 def _routing_around(context: PairContext) -> tuple[_Routing | None, bool]:
     """The routing that a tensor follows, and whether the experts are yet to be joined."""
     history, entry = context.history, context.entry
-    lineage = islice(history.reference.trace.lineage(entry.call), tuning.MOST_CALLS_IN_EXPERT)
-    for depth, block in enumerate(lineage):
+    for depth, block in enumerate(history.reference.trace.lineage(entry.call)):
         if (depth or entry.role is Role.OUTPUT) and (routing := _routing_of(history, block.id)):
             return routing, depth > 0
     return None, False

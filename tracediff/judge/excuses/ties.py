@@ -28,7 +28,7 @@ def noisy_sources(context: PairContext) -> Iterator[Ruling]:
     nearby = context.dataflow.nearby(context.upstream.frame)
     passed = (ruling for ruling in nearby if ruling.status is Status.PASS)
     noisy = [r for r in passed if r.measurement.error_size and fits_in_memory(r.pair)]
-    return reversed(noisy[-tuning.MOST_TIE_SOURCES :])
+    return reversed(noisy[-tuning.MOST_SOURCES_TRIED :])
 
 
 def has_no_whole_side(pair: Pair) -> bool:

@@ -181,7 +181,7 @@ def _centring(operand: Ruling) -> float:
     spreads = [
         _size(values - values.mean(tuple(over), keepdims=True))
         for over in options
-        if math.prod(values.shape[axis] for axis in over) >= tuning.LEAST_CENTRED_LENGTH
+        if math.prod(values.shape[axis] for axis in over) >= tuning.LEAST_FOR_PATTERN
     ]
     spread = min(spreads, default=0.0)
     return _size(values) / spread if spread else 1.0

@@ -4,8 +4,9 @@ Training is chaotic, so a step is allowed a multiple of the drift that was seen 
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from statistics import pstdev
 
 from tracediff.align.model import Pair, weight_key
@@ -13,7 +14,7 @@ from tracediff.align.side import owner_key
 from tracediff.grouping import grouped
 from tracediff.judge import tuning
 from tracediff.judge.context import PairContext, first_update
-from tracediff.judge.history import History, pooled_error, remembered
+from tracediff.judge.history import History, is_loss, pooled_error, remembered
 from tracediff.judge.model import Problem, Reason, Ruling
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Role
@@ -28,7 +29,7 @@ def of_loss(history: History, step: int) -> float:
         return 0.0
     seen = _seen_before(history, step, _loss_errors)
     # It may grow by as much as the reference's own loss differs from one batch to the next.
-    losses = [ref for ref, _ in _recent_losses(history, step)]
+    losses = [ref for ref, _ in _recent_losses(history)]
     most = seen + max([tuning.MOST_ADDED_LOSS_DRIFT, *(_gap(*two) for two in pairwise(losses))])
     return min(max(tuning.DRIFT_GROWTH_GAIN * seen, tuning.LEAST_LOSS_DRIFT), most)
 
@@ -58,7 +59,7 @@ def too_noisy(ruling: Ruling, context: PairContext) -> Problem | None:
     step, history = context.entry.step, context.history
     if not step:
         return None
-    recent = [*_recent_losses(history, step), _sizes(ruling)][-tuning.MOST_RECENT_LOSSES :]
+    recent = [*_recent_losses(history), _sizes(ruling)][-tuning.MOST_RECENT_LOSSES :]
     apart = _gap(*map(sum, zip(*recent, strict=True)))
     if len(recent) == tuning.MOST_RECENT_LOSSES:
         # Less twice its standard error, since runs that have parted win batches by chance.
@@ -102,7 +103,8 @@ def _output_errors(history: History, step: int) -> Iterator[float]:
 
 
 def _loss_errors(history: History, step: int) -> Iterator[float]:
-    for ruling in _agreeing_losses(history, step):
+    first, last = (bisect_left(history.losses, n, key=_step_of) for n in (step, step + 1))
+    for ruling in history.losses[first:last]:
         error = ruling.measurement.relative_error
         if ruling.is_excused_as(Reason.DIVIDED_LOSS):
             error = error_once_divided(ruling.measurement, losses_in_step(history)[step])
@@ -112,17 +114,13 @@ def _loss_errors(history: History, step: int) -> Iterator[float]:
             yield ruling.measurement.relative_error
 
 
-def _agreeing_losses(history: History, step: int) -> list[Ruling]:
-    """Those within their allowance. One that only a user's tolerance passes is no drift."""
-    losses = (r for r in history.of_stage(step, Stage.LOSS) if _is_loss(r.pair))
-    return [r for r in losses if r.status.agrees and (r.is_within_allowance or r.excuse)]
+def _step_of(ruling: Ruling) -> int:
+    return ruling.entry.step
 
 
-def _recent_losses(history: History, step: int) -> list[tuple[float, float]]:
+def _recent_losses(history: History) -> list[tuple[float, float]]:
     """The sizes of the last losses that agreed, oldest first."""
-    steps = range(step, max(step - tuning.MOST_RECENT_LOSSES**2, -1), -1)
-    latest = (r for earlier in steps for r in reversed(_agreeing_losses(history, earlier)))
-    return list(map(_sizes, islice(latest, tuning.MOST_RECENT_LOSSES)))[::-1]
+    return list(map(_sizes, history.losses[-tuning.MOST_RECENT_LOSSES :]))
 
 
 def _sizes(loss: Ruling) -> tuple[float, float]:
@@ -133,14 +131,8 @@ def _sizes(loss: Ruling) -> tuple[float, float]:
 @remembered
 def _largest_losses(history: History) -> dict[Pair, float]:
     """For each loss, the largest up to and including it."""
-    sizes = {pair: measured.size for pair, measured in history.measured.items() if _is_loss(pair)}
+    sizes = {pair: measured.size for pair, measured in history.measured.items() if is_loss(pair)}
     return dict(zip(sizes, accumulate(sizes.values(), max), strict=True))
-
-
-def _is_loss(pair: Pair) -> bool:
-    """Whether a pair is a training's loss, and no tensor of losses that was named by hand."""
-    ref, cand = pair.entries
-    return ref.stage is Stage.LOSS and (ref.size == 1 or Role.NAMED not in (ref.role, cand.role))
 
 
 @remembered

@@ -136,7 +136,7 @@ def _of_ill_conditioned_code(ordinary: Allowance, context: PairContext) -> Allow
     """Widens an allowance for code that is estimated to magnify error, or to make a long sum."""
     pair, measured = context.pair, context.measured
     allowed = ordinary.times(TermName.CONDITIONING, conditioning.gain(context))
-    if measured.elements >= tuning.LEAST_ELEMENTS_FOR_CEILING:
+    if measured.elements >= tuning.LEAST_FOR_PATTERN:
         most = tuning.MOST_MAGNIFIED
         # One token of many may be their worst row, and the others still judge this code.
         is_one_row = measured.row_count == 1 and pair.reference.size < context.entry.size
@@ -218,7 +218,7 @@ def too_noisy(ruling: Ruling, context: PairContext) -> Problem | None:
     """Why a model's output that passed could hide any fault, if it could."""
     measured = context.measured
     is_output = context.entry.stage is Stage.LOGITS
-    if not is_output or measured.elements < tuning.LEAST_ELEMENTS_FOR_CEILING:
+    if not is_output or measured.elements < tuning.LEAST_FOR_PATTERN:
         return None
     if context.upstream.carried.is_quantized:
         return Problem.QUANTIZATION_NOISE if measured.typical_row > UNRELATED else None

@@ -176,7 +176,7 @@ def _type_shown(entry: Entry) -> str | None:
         return None
     [sample] = some_values(sample_positions(entry.size), View(entry))
     sizes = np.unique(np.abs(sample[np.isfinite(sample) & (sample != 0)]).astype(np.float64))
-    if sizes.size < tuning.LEAST_VALUES_FOR_TYPE or not (sizes % 1).any():
+    if sizes.size < tuning.LEAST_FOR_PATTERN or not (sizes % 1).any():
         return None
     for name in _HALF_TYPES:
         digits = np.frexp(sizes)[0] * 2 / dtype_named(name).eps

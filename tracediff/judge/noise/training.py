@@ -293,8 +293,7 @@ def of_statistic(context: PairContext) -> Allowance:
     eps, size = stored_eps(pair), context.measured.size or 1.0
     runs = min(len(history.reference.roots(context.entry.step)), tuning.MOST_RUNS_REMEMBERED)
     allowed = term(TermName.ROUNDING, max(runs, 1) * eps * context.measured.size / size)
-    kept = tuning.KEPT_ERROR_GAIN * before.measurement.error_size
-    allowed = allowed.plus(TermName.EARLIER_VALUE, kept / size)
+    allowed = allowed.plus(TermName.EARLIER_VALUE, before.measurement.error_size / size)
     if context.entry.checksum == before.entry.checksum:
         return allowed
     given = term(TermName.FORWARD_ERROR, forward_error(history, before.pair))

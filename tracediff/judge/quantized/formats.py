@@ -12,7 +12,7 @@ from tracediff.judge import tuning
 from tracediff.judge.model import Ruling
 from tracediff.judge.noise.allowance import Noise
 from tracediff.measure.engine import measure
-from tracediff.measure.floats import finite_floats
+from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.layouts import Permute, arrange
 from tracediff.measure.quantization_error import (
     ImpliedError,
@@ -160,7 +160,7 @@ def source_of(pair: Pair, earlier: Iterable[Ruling]) -> Ruling | None:
     limit = (allowed_by_format(pair) * 2).typical
     fits = (
         ruling
-        for ruling in alike[: tuning.MOST_QUANTIZER_SOURCES]
+        for ruling in alike[: tuning.MOST_SOURCES_TRIED]
         if measure(ruling.pair.reference, pair.reference).typical_row <= limit
     )
     return next(fits, None)
@@ -211,11 +211,9 @@ def cost_of_quantizing(settings: Settings, in_hand: Iterable[Ruling]) -> Noise:
         if entry.shape and not entry.cached
     ]
     for view in floats[-tuning.MOST_QUANTIZED_OPERANDS :]:
-        if view.size and isinstance(bits, int) and 1 < bits <= tuning.MOST_QUANTIZED_BITS:
+        if view.size and isinstance(bits, int) and bits > 1:
             rows = view.elements().reshape(-1, view.shape[-1])
-            values = finite_floats(
-                np.asarray(rows[:: math.ceil(view.size / tuning.MOST_VALUES_FOR_COST)])
-            )
+            values = finite_floats(np.asarray(rows[:: math.ceil(view.size / LARGEST_READ)]))
             width = min(block, view.shape[-1]) if isinstance(block, int) and block > 0 else None
             shape = values.shape if block == 0 else (1, width or view.shape[-1])
             error = implied_by_range(values, shape, bits, holds_zero=True)

@@ -136,7 +136,7 @@ class Thresholds:
         is_rescaled = not self._has_coarse_scales and quantized.differing(PartName.SCALES).any()
         moved = self.noise + (self._scale_eps if is_rescaled else 0.0)
         count = where[0].size
-        is_one_way = direction(quantized, where) and count >= tuning.LEAST_CODES_FOR_DIRECTION
+        is_one_way = direction(quantized, where) and count >= tuning.LEAST_FOR_PATTERN
         tied = tuning.ONE_WAY_TIE_SHARE if is_one_way else tuning.EXACT_TIE_SHARE
         # The levels span twice a block's largest value.
         share = tied + margins.tip_chance(moved, 2 / 2**quantized.packing.format.bits)

@@ -1,0 +1,39 @@
+"""The judge's numbers are all in one table, each with its reason and its control."""
+
+import ast
+import re
+from itertools import pairwise
+from pathlib import Path
+
+from tracediff.judge import tuning
+
+TABLE = Path(tuning.__file__)
+SOURCES = [path for path in TABLE.parent.rglob("*.py") if path != TABLE]
+NAMES = {name for name in vars(tuning) if name.isupper()}
+
+
+def test_every_number_in_the_table_is_read():
+    read = {name for path in SOURCES for name in re.findall(r"tuning\.(\w+)", path.read_text())}
+    assert read == NAMES
+
+
+def test_every_number_has_a_reason_and_says_what_needs_it():
+    statements = ast.parse(TABLE.read_text()).body
+    documented = {
+        assignment.targets[0].id: after.value.value
+        for assignment, after in pairwise(statements)
+        if isinstance(assignment, ast.Assign) and isinstance(after, ast.Expr)
+    }
+    assert set(documented) == NAMES
+    assert [name for name, text in documented.items() if not re.search(r"\nControl: ", text)] == []
+
+
+def test_no_other_file_of_the_judge_has_a_number_to_tune():
+    literals = [
+        f"{path.name}:{node.lineno}"
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and type(node.value) in (int, float)
+        if node.value not in (0, 1, 2)
+    ]
+    assert literals == []
