@@ -5,6 +5,7 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
+from benchmarks.verdicts.table import read_table
 from tracediff.judge import tuning
 
 TABLE = Path(tuning.__file__)
@@ -37,3 +38,17 @@ def test_no_other_file_of_the_judge_has_a_number_to_tune():
         if node.value not in (0, 1, 2)
     ]
     assert literals == []
+
+
+def test_every_control_is_a_test_or_a_case_of_the_verdict_table():
+    cases = {row.case for row in read_table()}
+    text = TABLE.read_text().replace("\n::", "::")
+    controls = re.findall(r"Control: (?!none yet)([^\s\"]+)", text)
+    assert controls
+    for control in controls:
+        file, _, name = control.partition("::")
+        if name:
+            source = (Path(__file__).parents[1] / file).read_text()
+            assert f"def {name.rpartition('::')[2]}(" in source, control
+        else:
+            assert control in cases

@@ -2,7 +2,8 @@
 
 A name says what taking its number away means. A `_GAIN` becomes 1, a `MOST_` becomes infinite, and
 any other becomes 0. The control is a case whose verdict or place then gets worse: one of
-`python -m benchmarks.verdicts`, or a test. `python -m benchmarks.ablation` finds such cases.
+`python -m benchmarks.verdicts`, or a test under `tests/`. `python -m benchmarks.ablation` finds
+such cases.
 
 A number with no control yet stays if it bounds the work or guards against a fault, or if it is for
 a kind of model that those small cases lack, such as a wide, deep or pretrained one.
@@ -35,7 +36,7 @@ FLOAT32_MODEL_ERROR = Noise(5e-5, 2e-4, 5e-5)
 Control: judge/test_settings_that_miss.py::test_only_whole_numbers_are_step_counters"""
 LEAST_FLOAT64_SHARE = 1e-3
 """The share of that left to float64, whose ports often keep a float32 constant or table.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_float64_port_may_keep_a_float32_constant"""
 ARITHMETIC_ROUNDING = 4
 """What a few elementwise float32 operations leave, as in a quantiser.
 Control: nvfp4-two-level-bfloat16/correct/bfloat16"""
@@ -60,7 +61,7 @@ zero.
 Control: judge/test_forward.py::test_a_single_result_that_cancels_to_nearly_zero_is_no_fault"""
 LEAST_ELEMENTS_FOR_SCALE = 64
 """In a smaller tensor, rounding moves the norm as much as the elements.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_two_numbers_in_bfloat16_have_no_norm_to_check"""
 MOST_UNBIASED_ERROR = 0.3
 """The most error that may count as chance in the norm, lest a gross fault widen its own limit.
 Control: none yet. Without it, a fault could pass."""
@@ -69,7 +70,7 @@ MOST_JUDGED_ERROR = 0.5
 Control: judge/test_allowances.py::test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged"""
 SHARE_ROUNDING = 1e-12
 """So that a share such as 7/100, times its count, is not rounded down to 6.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_share_of_a_count_is_not_rounded_down"""
 LEAST_SIZE_WITH_FILLS = 10
 """A tensor with a smaller root mean square cannot hold many fills, and is not read again.
 Control: none yet. It only bounds the work."""
@@ -184,7 +185,7 @@ LEAST_OUTLIER_SIZE = 100
 Control: judge/test_values.py::test_one_huge_channel_does_not_hide_the_others"""
 LEAST_ORDINARY_SHARE = 0.9
 """With fewer ordinary channels, the large ones are no outliers.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_small_channels_among_many_large_ones_are_not_judged_alone"""
 MOST_CHANNELS = 1 << 18
 """Bounds the memory that the search for outliers takes.
 Control: none yet. It only bounds the work."""
@@ -193,13 +194,13 @@ MOST_ROWS_FOR_OUTLIERS = 16
 Control: none yet. It only bounds the work."""
 BESIDE_OUTLIERS_GAIN = 4
 """For the other channels, into which the outliers' rounding spills.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_huge_channels_may_spill_their_rounding_into_the_others"""
 NAMED_BACKWARD_GAIN = 4
 """What a backward pass may make of a whole model's error.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_logged_gradient_is_allowed_more_than_its_forward_pass"""
 MOST_NAMED_GRADIENT_ERROR = 0.4
 """The largest allowance that this may lead to.
-Control: none yet. Without it, a fault could pass."""
+Control: judge/test_controls.py::test_a_logged_gradient_in_eight_bits_may_not_be_half_lost"""
 
 # Results
 
@@ -256,13 +257,13 @@ SOFTMAX_SUM_ROUNDING = 0.25
 Control: none yet. Without it, a correct port could fail."""
 FALLEN_LOSS_SHARE = 0.1
 """A loss below this share of the largest so far keeps the absolute error that it had there.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_loss_that_falls_to_nothing_keeps_its_absolute_error"""
 
 # Gradients
 
 KINKS = 2
 """On the root of the forward error, for the ReLUs that it takes across zero.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_clamps_that_rounding_crosses_turn_a_gradient"""
 CROSSED_KINKS = 4
 """On the root of the share of ReLUs that were seen to cross.
 Control: judge/test_allowances.py
@@ -275,7 +276,7 @@ BACKWARD_GAIN = 12
 Control: none yet. Without it, a correct port could fail."""
 BACKWARD_ROUNDING = 2
 """What it may add by itself, in the eps of its coarsest call.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_backward_pass_may_round_where_the_forward_one_was_exact"""
 GRADIENT_SCALE_GAIN = 8
 """On the forward error, for a gradient's norm.
 Control: none yet. Without it, a correct port could fail."""
@@ -314,10 +315,10 @@ COARSE_NEIGHBOUR_SHARE = 1 / 30
 Control: none yet. Without it, a correct port could fail."""
 NAMED_ZERO_SHARE = 1 / 32
 """For a gradient with only a name: the share of its allowance, times its module's size.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_logged_gradient_may_be_noise_only_if_it_is_tiny"""
 MOST_NAMED_ZERO_SHARE = 1.25e-3
 """The most of its module's size that this may be.
-Control: none yet. Without it, a fault could pass."""
+Control: judge/test_controls.py::test_a_logged_gradient_may_be_noise_only_if_it_is_tiny"""
 NOISY_STEPS = 4
 """How many full steps such a gradient may move its weight.
 Control: none yet. Without it, a correct port could fail."""
@@ -333,10 +334,10 @@ STATE_SCALE_GAIN = Noise(1, 1, 0.5)
 Control: none yet. Without it, a fault could pass."""
 STATE_ROUNDING = 2
 """What storing the state adds in each step, in its eps.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_state_may_be_rounded_to_bfloat16_in_every_step"""
 LEAST_STATE_ERROR = 2e-4
 """float32 knows 1 - 0.999 to only four digits.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_an_optimizers_settings_may_have_been_rounded"""
 LEAST_CLIPPING_ERROR = 2e-5
 """If the gradients' norm can lose less than this, no common factor is sought.
 Control: none yet. It only bounds the work."""
@@ -438,13 +439,13 @@ Control: none yet. Without it, a correct port could fail."""
 
 SETTING_ROUNDING = 1e-6
 """An optimizer may keep its settings in float32.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_an_optimizers_settings_may_have_been_rounded"""
 SCHEDULE_ROUNDING = 5e-3
 """Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_schedule_may_be_worked_out_in_float32"""
 MODULE_SETTING_ROUNDING = 0.01
 """A module may keep its eps or its dropout rate in half precision.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_modules_eps_may_have_been_rounded"""
 LEAST_VISIBLE_RATE = 0.01
 """A learning rate that differs by less might not have shown in the updates.
 Control: none yet. Without it, a fault could pass."""
@@ -535,7 +536,7 @@ LEAST_FORM_ERROR = 0.02
 Control: none yet. Without it, a fault could pass."""
 LEAST_FUNCTION_ERROR = 0.3
 """One that is a function of the other, such as `1 + w`, differs by at least this.
-Control: none yet. Without it, a fault could pass."""
+Control: judge/test_controls.py::test_a_wrong_gain_in_a_weak_branch_is_no_other_form"""
 MOST_OF_WEIGHT_ERROR = 1 / 8
 """A result with a larger share of the weight's error may have it from that weight.
 Control: none yet. Without it, a fault could pass."""
@@ -559,7 +560,7 @@ LEAST_BOUNDARY_DISTANCE = 0.02
 Control: none yet. Without it, a fault could pass."""
 LEAST_BOUNDARY_SHARE = 0.25
 """Another quantity differs in at least this share of its elements.
-Control: none yet. Without it, a fault could pass."""
+Control: judge/test_controls.py::test_a_few_wrong_rows_are_no_other_boundary"""
 BOUNDARY_ROUNDING_GAIN = 4
 """On eps, for the distance within which a consumer agrees.
 Control: gguf-gemma2/correct/Q8_0"""
@@ -583,13 +584,13 @@ Control: judge/test_ledger.py::test_a_wrong_branch_behind_a_shut_gate_fails"""
 
 BASELINE_FLOOR_GAIN = Noise(2.5, 3, 3)
 """On a baseline's error, for the least that a candidate is allowed.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_baseline_allows_a_little_more_than_it_showed"""
 BASELINE_CEILING_GAIN = Noise(4, 6, 8)
 """The same for the most.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_baseline_leaves_room_for_other_kernels"""
 BASELINE_FLOAT32_GAIN = 4
 """On float32's own rounding in that ceiling, since its kernels differ more than a baseline shows.
-Control: none yet. Without it, a correct port could fail."""
+Control: judge/test_controls.py::test_a_baseline_leaves_room_for_other_kernels"""
 MOST_BASELINE_EXCESS = 3
 """A baseline that is this many times beyond its allowance has a fault.
 Control: none yet. Without it, a fault could pass."""
@@ -598,7 +599,9 @@ Control: none yet. Without it, a fault could pass."""
 
 MOST_FACTOR_SPREAD = 0.02
 """Gradients whose factors are this close are all off by one factor.
-Control: none yet. Without it, the blame could be wrong."""
+Control: judge/test_controls.py
+::test_the_loss_is_blamed_only_for_one_large_factor_on_all_gradients"""
 LEAST_LOSS_FACTOR = 0.1
 """If that factor is this far from 1, the loss is to blame.
-Control: none yet. Without it, the blame could be wrong."""
+Control: judge/test_controls.py
+::test_the_loss_is_blamed_only_for_one_large_factor_on_all_gradients"""
