@@ -11,7 +11,12 @@ from tracediff.judge.model import Judgement, Status
 from tracediff.judge.noise.precision import is_low, is_upcast, stored_eps
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
-from tracediff.report.content.wording import excuse_text, parting_text, reason_text
+from tracediff.report.content.wording import (
+    excuse_text,
+    parting_text,
+    reason_text,
+    unpaired_reasons,
+)
 from tracediff.report.figures.sensitivity import brief_steps
 from tracediff.text import counted, listed
 from tracediff.trace.stages import Stage
@@ -49,10 +54,10 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
 
 
 def _other_quantities(judgement: Judgement) -> Iterator[str]:
-    lone, excused = {item.entry for item in judgement.unpaired}, judgement.other_quantities
-    pairs = sorted((p for p in excused if p.reference.entry in lone), key=lambda p: p.entries[0].id)
-    for reason, own in grouped(pairs, lambda pair: excuse_text(excused[pair])).items():
-        names = dict.fromkeys(pair.reference.entry.name for pair in own)
+    excused = {pair.reference.entry for pair in judgement.other_quantities}
+    reasons = {x.entry: why for x, why in unpaired_reasons(judgement).items() if x.entry in excused}
+    for reason, entries in grouped(reasons, reasons.get).items():
+        names = dict.fromkeys(entry.name for entry in entries)
         yield f"left {listed(names, 2)} unpaired: {reason}"
 
 

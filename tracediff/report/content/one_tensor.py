@@ -46,8 +46,8 @@ def pair_lines(ruling: Ruling, alignment: Alignment) -> Iterator[Line]:
     for check in ruling.checks:
         tone = Verdict.PASS if check.holds else Verdict.FAIL
         yield Line("within" if check.holds else "beyond", check_text(check), tone)
-        if terms := allowance_text(check):
-            yield Line("allowed", terms)
+    for terms in dict.fromkeys(filter(None, map(allowance_text, ruling.checks))):
+        yield Line("allowed", terms)
     if reason := reason_text(ruling):
         yield Line("because", reason)
     if ruling.excuse:

@@ -9,6 +9,7 @@ from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
 from tracediff.judge.model import Ruling, Status, Verdict
 from tracediff.report.content.pieces import Cell, Prominence, Table
+from tracediff.report.content.wording import unpaired_reasons
 from tracediff.report.findings import Findings
 from tracediff.text import counted, listed
 
@@ -104,7 +105,8 @@ def environments(findings: Findings) -> Table:
 
 
 def unpaired_by_reason(findings: Findings) -> Table:
-    groups = grouped(findings.judgement.unpaired, lambda u: (u.side, u.entry.stage, u.reason))
+    reasons = unpaired_reasons(findings.judgement)
+    groups = grouped(reasons, lambda item: (item.side, item.entry.stage, reasons[item]))
     rows = [
         [side, stage, why, listed(dict.fromkeys(u.entry.name for u in items), 2), f"{len(items):,}"]
         for (side, stage, why), items in groups.items()

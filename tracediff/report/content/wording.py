@@ -2,10 +2,20 @@
 
 import shlex
 
-from tracediff.align.model import Parting
+from tracediff.align.model import Parting, Unpaired
 from tracediff.explain.wording import check_text, draw_text, figure
 from tracediff.judge.excuses.ties import is_at_near_tie
-from tracediff.judge.model import Check, Excuse, Gap, PrecisionDrop, Problem, Reason, Ruling, Unit
+from tracediff.judge.model import (
+    Check,
+    Excuse,
+    Gap,
+    Judgement,
+    PrecisionDrop,
+    Problem,
+    Reason,
+    Ruling,
+    Unit,
+)
 from tracediff.judge.noise.allowance import Operator, Term, TermName
 from tracediff.text import counted, listed
 from tracediff.trace.model import UNSEEN_UPDATE, Entry
@@ -221,6 +231,15 @@ def extent_text(excuse: Excuse) -> str:
     unit = excuse.unit.removesuffix("s") if len(excuse.indices) == 1 else excuse.unit
     whole = "the whole tensor in " if excuse.unit is Unit.STEPS else ""
     return f"{whole}{unit} {listed(excuse.indices, _MOST_INDICES)}"
+
+
+def unpaired_reasons(judgement: Judgement) -> dict[Unpaired, str]:
+    """Why each tensor has no partner: its excuse, if the judge set its pair aside."""
+    excuses = {e: own for pair, own in judgement.other_quantities.items() for e in pair.entries}
+    return {
+        item: excuse_text(excuses[item.entry]) if item.entry in excuses else item.reason
+        for item in judgement.unpaired
+    }
 
 
 def gap_text(gap: Gap) -> str:

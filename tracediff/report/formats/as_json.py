@@ -10,7 +10,7 @@ from tracediff.explain.wording import check_text, quantity_name
 from tracediff.judge.checks import elements_outside
 from tracediff.judge.model import Excuse, Ruling, Standing, Status
 from tracediff.report.content.summary import headline
-from tracediff.report.content.wording import drop_text, gap_text, reason_text
+from tracediff.report.content.wording import drop_text, gap_text, reason_text, unpaired_reasons
 from tracediff.report.findings import Findings
 from tracediff.report.result import Result
 
@@ -85,10 +85,10 @@ def _comparison(findings: Findings) -> dict[str, Any]:
                 "stage": item.entry.stage,
                 "step": item.entry.step,
                 "name": item.entry.label,
-                "reason": item.reason,
+                "reason": reason,
                 "state": judgement.ledger.standings.get(item.entry),
             }
-            for item in judgement.unpaired
+            for item, reason in unpaired_reasons(judgement).items()
         ],
         "unmeasured": [
             {
