@@ -99,7 +99,8 @@ def test_a_rank_that_skips_the_last_update_is_no_pass(recorded, single):
         "    if not (rank and optimizer.state):\n        optimizer.step()",
     )
     report = tracediff.compare(single, recorded("ddp", *skips))
-    assert report.verdict == "fail" and "step 1 has no updates on rank 1" in str(report)
+    assert report.verdict == "inconclusive"
+    assert "step 1 has no updates on rank 1" in str(report)
 
 
 def test_ranks_that_never_share_gradients_fail_even_against_themselves(recorded):
