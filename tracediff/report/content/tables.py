@@ -5,9 +5,11 @@ from typing import Any
 
 from tracediff.align.model import Unpaired
 from tracediff.explain.quantized_context import Block
+from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
 from tracediff.judge.model import Ruling, Status, Verdict
 from tracediff.report.content.pieces import Cell, Prominence, Table
+from tracediff.report.content.wording import unpaired_reasons
 from tracediff.report.findings import Findings
 from tracediff.text import counted, listed
 
@@ -62,7 +64,7 @@ def drift(findings: Findings) -> Table:
 
 def failing_cases(findings: Findings) -> Table:
     rows: list[list[Cell | str]] = [
-        [case.root, Cell(case.name, about=case.culprit), str(case.culprit.check)]
+        [case.root, Cell(case.name, about=case.culprit), check_text(case.culprit.check)]
         for case in findings.cases
         if case.culprit
     ]
@@ -103,7 +105,8 @@ def environments(findings: Findings) -> Table:
 
 
 def unpaired_by_reason(findings: Findings) -> Table:
-    groups = grouped(findings.judgement.unpaired, lambda u: (u.side, u.entry.stage, u.reason))
+    reasons = unpaired_reasons(findings.judgement)
+    groups = grouped(reasons, lambda item: (item.side, item.entry.stage, reasons[item]))
     rows = [
         [side, stage, why, listed(dict.fromkeys(u.entry.name for u in items), 2), f"{len(items):,}"]
         for (side, stage, why), items in groups.items()
@@ -115,7 +118,13 @@ def unpaired_by_reason(findings: Findings) -> Table:
 
 def pairs(title: str, rulings: Iterable[Ruling]) -> Table:
     rows: list[list[Cell | str]] = [
-        [status_cell(r.status), str(r.entry.step), r.entry.stage, r.entry.label, str(r.check)]
+        [
+            status_cell(r.status),
+            str(r.entry.step),
+            r.entry.stage,
+            r.entry.label,
+            check_text(r.check),
+        ]
         for r in rulings
     ]
     header = ["status", "step", "stage", "tensor", "check"]
