@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils.dlpack import to_dlpack
 
 from tracediff.recorder import (
     Array,
@@ -159,9 +160,18 @@ def has_no_values(value: object) -> bool:
     return isinstance(value, torch.Tensor) and bool(tensor.is_meta or is_fake(tensor))
 
 
+class _Memory:
+    """A tensor's memory, for NumPy to share. `Tensor.numpy` would forbid ever resizing it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: object) -> Any:
+        return to_dlpack(self._tensor)
+
+
 def _as_numpy(tensor: Any) -> Array:
-    """The same memory. `Tensor.numpy` would forbid the program ever to resize it."""
-    return np.from_dlpack(tensor)
+    return np.from_dlpack(_Memory(tensor))
 
 
 def _is_plain_on_cpu(tensor: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -163,6 +164,9 @@ time.sleep(60)
 @pytest.mark.parametrize("number", [2, 15], ids=["Ctrl-C", "SIGTERM"])
 def test_a_stopped_check_lets_the_program_save_its_work(number):
     Path("stopped.py").write_text(STOPPED)
+    # A job in the background is started with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     check(f"stopped.py {number}", "logged.py 1", status=128 + number, start_new_session=True)
+    signal.signal(signal.SIGINT, before)
     assert Path("saved").exists()
     assert not list(Path("traces/check").iterdir())

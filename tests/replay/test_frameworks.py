@@ -68,7 +68,7 @@ def test_upcast_finds_a_gelu_variant_in_bfloat16(references, tmp_path, reference
 def test_weights_makes_two_random_models_comparable(references, tmp_path, candidate):
     reference = references["flax" if candidate == "mlx" else "mlx"]
     other = port(candidate, "first_weights(0)", "first_weights(5)")
-    assert not tracediff.compare(reference, other().record(tmp_path / "free")).passed
+    assert tracediff.compare(reference, other().record(tmp_path / "free")).verdict == "fail"
     report = tracediff.compare(reference, replayed(reference, other, tmp_path / "t", weights=True))
     assert report.passed, report
 

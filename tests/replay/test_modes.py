@@ -51,9 +51,8 @@ def test_one_other_token_is_noted_unless_it_is_padding(tmp_path, position, is_no
 
 
 def test_weights(reference, tmp_path):
-    assert not tracediff.compare(
-        reference, replayed(reference, port(seed=1), tmp_path / "a")
-    ).passed
+    unfed = replayed(reference, port(seed=1), tmp_path / "a")
+    assert tracediff.compare(reference, unfed).verdict == "fail"
     assert tracediff.compare(
         reference, replayed(reference, port(seed=1), tmp_path / "b", weights=True)
     ).passed
@@ -208,7 +207,8 @@ def test_a_replay_compared_with_something_else_hides_nothing(reference, tmp_path
     path = replayed(
         reference, port(lambda m: after(m.blocks[0].up, torch.neg)), tmp_path / "t", isolate=True
     )
-    assert not tracediff.compare(run(tmp_path / "shallow", net(), depth=1), path).passed
+    shallow = run(tmp_path / "shallow", net(), depth=1)
+    assert tracediff.compare(shallow, path).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("factor", [1, 4])

@@ -18,6 +18,8 @@ def export(path, model, *args, dynamo=False, **options):
 def start(model, level=ort.GraphOptimizationLevel.ORT_ENABLE_ALL):
     options = ort.SessionOptions()
     options.graph_optimization_level, options.intra_op_num_threads = level, 1
+    # Without VNNI, x86's fast int8 product saturates, and the file then really is wrong.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return ort.InferenceSession(model, options)
 
 

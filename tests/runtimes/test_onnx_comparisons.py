@@ -220,6 +220,7 @@ def test_a_quantised_file_may_fold_its_norms_and_drop_its_relus(tmp_path, dynamo
             Images(image),
             quantization.QuantFormat[form],
             activation_type=quantization.QuantType.QUInt8,
+            reduce_range=form == "QOperator",  # Without VNNI, its sums would saturate.
         )
         report = tracediff.compare(reference, run_file(tmp_path / name, small, image))
         assert report.verdict == ("pass" if name == "right" else "fail"), report

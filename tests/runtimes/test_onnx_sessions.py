@@ -295,11 +295,11 @@ def test_the_branch_that_is_taken_and_each_turn_of_a_loop(tmp_path, sign, layer)
     assert tracediff.compare(reference, wrong).passed == (layer == "a")
 
 
-def test_a_replay_is_refused_with_the_way_out(tmp_path, file, reference):
+def test_a_replay_is_refused_with_the_way_out(tmp_path, file, reference, capfd):
     (script := tmp_path / "run.py").write_text(
         "import onnxruntime\n"
         f"onnxruntime.InferenceSession({str(file)!r}).run(None, {{'tokens': {tokens().tolist()}}})"
     )
     words = ["replay", str(reference), "--isolate", "-o", str(tmp_path / "t"), str(script)]
     result = CliRunner().invoke(main, words)
-    assert result.exit_code == 2 and "replay the other side" in result.output
+    assert result.exit_code == 2 and "replay the other side" in capfd.readouterr().err

@@ -81,8 +81,6 @@ class Pair(Frozen, frozen=True, eq=False):
         """Whether only a sample of a side's elements is known, so that errors are estimates."""
         return self.reference.is_sampled or self.candidate.is_sampled
 
-    is_sketched = is_sampled
-
 
 class Unpaired(Frozen, frozen=True, eq=False):
     """A tensor that has no partner, and why not."""

@@ -30,7 +30,7 @@ def _is_reordered(pair: Pair) -> bool:
     views = pair.reference, pair.candidate
     if pair.candidate.entry.stage is not Stage.ACTIVATIONS or not pair.is_measurable:
         return False
-    if len(pair.reference.shape) < 2 or pair.reference.size > LARGEST_READ or pair.is_sketched:
+    if len(pair.reference.shape) < 2 or pair.reference.size > LARGEST_READ or pair.is_sampled:
         return False
     if any(view.dtype.kind != "integer" for view in views):
         return False

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracediff.align.model import Alignment
 from tracediff.align.runs.histories import Histories
-from tracediff.align.runs.model import ModelRun as Run
+from tracediff.align.runs.model import ModelRun
 from tracediff.align.side import Side, module_key
 from tracediff.grouping import grouped
 from tracediff.replay.feeds import Feed, can_be_fed, plain_values
@@ -87,7 +87,7 @@ def _generations(alignment: Alignment) -> Iterator[tuple[Histories, Histories]]:
 
 def _histories(side: Side, call: Call) -> Histories:
     calls = (c for c in side.roots(call.step) if module_key(c) == module_key(call))
-    return Histories([Run(side, call) for call in calls])
+    return Histories([ModelRun(side, call) for call in calls])
 
 
 def _chunks(ours: Histories, theirs: Histories) -> Iterator[tuple[Key, Feed]]:

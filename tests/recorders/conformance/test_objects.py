@@ -46,11 +46,11 @@ class Loader(list):
 
 @pytest.mark.parametrize("make", [Watchful, Config, Lazy, Loader])
 def test_an_argument_a_result_and_a_variable_are_not_asked(library, record, make):
-    model, thing = library.module(lambda _, x, extra: (x + x, extra)), make()
+    model, thing = library.module(lambda _, x, extra=None: (x + x, extra)), make()
 
     def program(config):
         x = library.tensor(X)
-        return library.call(model, x + x, config)
+        return library.call(model, x + x, extra=config)
 
     RAN.clear()
     program(thing)
