@@ -9,8 +9,9 @@ NEWEST := .venv/newest
 DEVICES := .venv/devices
 # Two workers whose threads spin while they wait for each other's cores can be twenty times slower.
 ONE_THREAD := OMP_NUM_THREADS=1
+PYTEST := $(ONE_THREAD) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-newest test-devices lint benchmarks chromium llama.cpp
+.PHONY: demo test test-all test-newest test-devices lint benchmarks chromium llama.cpp
 
 demo: $(INSTALLED)
 	$(BIN)/tracediff record --force -o traces/torch --model $(MODEL) --backend torch
@@ -20,8 +21,11 @@ demo: $(INSTALLED)
 	$(BIN)/tracediff record --force -o traces/mlx-bug examples/wrong_rope_base.py
 	$(BIN)/tracediff compare traces/torch traces/mlx-bug; test $$? -eq 1
 
-test: $(WITH_TOOLS) chromium llama.cpp
-	$(ONE_THREAD) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+test: $(WITH_TOOLS)
+	$(PYTEST) -m "not slow"
+
+test-all: test chromium llama.cpp
+	$(PYTEST) -m slow
 
 test-newest:
 	.ci/install-newest $(NEWEST)

@@ -8,6 +8,8 @@ from benchmarks.alignment.scoring import scores
 from benchmarks.ports import decoders
 from benchmarks.ports.port import edit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_all_is_paired_and_nothing_wrongly(tmp_path, case):

@@ -14,6 +14,8 @@ from transformers import (
 
 import tracediff
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [[1, 5, 29, 23, 18, 7], [1, 17, 12, 9], [1, 5, 11, 3, 30], [1, 8, 2]]
 IMAGES = torch.randn(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 

@@ -13,6 +13,8 @@ import tracediff
 from tests.golden.commands import archived, run
 from tracediff.trace.sketch import sketch_of
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 160
 SIDES = [(True, False), (False, True), (True, True)]
 

@@ -12,6 +12,8 @@ import tracediff
 from tests.golden.commands import run
 from tracediff.cli.check import _model_words
 
+pytestmark = pytest.mark.slow
+
 LOGGED = """
 import os, sys, tracediff
 print("said by the script")

@@ -14,6 +14,8 @@ import tracediff
 from tests.cli.test_check import LOGGED, check
 from tests.runs.files import files_in
 
+pytestmark = pytest.mark.slow
+
 SAVING = """
 import multiprocessing, os, sys
 import mlx.core as mx, numpy as np, safetensors.torch, torch

@@ -10,6 +10,8 @@ from tracediff import doctor
 from tracediff.capture.checkup import DeviceCheck, tiny_model_in_numpy
 from tracediff.capture.recorder import Recorder
 
+pytestmark = pytest.mark.slow
+
 NKI_DOUBLE = Path(__file__).parents[1] / "recorders" / "nki_recorder" / "double"
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.toys import logged
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "tracediff"]
 
 

@@ -12,6 +12,8 @@ import tracediff
 from tests.golden.commands import run
 from tracediff.trace.journal import JournalWriter, journal_path, read_journal
 
+pytestmark = pytest.mark.slow
+
 SECRET = "hunter"
 ARGUMENTS = [
     *("--wandb-key", "hunter1", "--hfToken=hunter2", "-phunter3", "hunter4", "--", "--hunter5"),

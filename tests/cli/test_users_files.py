@@ -19,6 +19,8 @@ from tracediff.drafts import drafted
 from tracediff.errors import TracediffError
 from tracediff.report.formats import FORMATS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def trace(tmp_path):

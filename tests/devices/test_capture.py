@@ -17,6 +17,8 @@ import tracediff
 from tests.toys import net, run, tokens
 from tracediff_torch import tensors
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("to_disk", [False, True])
 def test_weights_that_accelerate_has_offloaded(tmp_path, to_disk):

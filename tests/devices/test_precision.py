@@ -27,6 +27,8 @@ from tracediff_mlx import hooks as mlx_hooks
 from tracediff_mlx import tensors as mlx_tensors
 from tracediff_torch.precision import Products
 
+pytestmark = pytest.mark.slow
+
 
 def to_bfloat16(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float32)

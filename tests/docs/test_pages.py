@@ -19,6 +19,8 @@ from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, prose
 from tracediff.cli import main
 from tracediff.config.settings import load_config
 
+pytestmark = pytest.mark.slow
+
 pytest_plugins = ["pytester"]
 
 SCRIPT = Path(stand_in.__file__)

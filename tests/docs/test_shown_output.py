@@ -10,6 +10,8 @@ import pytest
 
 from tests.docs.pages import PAGES, ROOT, blocks, without_measurements
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = [pytest.param(block, id=page.name) for page in PAGES for block in blocks(page, "console")]
 
 

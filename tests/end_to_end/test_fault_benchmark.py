@@ -12,6 +12,8 @@ from benchmarks.faults.running import all_cases, run, traces_of
 from benchmarks.faults.tables import line, tables
 from benchmarks.replay.__main__ import main as replay_benchmark
 
+pytestmark = pytest.mark.slow
+
 QUICK = (
     "llama/*/float32",
     "llama/[cghrw]*/bfloat16",

@@ -13,6 +13,8 @@ import zarr
 import tracediff
 from tests.trace.building import read_with_stock_zarr
 
+pytestmark = pytest.mark.slow
+
 SMOLLM2, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

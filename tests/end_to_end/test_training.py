@@ -12,6 +12,8 @@ from tracediff.align.map_file import map_file
 from tracediff.config.settings import Config
 from tracediff.pipeline import aligned
 
+pytestmark = pytest.mark.slow
+
 FRAMEWORKS = ("torch", "mlx", "flax")
 STAGES = {
     "inputs",

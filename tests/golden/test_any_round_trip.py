@@ -3,6 +3,7 @@ from tempfile import TemporaryDirectory
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
@@ -10,6 +11,8 @@ from hypothesis.extra.numpy import array_shapes
 import tracediff
 from tests.golden.commands import archived, run
 from tests.trace.building import assert_same_bits, write_trace
+
+pytestmark = pytest.mark.slow
 
 DTYPES = [np.int8, np.uint64, np.float16, np.float32, np.float64, np.complex64]
 DTYPES += [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]

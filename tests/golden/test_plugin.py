@@ -8,6 +8,8 @@ import pytest
 
 import tracediff
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 import os
 import numpy as np, pytest, tracediff

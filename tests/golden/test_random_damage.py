@@ -11,6 +11,8 @@ from tests.golden.commands import archived, contents, run, some_tensors
 from tests.trace.building import write_trace
 from tracediff.trace import packs
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(100)
 
 

@@ -15,6 +15,8 @@ from tests.golden.commands import contents, run
 from tests.trace.building import add
 from tracediff.trace.destination import claim
 
+pytestmark = pytest.mark.slow
+
 TENSORS = 150
 # A job in the background ignores them.
 HEED_INTERRUPTS = "signal.signal(signal.SIGINT, signal.default_int_handler)"

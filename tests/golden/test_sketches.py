@@ -18,6 +18,8 @@ from tests.judge.test_excuses import Argmax, Experts, Quantise, X, model
 from tests.trace.building import flip_bit
 from tracediff.trace.sketch import sketch_of
 
+pytestmark = pytest.mark.slow
+
 
 def sketched(trace, *options):
     return archived(trace, trace.with_suffix(".zip"), "--sketch", *options)

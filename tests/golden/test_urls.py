@@ -17,6 +17,8 @@ from tests.golden.s3 import Flaky, served
 from tests.trace.building import write_trace
 from tracediff.trace.stores import urls
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def endpoint():

@@ -7,6 +7,8 @@ from torch import nn
 import tracediff
 from tests.judge.loops import outcome
 
+pytestmark = pytest.mark.slow
+
 OPTIMIZERS = [torch.optim.AdamW, torch.optim.SGD]
 
 

@@ -11,6 +11,8 @@ import tracediff
 from tests.judge.loops import batch, classifier, loss_on, only_at, outcome, train
 from tests.toys import after
 
+pytestmark = pytest.mark.slow
+
 
 def evaluate(model):
     model(batch(100)[0].to(model[0].weight.dtype))

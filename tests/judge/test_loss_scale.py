@@ -9,6 +9,8 @@ from flax import linen
 import tracediff
 from tests.judge.loops import batch, outcome
 
+pytestmark = pytest.mark.slow
+
 OPTIMIZERS = {"adam": optax.adam, "sgd": optax.sgd}
 
 

@@ -12,7 +12,10 @@ from torchao import quantization as ao
 import tracediff
 from tests.toys import after, run
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|Please use quant_min)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(deprecated|Please use quant_min)"),
+]
 GIVEN = torch.randn(4, 9, 64, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 4, 64)
 
 

@@ -7,6 +7,8 @@ import pytest
 import tracediff
 from tests.toys import logged
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).standard_normal((8, 64), np.float32)
 
 

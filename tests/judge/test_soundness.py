@@ -6,6 +6,8 @@ from benchmarks.soundness.running import pairs, tries
 from benchmarks.soundness.spoils import WAYS
 from tracediff.judge import tuning
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("train-mlx/correct/bfloat16", "llama/correct/float32", "resnet-linen/correct/bfloat16")
 
 

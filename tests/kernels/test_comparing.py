@@ -11,6 +11,8 @@ from torch.nn import functional
 import tracediff
 from tests import toys
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [(4, 64), (4, 100), (8, 64), (8, 100)]
 
 

@@ -14,6 +14,8 @@ from tracediff.measure.blocks import flat_range
 from tracediff.measure.engine import measure, same_argmax
 from tracediff.measure.layouts import Permute, Reshape, Slice
 
+pytestmark = pytest.mark.slow
+
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]

@@ -17,6 +17,8 @@ from tests.measure.views import view
 from tracediff.measure import engine, native
 from tracediff.measure.engine import measure
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "types", [*product(TYPES, TYPES)], ids=lambda t: "-".join(x.__name__ for x in t)

@@ -25,6 +25,8 @@ from tracediff.measure.engine import measure
 from tracediff.measure.verification import verify
 from tracediff.measure.view import View
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def node(folder, *scheduler):

@@ -14,6 +14,8 @@ from tracediff.measure.gathering import elements_at, in_blocks
 from tracediff.measure.layouts import Permute, Reshape, Slice
 from tracediff.measure.view import View
 
+pytestmark = pytest.mark.slow
+
 SIDE = 3072
 
 

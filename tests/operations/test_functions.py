@@ -15,6 +15,8 @@ from torch import nn
 
 import tracediff
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.array([[3, 1, 4, 1, 5, 9], [2, 6, 5, 3, 5, 8]])
 TARGETS = np.random.default_rng(0).standard_normal((2, 6, 11)).astype(np.float32)
 FRAMEWORKS = {

@@ -17,6 +17,8 @@ from tests.golden.commands import run
 from tests.judge.loops import batch, classifier, loss_on
 from tests.toys import net, tokens
 
+pytestmark = pytest.mark.slow
+
 
 def recorded(path, main, *arguments):
     with tracediff.record(path):

@@ -15,6 +15,8 @@ from tracediff.cli import main
 from tracediff.golden.archive import write_archive
 from tracediff.trace.operations import Graph
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):

@@ -15,6 +15,8 @@ from tests.judge.loops import batch, train
 from tests.operations.attention import PORTS, here, hidden
 from tests.toys import net, tokens
 
+pytestmark = pytest.mark.slow
+
 
 def run(path, finish, dtype=torch.float32, model=None):
     model = (model or net()).to(dtype)

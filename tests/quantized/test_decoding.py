@@ -24,6 +24,8 @@ from torchao.quantization import (
 import tracediff
 from tracediff import Quantized
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).standard_normal((200, 192), np.float32)
 T = torch.tensor(X)
 SCALE = T.abs().max() / 2688

@@ -8,6 +8,8 @@ from tracediff.config.settings import Config
 from tracediff.judge.noise.baseline import Baseline
 from tracediff.pipeline import aligned, calibrated
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_sketch_of_one_device_judges_a_sharded_run(single, recorded, tmp_path):
     report = tracediff.compare(

@@ -6,6 +6,8 @@ from benchmarks.faults.running import run
 from benchmarks.faults.sharding_faults import cases
 from benchmarks.faults.tables import line
 
+pytestmark = pytest.mark.slow
+
 QUICK = [
     case
     for case in cases()

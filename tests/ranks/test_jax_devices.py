@@ -7,6 +7,8 @@ import pytest
 
 import tracediff
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import jax, numpy as np, optax, tracediff
 jax.config.update("jax_num_cpu_devices", 4)

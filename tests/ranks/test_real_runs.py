@@ -8,6 +8,8 @@ import pytest
 import tracediff
 from tests.golden.commands import run as command
 
+pytestmark = pytest.mark.slow
+
 FORWARD = "return self.down(functional.gelu(self.up(x)))"
 ON_RANK_1 = FORWARD, "return self.down(functional.gelu(self.up(x)) * (1.01 if rank == 1 else 1))"
 PLAIN_ROWS = (

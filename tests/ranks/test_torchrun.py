@@ -10,6 +10,8 @@ import tracediff
 from benchmarks.ports.sharded import LOOPBACK
 from tests.golden.commands import run
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import os, sys, torch
 ranks, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))

@@ -12,6 +12,8 @@ import tracediff
 from tracediff.capture import lifecycle
 from tracediff.recorder import Recorder
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 PROJECT = HERE.parents[1]
 

@@ -12,6 +12,8 @@ from benchmarks.ports import training
 from tests.cli.test_commands import command
 from tests.toys import net, run, tokens
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from tracediff.cli import main; main()"
 
 

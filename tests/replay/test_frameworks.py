@@ -9,6 +9,8 @@ from benchmarks.faults.plants import text
 from benchmarks.ports import training
 from benchmarks.ports.replaying import replayed
 
+pytestmark = pytest.mark.slow
+
 GELU_VARIANT = {
     "torch": ("nn.GELU()", "nn.GELU('tanh')"),
     "mlx": ("nn.gelu(", "nn.gelu_approx("),

@@ -12,6 +12,8 @@ from benchmarks.ports.port import Port
 from benchmarks.ports.replaying import replayed
 from tests.toys import run
 
+pytestmark = pytest.mark.slow
+
 SIZES = (6, 16), (16, 24), (24, 4)
 
 

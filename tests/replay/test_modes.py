@@ -8,6 +8,8 @@ from benchmarks.ports.port import Port
 from benchmarks.ports.replaying import replayed
 from tests.toys import after, net, run, statuses, tokens
 
+pytestmark = pytest.mark.slow
+
 
 def port(plant=None, dtype=torch.float32, given=None, **options):
     def build():

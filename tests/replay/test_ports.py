@@ -5,6 +5,8 @@ import pytest
 from benchmarks.faults import conversion_faults, gguf_faults, loop_faults
 from benchmarks.replay.running import blamed
 
+pytestmark = pytest.mark.slow
+
 
 def loop_case(name):
     return next(case for case in loop_faults.cases() if case.name == name)

@@ -19,6 +19,8 @@ from tracediff.runs.command import Command
 from tracediff.runs.runner import Program, Runner
 from tracediff.scratch import scratch_folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def folders(tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ from benchmarks.ports import decoders, gguf_files
 from tests.runtimes.exports import rulings
 from tracediff.cli import main
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "Some-words-to-read"  # The random model has no token for a space.
 TOKENS = [1, *(3 + ord(character) for character in PROMPT)]
 
@@ -27,7 +29,7 @@ def command(*words):
 
 
 def program(name):
-    """`make test` installs conda-forge's build in the environment, unless there is one at hand."""
+    """`make test-all` installs conda-forge's build in the environment, unless one is at hand."""
     places = os.pathsep.join([os.environ["PATH"], str(Path(sys.prefix, "llama.cpp", "bin"))])
     found = shutil.which(name, path=places)
     assert found, f"{name} is missing. Run `make llama.cpp`."

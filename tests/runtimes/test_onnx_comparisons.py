@@ -18,6 +18,8 @@ from tests.runtimes.exports import export, rulings, run_file, start
 from tests.toys import net, run, tokens
 from tracediff.cli import main
 
+pytestmark = pytest.mark.slow
+
 PLAIN = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 each_exporter = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 

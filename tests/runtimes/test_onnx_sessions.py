@@ -18,6 +18,8 @@ from tests.toys import net, run, tokens
 from tracediff.cli import main
 from tracediff.trace.operations import Graph
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -6,9 +6,13 @@ import sys
 from collections import Counter
 from contextlib import contextmanager
 
+import pytest
+
 import tracediff
 from tests.recorders.conformance.models import X, half_square, two_layers
 from tracediff.capture.hooks import guard
+
+pytestmark = pytest.mark.slow
 
 # A framework calls these, and all that they do is hand over to the guard or to the program.
 HANDOVERS = re.compile(

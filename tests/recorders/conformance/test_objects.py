@@ -9,6 +9,8 @@ import pytest
 
 from tests.recorders.conformance.models import X
 
+pytestmark = pytest.mark.slow
+
 RAN = []
 
 

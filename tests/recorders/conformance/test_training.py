@@ -1,6 +1,7 @@
 """What every recorder captures of a training step."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.recorders.conformance.models import (
@@ -13,6 +14,8 @@ from tests.recorders.conformance.models import (
     linear,
     two_layers,
 )
+
+pytestmark = pytest.mark.slow
 
 Y = X @ FIRST @ SECOND
 

@@ -1,7 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import linen
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_function_is_exported_without_the_recording_and_recorded_again_after(record):

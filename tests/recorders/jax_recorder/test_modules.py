@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tracediff
 
+pytestmark = pytest.mark.slow
+
 X = np.array([[1, -2, 0.5], [0.25, 3, -1]], np.float32)
 KEY = jax.random.key(0)
 ONES = linen.initializers.ones

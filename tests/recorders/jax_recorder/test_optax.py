@@ -11,6 +11,8 @@ from numpy.testing import assert_array_equal
 
 import tracediff
 
+pytestmark = pytest.mark.slow
+
 X = np.array([[1, -2], [0.25, 3]], np.float32)
 PARAMETERS = {"a": np.ones(2, np.float32), "b": np.zeros(2, np.float32)}
 

@@ -2,6 +2,8 @@ import pytest
 
 from tests.recorders.keras_recorder.conftest import run_python
 
+pytestmark = pytest.mark.slow
+
 
 # JAX compiles everything again for each recording, so it runs only what its own path can break.
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from torch import nn
 from tests.recorders.keras_recorder.data import LABELS, ROWS, initial
 from tracediff.pipeline import result_of
 
+pytestmark = pytest.mark.slow
+
 each_backend = pytest.mark.parametrize("backend", ["torch", "jax"])
 TRAINED = ["conv.kernel", "conv.bias", "norm.gamma", "norm.beta", "head.kernel", "head.bias"]
 

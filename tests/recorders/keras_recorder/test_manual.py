@@ -1,10 +1,13 @@
 """The example's block is marked `py`, so that no test imports Keras into the process of others."""
 
+import pytest
 from click.testing import CliRunner
 
 from tests.docs.pages import ROOT, blocks, without_measurements
 from tests.recorders.keras_recorder.conftest import run_python
 from tracediff.cli import main
+
+pytestmark = pytest.mark.slow
 
 PAGE = ROOT / "docs" / "keras.md"
 

@@ -13,6 +13,8 @@ import torch
 
 import tracediff
 
+pytestmark = pytest.mark.slow
+
 DOUBLE = Path(__file__).parent / "double"
 A, B = np.random.default_rng(0).standard_normal((2, 128, 64), np.float32)
 

@@ -14,7 +14,10 @@ import tracediff
 from tests.recorders.torch_recorder.test_calls import Model, X
 
 # The compiler hides this warning of its own, but not once warnings are errors.
-pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor"),
+]
 
 PATHS = ["", "body", "body.0", "body.1"]
 

@@ -6,6 +6,8 @@ from playwright.sync_api import expect
 from tests.report.dumps import VALUES, dump
 from tests.report.page.locators import FAULT, chosen, leaves, matches
 
+pytestmark = pytest.mark.slow
+
 NAMES = [
     "layers.1.self_attn.q_proj",
     "layers.17.self_attn.q_proj",

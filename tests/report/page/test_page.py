@@ -1,6 +1,7 @@
 """The page as a whole: in a browser, in a notebook, and with no script."""
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 import tracediff
@@ -8,6 +9,8 @@ from tests.report.dumps import SPELT, VALUES, compare, dump
 from tests.report.page.locators import FAULT, chosen, leaves, matches
 from tracediff.report.formats.page import document
 from tracediff.report.formats.page.pictures import Budget
+
+pytestmark = pytest.mark.slow
 
 PIXELS = """canvas => {
   const copy = new OffscreenCanvas(1, canvas.height).getContext("2d");

@@ -5,6 +5,8 @@ from playwright.sync_api import expect
 
 from tests.report.page.locators import card, chosen, leaves
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def device():

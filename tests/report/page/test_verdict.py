@@ -14,6 +14,8 @@ from tests.toys import net, run
 from tracediff.judge.model import Status
 from tracediff.report.formats.page.ledger import MEANINGS
 
+pytestmark = pytest.mark.slow
+
 
 def test_both_sides_code_is_on_the_first_screen(opened, training):
     page = opened(*training)
