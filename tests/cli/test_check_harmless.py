@@ -168,7 +168,7 @@ def test_a_stopped_check_lets_the_program_save_its_work(number):
     Path("stopped.py").write_text(STOPPED)
     # A job in the background is started with Ctrl-C ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    check(f"stopped.py {number}", "logged.py 1", status=128 + number, start_new_session=True)
+    check("logged.py 1", f"stopped.py {number}", status=128 + number, start_new_session=True)
     signal.signal(signal.SIGINT, before)
     assert Path("saved").exists()
     assert not list(Path("traces/check").iterdir())

@@ -91,6 +91,15 @@ def test_a_write_outside_the_working_folder_is_held_back_or_refused(way, tmp_pat
     assert (tmp_path / "elsewhere/y").read_text() == "plain"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
+def test_shared_memory_works_and_an_overlay_holds_back_files_in_it(way):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        writing = f"Path({file.name!r}).write_text('rerun')" if way is overlay.enter else ""
+        pool = "from multiprocessing import Pool\nwith Pool(1) as pool: pool.map(abs, [1])"
+        assert rerun(f"{writing}\n{pool}") == 0
+        assert file.read() == b""
+
+
 def test_a_file_that_was_not_copied_cannot_be_written_through_its_link(way):
     Path(".hidden").mkdir()
     Path(".hidden/z").write_text("plain")

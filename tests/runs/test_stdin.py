@@ -29,6 +29,11 @@ def test_a_pipe(tmp_path, size):
     assert printed(tmp_path, ALL, "0", ALL, input="x" * size) == [str(size), "0", str(size)]
 
 
+def test_the_first_read_gets_as_much_in_each_run(tmp_path):
+    first = "len(sys.stdin.buffer.read1())"
+    assert printed(tmp_path, first, first, input="a line") == ["6", "6"]
+
+
 def test_a_later_run_may_read_further(tmp_path):
     assert printed(tmp_path, LINE, ALL, LINE, input="a\n" * 500_000) == ["a", "1000000", "a"]
 

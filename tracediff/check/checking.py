@@ -41,9 +41,15 @@ def runner_for(folder: Path, *, sandboxes: bool) -> Iterator[Runner]:
     with Runner.beside(folder, sandboxes=sandboxes) as runner:
         try:
             yield runner
-        finally:
-            if any(journals(runner.traces / name) for name in TRACES):
-                move_in({folder / name: runner.traces / name for name in TRACES})
+        except TracediffError:  # What was recorded may show why a program failed.
+            _keep_traces(runner, folder)
+            raise
+        _keep_traces(runner, folder)
+
+
+def _keep_traces(runner: Runner, folder: Path) -> None:
+    if any(journals(runner.traces / name) for name in TRACES):
+        move_in({folder / name: runner.traces / name for name in TRACES}, force=True)
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,7 @@ class Checker:
         replay = self._replay(self.reference, _CANDIDATE, _REPLAY, isolate=True)
         # These two say what the reference is, and here the sides have changed places.
         replayed = self.compare(self._trace(_CANDIDATE), replay, strict=None, baseline=None)
+        _check_same_start(replayed)
         if replayed.verdict is not Verdict.FAIL:
             return _confirmed(free, replayed)
         warn("the replay finds a fault. In its report, the quantised model is the reference")
@@ -110,8 +117,7 @@ class Checker:
         warn("replaying the candidate in float32, with the reference's inputs")
         replay = self._replay(self.candidate, source, _REPLAY, isolate=self.isolates)
         replayed = self.compare(self._trace(source), replay)
-        if _began_otherwise(replayed):
-            raise _UnsettledError("a program began with other weights when it was run again")
+        _check_same_start(replayed)
         if not settles(judgement, replayed.worst.judgement):
             raise _UnsettledError(f"the replay settles nothing ({headline(replayed.worst)})")
         are_both_passes = free.verdict is replayed.verdict
@@ -127,7 +133,7 @@ class Checker:
         try:
             passes.check(final)
             processes.replay(self.runner, program, final, STDERR)
-        except (TracediffError, processes.RerunError) as error:
+        except (TracediffError, OSError, processes.RerunError) as error:
             side = _CANDIDATE if is_candidate else _REFERENCE
             why = str(error).rstrip(".").replace(str(traces), str(self.folder))
             raise _UnsettledError(f"the {side} did not run in the replay ({why})") from None
@@ -138,13 +144,14 @@ class _UnsettledError(Exception):
     """Why a replay tells no more than the first runs."""
 
 
-def _began_otherwise(replayed: Result) -> bool:
-    """Whether the first weights differ, as they did not in the plain runs.
+def _check_same_start(replayed: Result) -> None:
+    """The first weights agreed in the plain runs, so a difference in them is the rerun's own.
 
-    They do if a program draws them without a seed, or resumes from a file that it has changed.
+    It comes of weights that are drawn without a seed, or resumed from a file that has changed.
     """
     first = replayed.worst.first_divergence
-    return first is not None and (first.stage, first.step) == (Stage.PARAMETERS, 0)
+    if first is not None and (first.stage, first.step) == (Stage.PARAMETERS, 0):
+        raise _UnsettledError("a program began with other weights when it was run again")
 
 
 def _confirmed(free: Result, replayed: Result) -> Result:

@@ -100,7 +100,8 @@ def check(
             is_narrowed=is_narrowed,
         ).result()
         warn(f"the traces are in {folder}")
-        sys.exit(comparison.report(result))
+        status = comparison.report(result)
+    sys.exit(status)
 
 
 def _model_words(given: Mapping[str, Any]) -> Iterator[list[str]]:

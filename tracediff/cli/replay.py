@@ -76,7 +76,7 @@ def replay(
         except processes.RerunError as error:
             status = error.status
         if journals(final.output):
-            move_in({output: final.output}, keeps_previous=bool(status))
+            move_in({output: final.output}, force=force, keeps_previous=bool(status))
     sys.exit(status)
 
 

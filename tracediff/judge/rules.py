@@ -3,6 +3,9 @@
 A pair gets an allowance from a `NoiseSource`, and its rule's checks hold it to that. If one fails,
 the rule's excuses are tried in order. To add an excuse, give it a `Reason`, write its function in
 `excuses/`, list that in `RULES`, and put its words in `report/content/wording.py`.
+
+A quantised pair has its own rule, in `quantized/rules.py`. Excuses that change which values are
+compared, as for a scaled loss or another boundary, are applied before any rule.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,5 +1,6 @@
 """Runs each pass of a replay in a process of its own, since a script is written to run once."""
 
+import os
 import pickle
 import subprocess
 from pathlib import Path
@@ -19,13 +20,13 @@ class RerunError(Exception):
 
 
 def replay(runner: Runner, program: Program, final: Pass, stdout: int | None = None) -> None:
-    """Only the last pass prints, to `stdout` if that is given."""
+    """The program prints to `stdout`, if given. A dry run is silent, unless it may prompt."""
 
     def run(one: Pass) -> None:
         if one.is_dry:
             warn("running the program to learn which tensor is which")
         (file := runner.scratch / "pass").write_bytes(pickle.dumps(one))
-        output = subprocess.DEVNULL if one.is_dry else stdout
+        output = subprocess.DEVNULL if one.is_dry and not os.isatty(0) else stdout
         if status := runner.rerun(
             program, "replay-pass", f"--pass={file}", stdout=output, is_kept=not one.is_dry
         ):

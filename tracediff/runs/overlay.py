@@ -18,7 +18,9 @@ _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _MOUNT_SETATTR, _AT_CWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
 _ROOT = Path("/")
 _DEVICES = tuple(map(Path, ("/dev", "/proc", "/sys")))
-"""These hold no user's files, and drivers and shared memory need them as they are."""
+"""Drivers need these as they are."""
+_SHARED_MEMORY = Path("/dev/shm")
+"""The one place in those where users keep files."""
 
 
 def enter(files: Path, work: Path, writable: Sequence[Path]) -> None:
@@ -30,7 +32,8 @@ def enter(files: Path, work: Path, writable: Sequence[Path]) -> None:
     here = Path.cwd()
     marks = _own_mounts()
     points = _mount_points()
-    folders = list(_outermost_without_mounts(_ROOT, {p for x in points for p in x.parents}))
+    with_mounts = {parent for point in points for parent in point.parents}
+    folders = [x for top in (_ROOT, _SHARED_MEMORY) for x in _without_mounts(top, with_mounts)]
     # Without privileges, the kernel cannot copy another user's folder on the way to this one.
     (files / here.relative_to(_ROOT)).mkdir(parents=True, exist_ok=True)
     # Opened now, since the overlays will hide them.
@@ -76,13 +79,14 @@ def _mount_points() -> set[Path]:
     return {Path(os.fsdecode(unescaped(line.split(b" ")[4]))) for line in lines}
 
 
-def _outermost_without_mounts(folder: Path, with_mounts: Collection[Path]) -> Iterator[Path]:
+def _without_mounts(folder: Path, with_mounts: Collection[Path]) -> Iterator[Path]:
+    """The outermost writable folders in this one that hold no mount point."""
     with suppress(OSError):  # What we may not look into, the program may not write to.
         if folder in _DEVICES or folder.is_symlink() or not folder.is_dir():
             return
         if folder in with_mounts:
             for inner in sorted(folder.iterdir()):
-                yield from _outermost_without_mounts(inner, with_mounts)
+                yield from _without_mounts(inner, with_mounts)
         elif not os.statvfs(folder).f_flag & os.ST_RDONLY:
             yield folder
 

@@ -65,7 +65,7 @@ class SharedInput:
             if self._is_wanted:
                 return 0
         given = os.write(pipe, _peek())
-        while given and _unread(pipe) and process.returncode is None:
+        while given and _unread(pipe) == given and process.returncode is None:
             time.sleep(_POLL_SECONDS)
         with self._deciding:
             if process.returncode is not None:
@@ -80,18 +80,18 @@ class SharedInput:
 
 
 def _peek() -> bytes:
-    """The pipe's first byte, which stays in it. Only Linux can do that: elsewhere, nothing."""
+    """What is in the pipe, where it stays. Only Linux can do that: elsewhere, nothing."""
     if sys.platform != "linux":
         return b""
     source, sink = os.pipe()
-    ctypes.CDLL(None).tee(_STDIN, sink, ctypes.c_size_t(1), 0)
+    ctypes.CDLL(None).tee(_STDIN, sink, ctypes.c_size_t(_CHUNK), 0)
     os.close(sink)
     with os.fdopen(source, "rb") as copy:
         return copy.read()
 
 
-def _unread(pipe: int) -> bool:
+def _unread(pipe: int) -> int:
     import fcntl
     import termios
 
-    return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -72,7 +72,8 @@ def _copy(folder: Path, copy: Path, left_out: set[Path]) -> None:
     room = _COPIED_BYTES
     for status, path, twin in sorted(files, key=lambda file: -file[0].st_mtime):
         if room > 0 and status.st_size < shutil.disk_usage(copy).free / 2:
-            shutil.copy2(path, twin)
+            with suppress(FileNotFoundError):
+                shutil.copy2(path, twin)
             room -= status.st_size
         else:
             twin.symlink_to(path)

@@ -85,7 +85,7 @@ def check_claim(path: Path, *, force: bool) -> None:
             _check_replaceable(path, force)
 
 
-def move_in(traces: Mapping[Path, Path], *, keeps_previous: bool = False) -> None:
+def move_in(traces: Mapping[Path, Path], *, force: bool, keeps_previous: bool = False) -> None:
     """Put traces from elsewhere on the disk at their paths in one folder, all in one turn.
 
     What was at each path goes, even if no trace comes, unless it is kept as `PATH.previous`.
@@ -93,15 +93,19 @@ def move_in(traces: Mapping[Path, Path], *, keeps_previous: bool = False) -> Non
     with _holding(next(iter(traces))):
         for path, source in traces.items():
             folder = path.resolve()
-            if journals(folder) or (journals(source) and _is_occupied(folder)):
-                previous = _set_aside(path, force=True)
-                if keeps_previous:
-                    warn_of_previous(previous)
-                else:
-                    remove_trace(previous)
-                    remove_if_empty(previous)
+            is_replaced = journals(folder) or (journals(source) and _is_occupied(folder))
+            previous = _set_aside(path, force) if is_replaced else None
+            try:
+                move_trace(source, folder)
+            except OSError:
+                _put_back(folder, previous)
+                raise
+            if previous and keeps_previous:
+                warn_of_previous(previous)
+            elif previous:
+                remove_trace(previous)
+                remove_if_empty(previous)
                 remove_if_empty(folder)
-            move_trace(source, folder)
 
 
 def warn_of_previous(previous: Path) -> None:
