@@ -8,6 +8,8 @@ import tracediff
 from benchmarks.ports import decoders
 from tests.toys import after, logged, net, run, tokens
 
+pytestmark = pytest.mark.slow
+
 RIGHT = (torch.arange(10) < torch.tensor([[10], [6]])).long()
 LEFT = RIGHT.flip(1)
 

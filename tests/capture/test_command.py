@@ -7,6 +7,8 @@ from click.testing import CliRunner
 
 from tracediff.cli import main
 
+pytestmark = pytest.mark.slow
+
 REPORTING = """
     import json, sys, tracediff
     import neighbour

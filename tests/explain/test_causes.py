@@ -9,6 +9,8 @@ from benchmarks.faults.plants import code
 from benchmarks.ports import seq2seq
 from tests.toys import after, compared, logged, net, tokens
 
+pytestmark = pytest.mark.slow
+
 RANDOM = torch.Generator().manual_seed(0)
 ROWS, CHANNELS = (1 + torch.rand(shape, generator=RANDOM) for shape in [(2, 10, 1), (32,)])
 NOISE = torch.randn(2, 10, 32, generator=RANDOM)

@@ -11,6 +11,8 @@ import tracediff
 from tests.judge.loops import batch, classifier, loss_on, only_at, outcome, train
 from tests.toys import after, compared, net, run, tokens
 
+pytestmark = pytest.mark.slow
+
 
 def evaluating(*seeds, scale=1):
     return lambda model: [model(scale * batch(seed)[0]) for seed in seeds]

@@ -10,6 +10,8 @@ import tracediff
 from tests.judge.loops import batch, classifier, loss_on, train
 from tests.toys import after, compared, logged, run
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 VALUES, NOISE = RANDOM.standard_normal((2, 64, 64))
 GIVEN = [torch.tensor(VALUES).float()]

@@ -9,6 +9,8 @@ from torch import nn
 import tracediff
 from tests.toys import after, compared, run, tokens
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(4, 64, 32, generator=torch.Generator().manual_seed(0))
 EXPERTS, GROUPS = 16, 4
 

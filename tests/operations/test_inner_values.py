@@ -9,6 +9,8 @@ from torch import nn
 import tracediff
 from tests.operations.attention import HEADS, WEIGHTS, WIDTH, hidden
 
+pytestmark = pytest.mark.slow
+
 SMALL = {name: weight / (16 if name in "qk" else 1) for name, weight in WEIGHTS.items()}
 
 

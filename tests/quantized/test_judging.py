@@ -14,6 +14,8 @@ from tests import toys
 from tests.report.schema import validate
 from tracediff import Quantized
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).standard_normal((128, 64)).astype(ml_dtypes.bfloat16).astype("f4")
 
 

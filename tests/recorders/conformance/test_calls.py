@@ -12,6 +12,8 @@ from numpy.testing import assert_array_equal
 import tracediff
 from tests.recorders.conformance.models import FIRST, SECOND, X, linear, two_layers
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_forward_pass_is_recorded_with_its_data_flow(library, record):
     model = two_layers(library, eps=0.5)
