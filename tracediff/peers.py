@@ -1,7 +1,7 @@
 """Compares two candidates with each other.
 
-The config and the baseline speak of the reference's tensors, so they are first carried over to
-the candidate that takes the reference's place.
+The config and the measured noise speak of the reference's tensors, so they are first carried over
+to the candidate that takes the reference's place.
 """
 
 import glob
@@ -17,7 +17,7 @@ from tracediff.config.tolerances import ToleranceRule
 from tracediff.grouping import grouped
 from tracediff.judge.judging import judge
 from tracediff.judge.model import Judgement
-from tracediff.judge.noise.baseline import Baseline
+from tracediff.judge.noise.measured import Experiments, MeasuredNoise
 from tracediff.judge.pairs import reviewed
 from tracediff.measure.layouts import Layout
 from tracediff.trace.model import Trace
@@ -25,7 +25,11 @@ from tracediff.trace.stages import Stage
 
 
 def judge_peers(
-    one: Alignment, other: Alignment, config: Config, stages: Collection[Stage], baseline: Baseline
+    one: Alignment,
+    other: Alignment,
+    config: Config,
+    stages: Collection[Stage],
+    noise: MeasuredNoise,
 ) -> Judgement:
     """Judge the candidates of two alignments that have the same reference."""
     # Only what the reference has can be missed, so the one that has more of it leads.
@@ -36,11 +40,11 @@ def judge_peers(
         tolerances=tuple(_tolerances(config.tolerances, leader)),
     )
     origins = {pair.candidate.entry.id: pair.reference.entry.id for pair in leader.pairs}
-    noise = {own: baseline.in_eps[id] for own, id in origins.items() if id in baseline.in_eps}
+    experiments = Experiments(noise.renumbered(origins))
     alignment, _ = reviewed(align(leader.candidate, follower.candidate, carried))
     missed = [u for u in alignment.unpaired if u.side == "candidate" or u.entry.id in origins]
     own = [entry for entry in alignment.reference if entry.id not in origins]
-    return judge(replace(alignment, unpaired=missed), carried, stages, Baseline(noise), own)
+    return judge(replace(alignment, unpaired=missed), carried, stages, experiments, own)
 
 
 @dataclass(frozen=True, eq=False)

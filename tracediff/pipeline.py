@@ -7,17 +7,14 @@ from pathlib import Path
 
 from tracediff.align.aligner import align
 from tracediff.align.model import Alignment
+from tracediff.baseline import noise_shown_by
 from tracediff.config.settings import Config, load_config
 from tracediff.errors import TracediffError
-from tracediff.explain.wording import check_text
-from tracediff.judge.context import GIVEN
 from tracediff.judge.judging import judge
-from tracediff.judge.model import Judgement, Status
-from tracediff.judge.noise.baseline import Baseline, is_beyond_any_precision
+from tracediff.judge.noise.measured import Experiments, MeasuredNoise
 from tracediff.judge.pairs import reviewed
 from tracediff.measure.verification import verify
 from tracediff.peers import judge_peers
-from tracediff.report.content.wording import gap_text
 from tracediff.report.findings import Findings
 from tracediff.report.report import Report
 from tracediff.report.result import Result
@@ -76,16 +73,18 @@ def result_of(
     stages: Iterable[str] = (),
     strict: bool | None = None,
     baseline: Source | None = None,
+    replayed_steps: Collection[int] = (),
 ) -> Result:
     if not candidates:
         raise TracediffError("there is nothing to compare. Give a candidate after the reference.")
     settings = load_config(None if config is None else Path(config), tol, strict)
     selected = {Stage.parse(stage) for stage in several(stages)}
     ours, *theirs = _opened([reference, *candidates, *([] if baseline is None else [baseline])])
-    given = None if baseline is None else calibrated(ours, theirs.pop(), settings, selected)
+    given = None if baseline is None else noise_shown_by(theirs.pop(), ours, settings, selected)
     alignments = [align(ours, candidate, settings) for candidate in theirs]
-    noise = given or Baseline.stored_in(alignments[0].reference)
-    judgements = [judge(alignment, settings, selected, noise) for alignment in alignments]
+    noise = given or MeasuredNoise.stored_in(alignments[0].reference)
+    experiments = Experiments(noise, replayed_steps)
+    judgements = [judge(alignment, settings, selected, experiments) for alignment in alignments]
     alignments = [judgement.alignment for judgement in judgements]
     return Result(
         list(map(Findings, judgements)),
@@ -100,36 +99,6 @@ def aligned(reference: Source, candidate: Source, config: Config) -> Alignment:
     """The pairs that ought to agree, as the judge would take them."""
     ours, theirs = _opened([reference, candidate])
     return reviewed(align(ours, theirs, config))[0]
-
-
-def calibrated(
-    reference: Trace, baseline: Trace, config: Config, stages: Collection[Stage]
-) -> Baseline:
-    # It is the reference's own code, so the rules for the candidate's names do not apply.
-    plain = Config(stages=config.stages, mask=config.mask, strict=False)
-    judgement = judge(align(reference, baseline, plain), plain, stages, Baseline())
-    measured = Baseline.of(judgement)
-    if objection := _objection_to(judgement, measured):
-        raise TracediffError(
-            f"{objection}. Record the reference again, with only its precision changed."
-        )
-    return measured
-
-
-def _objection_to(judgement: Judgement, measured: Baseline) -> str | None:
-    """Why a trace is no baseline, from its comparison with the reference."""
-    path = judgement.alignment.candidate.path
-    for ruling in judgement.rulings:
-        if ruling.entry.stage in GIVEN and ruling.status is Status.FAIL:
-            return f"the baseline {path} has another {ruling.entry.name!r}"
-        if is_beyond_any_precision(ruling):
-            return (
-                f"the baseline {path} differs from the reference by more than any precision "
-                f"explains, in {ruling.entry.name!r}: {check_text(ruling.check)}"
-            )
-    if judgement.gaps:
-        return f"cannot use {path} as a baseline: {gap_text(judgement.gaps[0])}"
-    return None if measured.in_eps else f"cannot use {path} as a baseline: it equals the reference"
 
 
 def _opened(sources: Sequence[Source]) -> list[Trace]:

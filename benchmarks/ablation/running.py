@@ -11,12 +11,12 @@ import tracediff
 from benchmarks.ablation.parts import Part, numbers_read
 from benchmarks.verdicts.table import FULL, TableRow, traces_for
 from tracediff.align.aligner import align
+from tracediff.baseline import noise_shown_by
 from tracediff.config.settings import load_config
 from tracediff.errors import TracediffError
 from tracediff.judge.judging import judge_measured, measure_pairs
 from tracediff.judge.model import Verdict
-from tracediff.judge.noise.baseline import Baseline
-from tracediff.pipeline import calibrated
+from tracediff.judge.noise.measured import Experiments, MeasuredNoise
 from tracediff.trace.stages import Stage
 
 Outcome = tuple[str, str]
@@ -65,12 +65,12 @@ def needed_by(case: Comparison, parts: Sequence[Part]) -> Iterator[tuple[Part, O
             for part in removed:
                 stack.enter_context(part.removed())
             is_stale = any(part.name in in_measuring for part in removed)
-            baseline = Baseline.stored_in(alignment.reference)
+            noise = MeasuredNoise.stored_in(alignment.reference)
             try:
                 if case.baseline:
-                    baseline = calibrated(reference, tracediff.open(case.baseline), config, stages)
+                    noise = noise_shown_by(tracediff.open(case.baseline), reference, config, stages)
                 pairs = measure_pairs(alignment, config, stages) if is_stale else measured
-                judgement = judge_measured(pairs, baseline)
+                judgement = judge_measured(pairs, Experiments(noise))
             except (ArithmeticError, IndexError, ValueError, TracediffError):
                 return _UNDEFINED
         places = (f"{x.ruling.entry.stage} {x.reference}" for x in judgement.divergences)

@@ -11,7 +11,10 @@ import transformers
 from benchmarks.mutants.running import DTYPES, Outcome, outcomes
 from benchmarks.mutants.subjects import subjects
 
-_COLUMNS = "Unmutated ports that pass | Caught | Undecided | Line named | With a cause | Threshold"
+_COLUMNS = (
+    "Unmutated ports that pass | Caught | Undecided | Line named | With a cause | Threshold | "
+    "With `--noise`: pass | caught | `check`: pass | caught"
+)
 
 
 @click.command()
@@ -31,7 +34,7 @@ def main(globs: tuple[str, ...], count: int, seed: int, tuning: bool) -> None:
                 for outcome in outcomes(subject, Path(scratch), count, seed):
                     found.append(outcome)
                     print(_line(outcome), file=sys.stderr, flush=True)
-    print(f"| Mutants | Type | {_COLUMNS} |\n|---|---|{'--:|' * 6}")
+    print(f"| Mutants | Type | {_COLUMNS} |\n|---|---|{'--:|' * 10}")
     # The lowest threshold that passes every unmutated port: no one threshold could do better.
     limits = {
         dtype: max((x.error for x in found if x.dtype == dtype and not x.mutation), default=0.0)
@@ -51,20 +54,26 @@ def _line(outcome: Outcome) -> str:
     lines = [f"{Path(x.file).name}:{x.line}" for x in first.lines.candidate[:3]] if first else []
     mark = "named" if outcome.names_the_line else outcome.verdict
     found = f"{' '.join(lines)} | {first.candidate}: {first.cause}" if first else ""
-    return f"{mark:6} {outcome.subject.name} {outcome.dtype} {outcome.mutation or ''} | {found}"
+    mark += f" {outcome.verdict_with_noise} {outcome.verdict_of_check or '-'}"
+    return f"{mark:18} {outcome.subject.name} {outcome.dtype} {outcome.mutation or ''} | {found}"
 
 
 def _figures(group: list[Outcome], limit: float) -> str:
     mutants = [outcome for outcome in group if outcome.mutation]
+    ports = [outcome for outcome in group if not outcome.mutation]
     columns = (
-        [outcome.verdict == "pass" for outcome in group if not outcome.mutation],
+        [outcome.verdict == "pass" for outcome in ports],
         [outcome.verdict == "fail" for outcome in mutants],
         [outcome.verdict == "inconclusive" for outcome in mutants],
         [outcome.names_the_line for outcome in mutants],
         [bool(outcome.first and outcome.first.cause) for outcome in mutants],
         [outcome.error > limit for outcome in mutants],
+        [outcome.verdict_with_noise == "pass" for outcome in ports],
+        [outcome.verdict_with_noise == "fail" for outcome in mutants],
+        [outcome.verdict_of_check == "pass" for outcome in ports if outcome.verdict_of_check],
+        [outcome.verdict_of_check == "fail" for outcome in mutants if outcome.verdict_of_check],
     )
-    return " | ".join(f"{sum(column)} of {len(column)}" for column in columns)
+    return " | ".join(f"{sum(column)} of {len(column)}" if column else "" for column in columns)
 
 
 if __name__ == "__main__":

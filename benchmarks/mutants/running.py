@@ -3,8 +3,11 @@
 import random
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass
+from functools import partial
+from io import StringIO
 from itertools import islice
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import tracediff
 from benchmarks.faults.rivals import final_error
 from benchmarks.mutants.mutations import Mutation, mutations_in
 from benchmarks.mutants.subjects import Build, Subject
+from benchmarks.ports.in_process import checked, with_noise
 from tracediff.pipeline import result_of
 from tracediff.report.faults import Explanation
 from tracediff.trace.dtypes import Array
@@ -31,6 +35,9 @@ class Outcome:
     first: Explanation | None
     error: float
     """The relative L2 error of the final results, which is all that the rival looks at."""
+    verdict_with_noise: str
+    verdict_of_check: str | None
+    """In half precision, where the reference's noise and the replay can change the verdict."""
 
     @property
     def names_the_line(self) -> bool:
@@ -42,13 +49,23 @@ class Outcome:
 
 def outcomes(subject: Subject, folder: Path, count: int, seed: int) -> Iterator[Outcome]:
     """First those of the code as it is, and then of `count` mutants, if it has so many."""
-    reference = recorded(subject.reference, "float32", folder / subject.name / "reference")
+    folder /= subject.name
+    reference, noisy = (recorded(subject.reference, "float32", folder / name) for name in "ab")
+    with_noise(noisy, partial(_run, subject.reference, "float32"))
 
     def judged(mutation: Mutation | None, dtype: str) -> Outcome:
-        candidate = recorded(subject.candidate, dtype, folder / subject.name / "candidate")
+        candidate = recorded(subject.candidate, dtype, folder / "candidate")
         findings = result_of(reference, [candidate]).worst
         found = findings.verdict, findings.first_divergence, final_error(findings.judgement)
-        outcome = Outcome(subject, mutation, dtype, *found)
+        sides = partial(_run, subject.reference, "float32"), partial(_run, subject.candidate, dtype)
+        outcome = Outcome(
+            subject,
+            mutation,
+            dtype,
+            *found,
+            verdict_with_noise=result_of(noisy, [candidate]).verdict,
+            verdict_of_check=None if dtype == "float32" else _checked(sides, folder / "check"),
+        )
         shutil.rmtree(candidate)
         return outcome
 
@@ -74,7 +91,18 @@ def _moves(subject: Subject, mutation: Mutation, expected: Array) -> bool:
         return False
 
 
+def _checked(sides: Sequence[Callable[[], Array]], folder: Path) -> str:
+    with redirect_stderr(StringIO()):
+        verdict = checked(sides[0], sides[1], folder).verdict
+    shutil.rmtree(folder)
+    return verdict
+
+
+def _run(build: Build, dtype: str) -> Array:
+    return build(dtype)()
+
+
 def recorded(build: Build, dtype: str, path: Path) -> Path:
     with tracediff.record(path):
-        build(dtype)()
+        _run(build, dtype)
     return path

@@ -23,11 +23,5 @@ def replayed(
         with recording(run.output, run.options(), force=True):
             port.run()
 
-    def run_dry(run: Pass) -> None:
-        if free_run and not run.dry_run:
-            run.output.symlink_to(free_run.absolute())
-        else:
-            perform(run)
-
-    replay(Pass(reference, path, Mode(**mode)), run_dry, perform)
+    replay(Pass(reference, path, Mode(**mode), dry_run=free_run), perform, perform)
     return path

@@ -9,7 +9,7 @@ from benchmarks.faults.model import QUANTIZED, Case
 from benchmarks.faults.running import traces_of
 from benchmarks.ports import pretrained
 from benchmarks.ports.replaying import replayed
-from tracediff.check.settling import obstacle_to_replay
+from tracediff.check.planning import obstacle_to_replay
 from tracediff.errors import TracediffError
 from tracediff.pipeline import result_of
 from tracediff.report.content.wording import gap_text

@@ -26,7 +26,7 @@ def install(session: Session) -> None:
     hook_gradients(session)
     hook_exports(session)
     hook_draws(session, tensors)
-    if session.operations.are_recorded:
+    if session.operations.are_recorded or session.arithmetic.is_changed:
         hook_operations(session, tensors)
 
 

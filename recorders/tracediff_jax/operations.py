@@ -15,6 +15,7 @@ from tracediff.recorder import Session, Tensors
 
 _FUNCTIONS = ("function", "PjitFunction", "ufunc", "custom_jvp")
 _RUN_THE_PROGRAM = {"apply_along_axis", "apply_over_axes", "fromfunction", "piecewise"}
+_ABOUT_BYTES = {"frombuffer", "fromfile", "issubdtype", "isdtype"}
 # Not all of lax, since JAX knows some of its functions by identity, as `max` in a pooling.
 _OF_LAX = (
     *("dot_general", "conv_general_dilated", "conv_transpose", "reduce_window", "select", "top_k"),
@@ -53,8 +54,12 @@ def hook_operations(session: Session, tensors: Tensors) -> None:
     patches = session.patches
 
     def run(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with session.unobserved:  # These functions are made of each other.
-            result = original(*args, **kwargs)
+        def whole(*args: Any, **kwargs: Any) -> Any:
+            with session.unobserved:  # These functions are made of each other.
+                return original(*args, **kwargs)
+
+        is_about_bytes = name in _ABOUT_BYTES
+        result = session.arithmetic.run(tensors, whole, args, kwargs, keeps_type=is_about_bytes)
         session.operations.add(tensors, name, args, kwargs, result)
         return result
 

@@ -96,6 +96,17 @@ class JaxTensors(Tensors):
     def convert(self, tensor: Any, dtype: str) -> Any:
         return tensor.astype(dtype)
 
+    def wider_type(self, argument: object) -> Any:
+        if not isinstance(argument, str | type | np.dtype):
+            return None
+        name = getattr(argument, "__name__", str(argument))
+        return jnp.float32 if name in ("bfloat16", "float16") else None
+
+    def with_bits(self, tensor: Any, change: Callable[[Any], Any]) -> Any:
+        forward, both_ways = _with_bits(change)
+        # A custom_vjp forbids forward mode, so it is used only under a recorded gradient.
+        return (both_ways if self._session.functional.depth else forward)(tensor)
+
     def can_sample(self, tensor: Any) -> bool:
         if is_traced(tensor):
             return bool(jax.device_count() == 1)
@@ -143,6 +154,20 @@ class JaxTensors(Tensors):
         # Under grad or vmap alone, the action has run by now.
         is_compiled = True
         return True
+
+
+@cache
+def _with_bits(change: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Two functions that change a tensor's bits. The second changes its gradient's too."""
+
+    def changed(value: Any) -> Any:
+        bits = change(jax.lax.bitcast_convert_type(value, jnp.int32))
+        return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+    forward, both_ways = jax.custom_jvp(changed), jax.custom_vjp(changed)
+    forward.defjvp(lambda primals, tangents: (changed(*primals), *tangents))
+    both_ways.defvjp(lambda value: (changed(value), None), lambda _, x: (changed(x),))
+    return forward, both_ways
 
 
 def _filled(tensor: Any, values: Array, where: Array | None) -> Any:

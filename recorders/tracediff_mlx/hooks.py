@@ -18,7 +18,7 @@ def install(session: Session) -> None:
     session.add_framework(tensors)
     hook_compile(session)
     hook_gradients(session)
-    if session.operations.are_recorded:
+    if session.operations.are_recorded or session.arithmetic.is_changed:
         hook_operations(session, tensors)
     session.patches.wrap(mx, "quantize", partial(_quantize, session))
     session.patches.wrap(mx.fast, "rope", partial(_rope, session))

@@ -13,11 +13,15 @@ _NO_OPERATIONS = {
     *("__init__", "__iter__", "__len__", "__bool__", "__hash__", "__repr__", "__str__"),
     *("__getstate__", "__setstate__", "__copy__", "__deepcopy__", "__dlpack__", "item", "tolist"),
 }
+_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 
 
 def hook_operations(session: Session, tensors: Tensors) -> None:
     def run(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+        written = args[:1] if name in _IN_PLACE else ()
+        result = session.arithmetic.run(
+            tensors, original, args, kwargs, written=written, keeps_type=name == "view"
+        )
         made = args[0] if name == "__setitem__" else result
         session.operations.add(tensors, name, args, kwargs, made)
         return result

@@ -19,6 +19,8 @@ from tracediff.recorder import (
     rounding_note,
 )
 
+_HALF_TYPES = (mx.bfloat16, mx.float16)
+
 
 class MlxTensors(Tensors):
     def __init__(self, note: Callable[[str], None]) -> None:
@@ -84,6 +86,17 @@ class MlxTensors(Tensors):
 
     def convert(self, tensor: Any, dtype: str) -> Any:
         return tensor.astype(getattr(mx, dtype))
+
+    def wider_type(self, argument: object) -> Any:
+        return mx.float32 if is_a(argument, mx.Dtype) and argument in _HALF_TYPES else None
+
+    def with_bits(self, tensor: Any, change: Callable[[Any], Any]) -> Any:
+        def changed(value: Any) -> Any:
+            return change(mx.stop_gradient(value).view(mx.int32)).view(mx.float32)
+
+        both_ways = mx.custom_function(changed)
+        both_ways.vjp(lambda _primal, gradient, _output: changed(gradient))
+        return both_ways(tensor)
 
     def copy(self, tensor: Any) -> Any:
         return mx.array(tensor)

@@ -38,7 +38,7 @@ def install(session: Session) -> None:
     # Code compiled before has no hooks in it, and code compiled now must not keep them.
     torch.compiler.reset()
     session.patches.on_undo(torch.compiler.reset)
-    if session.is_replay:
+    if session.is_replay or session.arithmetic.is_changed:
         stance = torch.compiler.set_stance("force_eager")
         session.patches.on_undo(lambda: stance.__exit__(None, None, None))
     subgraphs.open_checkpoints(session)

@@ -3,6 +3,7 @@
 import torch
 
 from tracediff.recorder import Session
+from tracediff_torch.arithmetic import hook_arithmetic
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.dropout import disable_dropout
 from tracediff_torch.events import Player
@@ -37,5 +38,7 @@ def install(session: Session) -> None:
     if session.ranks > 1 and torch.distributed.is_available():
         Reductions(session, tensors).install()
     hook_optimizers(session, watcher)
+    if session.arithmetic.is_changed:
+        hook_arithmetic(session, tensors)
     if session.options.no_dropout:
         disable_dropout(session)

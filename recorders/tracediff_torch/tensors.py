@@ -93,6 +93,17 @@ class TorchTensors(Tensors):
     def convert(self, tensor: Any, dtype: str) -> Any:
         return tensor.to(getattr(torch, dtype))
 
+    def wider_type(self, argument: object) -> Any:
+        return torch.float32 if argument is torch.bfloat16 or argument is torch.float16 else None
+
+    def with_bits(self, tensor: Any, change: Callable[[Any], Any]) -> Any:
+        # This runs below autograd, whose kernels come by here themselves.
+        bits = change(tensor.view(torch.int32))
+        return bits.view(torch.float32)
+
+    def memory_of(self, tensor: Any) -> object:
+        return tensor.untyped_storage()
+
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone()
 

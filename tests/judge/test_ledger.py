@@ -10,7 +10,7 @@ import tracediff
 from tests.toys import after, compared, net, run, tokens
 from tracediff.config.settings import Config
 from tracediff.judge.judging import judge
-from tracediff.judge.noise.baseline import Baseline
+from tracediff.judge.noise.measured import Experiments
 from tracediff.pipeline import aligned
 from tracediff.report.content.wording import gap_text
 
@@ -46,9 +46,9 @@ def test_each_value_ends_in_one_state(tmp_path):
 
 def test_a_value_that_nothing_accounts_for_stays_open(tmp_path):
     alignment = aligned(run(tmp_path / "a", net()), run(tmp_path / "b", net()), Config())
-    assert judge(alignment, Config(), (), Baseline()).verdict == "pass"
+    assert judge(alignment, Config(), (), Experiments()).verdict == "pass"
     pairs = [pair for pair in alignment.pairs if pair.reference.entry.name != "head.bias"]
-    judgement = judge(replace(alignment, pairs=pairs), Config(), (), Baseline())
+    judgement = judge(replace(alignment, pairs=pairs), Config(), (), Experiments())
     standings = judgement.ledger.standings
     assert [entry.name for entry in standings if standings[entry] == "open"] == ["head.bias"]
     assert judgement.verdict == "inconclusive"

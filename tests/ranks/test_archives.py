@@ -5,7 +5,7 @@ import pytest
 import tracediff
 from tests.golden.commands import archived, run
 from tracediff.config.settings import Config
-from tracediff.judge.noise.baseline import Baseline
+from tracediff.judge.noise.measured import MeasuredNoise
 from tracediff.pipeline import aligned, calibrated
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def test_a_sharded_run_is_not_sketched(recorded, tmp_path):
 def test_a_sharded_run_keeps_the_noise_of_each_whole(single, recorded, tmp_path):
     reference = recorded("megatron")
     golden = archived(reference, tmp_path / "t.zip", "--baseline", single)
-    stored = Baseline.stored_in(aligned(golden, single, Config()).reference).in_eps
+    stored = MeasuredNoise.stored_in(aligned(golden, single, Config()).reference).coarse
     given = calibrated(*map(tracediff.open, (reference, single)), Config(), ()).in_eps
     assert len(given) > 20
     assert {id: noise.worst for id, noise in stored.items()} == pytest.approx(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tracediff.capture.rounding import Rounding
 from tracediff.errors import TracediffError
 from tracediff.text import selects, several
 from tracediff.trace.stages import Stage
@@ -31,6 +32,10 @@ class Options:
     """Given the session, makes this a replay. Compilers are then off, to have values at hand."""
     briefs: bool = True
     """Whether a step that is not kept in full still keeps its models' inputs and results."""
+    upcast: bool = False
+    """Whether the program is kept from narrowing values to half precision."""
+    rounding: Rounding | None = None
+    """Makes this a perturbed run."""
 
     @classmethod
     def parse(

@@ -106,6 +106,18 @@ class Tensors(ABC):
     def convert(self, tensor: Any, dtype: str) -> Any:
         raise _cannot_replay(self, "convert")
 
+    def wider_type(self, argument: object) -> Any:
+        """The framework's float32, if an operation's argument names a half type. Else None."""
+        return None
+
+    def with_bits(self, tensor: Any, change: Callable[[Any], Any]) -> Any:
+        """A float32 tensor whose bits, as int32, went through `change`. So do its gradient's."""
+        raise _cannot_replay(self, "with_bits")
+
+    def memory_of(self, tensor: Any) -> object:
+        """An object that lives as long as the tensor's values do, and that its views share."""
+        return tensor
+
     def copy(self, tensor: Any) -> Any:
         """An equal tensor that may be changed in place."""
         return tensor

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tracediff.capture.arithmetic import Arithmetic
 from tracediff.capture.calls.following import Calls
 from tracediff.capture.calls.kernel_calls import KernelCalls
 from tracediff.capture.channel import Channel
@@ -32,7 +33,8 @@ class Session(Channel):
     def __init__(self, writer: TraceWriter, options: Options) -> None:
         super().__init__(writer, options)
         self.operations = Operations(self)
-        self.calls = Calls(self, self.operations)
+        self.arithmetic = Arithmetic(self, self.operations)
+        self.calls = Calls(self, self.operations, self.arithmetic)
         self.kernels = KernelCalls(self.calls)
         self.graphs = Graphs(self, self.calls, self.operations)
         self.functions = Functions(self, self.calls, self.operations)

@@ -1,29 +1,32 @@
 """The steps of a check, each of which says what it is doing."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
-from tracediff.check.settling import (
+from tracediff.capture.options import Options
+from tracediff.check import experiments
+from tracediff.check.planning import (
     needs_following,
+    needs_noise,
     needs_replay,
     obstacle_to_replay,
-    runs_in_few_bits,
-    settles,
+    precision_of,
 )
 from tracediff.errors import TracediffError
-from tracediff.judge.model import Verdict
+from tracediff.judge.model import Judgement, Verdict
+from tracediff.judge.noise.precision import coarsest_eps, is_low
 from tracediff.replay import passes, processes
 from tracediff.replay.mode import Mode
+from tracediff.replay.noise import add_noise
 from tracediff.report.content.summary import headline
-from tracediff.report.figures.predictions import differs_in_quantization
-from tracediff.report.result import Result
+from tracediff.report.findings import Experiment, Findings
 from tracediff.runs.runner import STDERR, Program, Runner
 from tracediff.streams import warn
 from tracediff.trace.destination import move_in
 from tracediff.trace.journal import journals
-from tracediff.trace.model import Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
 
@@ -59,29 +62,90 @@ class Checker:
     candidate: Program
     folder: Path
     """Where the traces will be once the check has ended, and so where its report says they are."""
+    recorded: Options
     record_options: Sequence[str]
+    """The same as words of a command."""
     config: Path | None
-    compare: Callable[..., Result]
+    compare: Callable[..., Findings]
     """It takes two traces, and any options that are to differ from the user's."""
-    replays: bool
+    reruns: bool
+    """Whether the programs may be run again."""
     isolates: bool
     """Whether activations are judged. If not, isolation would hide their faults."""
-    is_narrowed: bool
-    """Whether only some modules are recorded, which a replay of the reference would not heed."""
+    _log: list[Experiment] = field(default_factory=list)
 
-    def result(self) -> Result:
+    def findings(self) -> Findings:
         self._record(self.reference, _REFERENCE)
         self._record(self.candidate, _CANDIDATE)
-        free = self.compare(self._trace(_REFERENCE), self._trace(_CANDIDATE))
-        if not (self.replays and needs_replay(judgement := free.worst.judgement)):
-            return free
+        found = self._compared(_REFERENCE, _CANDIDATE)
+        if not (self.reruns and (needs_replay(found.judgement) or needs_noise(found))):
+            return found
+        warn(f"{found.verdict.upper()} so far: {headline(found)}")
+        self._log.append(experiments.of_first_runs(found))
+        return replace(self._settled(found), experiments=self._log)
+
+    def _settled(self, found: Findings) -> Findings:
+        """The findings of a replay that shows a fault. Or else of the first runs, judged anew."""
+        replayed = self._replayed(found.judgement) if needs_replay(found.judgement) else None
+        steps: set[int] = set()
+        if replayed and replayed.verdict is Verdict.FAIL:
+            return replayed
+        if replayed and replayed.verdict is Verdict.PASS and found.verdict is not Verdict.PASS:
+            steps = {ruling.entry.step for ruling in replayed.judgement.rulings}
+            found = self._compared(_REFERENCE, _CANDIDATE, replayed_steps=steps)
+        return self._with_noise(found, steps) if needs_noise(found) else found
+
+    def _replayed(self, first: Judgement) -> Findings | None:
+        """The comparison with a replay. None if there can be none."""
+        is_followed = self.isolates and needs_following(first)
         try:
-            if self.isolates and needs_following(judgement):
-                return self._followed(free)
-            return self._settled(free)
+            found = self._followed() if is_followed else self._upcast(first)
+            _check_same_start(found)
         except _UnsettledError as reason:
-            warn(f"{reason}, so the report is that of the first runs")
-            return Result([replace(free.worst, replay_failure=str(reason))])
+            self._could_not_run("replay", f"rounding could hide a small fault, and {reason}")
+            return None
+        self._log.append(experiments.of_replay(found, is_followed=is_followed))
+        return found
+
+    def _followed(self) -> Findings:
+        warn("quantisation hides faults, so replaying the reference on the candidate's values")
+        self._replay(self.reference, _CANDIDATE, _REPLAY, Mode(isolate=True, upcast=True))
+        # These two say what the reference is, and here the sides have changed places.
+        found = self._compared(_CANDIDATE, _REPLAY, strict=None, baseline=None)
+        if found.verdict is Verdict.FAIL:
+            warn("the replay finds a fault. In its report, the quantised model is the reference")
+        return found
+
+    def _upcast(self, first: Judgement) -> Findings:
+        reference, candidate = first.alignment.traces
+        if obstacle := obstacle_to_replay(reference, candidate):
+            raise _UnsettledError(f"no replay is possible: {obstacle}")
+        source = _REFERENCE
+        if is_low(coarsest_eps(reference)):
+            warn("rounding hides small faults, so replaying the reference in float32")
+            self._replay(self.reference, source, source := _UPCAST, Mode(weights=True, upcast=True))
+        warn("replaying the candidate in float32, with the reference's inputs")
+        self._replay(self.candidate, source, _REPLAY, Mode(isolate=self.isolates, upcast=True))
+        found = self._compared(source, _REPLAY, baseline=None)
+        if needs_noise(found) and source == _REFERENCE:
+            with suppress(TracediffError, OSError):
+                self._add_noise(found.judgement)
+                return self._compared(source, _REPLAY, baseline=None)
+        return found
+
+    def _with_noise(self, found: Findings, replayed_steps: Collection[int]) -> Findings:
+        try:
+            self._add_noise(found.judgement)
+        except (TracediffError, OSError) as error:
+            self._could_not_run("noise", f"it was not measured: {self._shown(error)}")
+            return found
+        found = self._compared(_REFERENCE, _CANDIDATE, replayed_steps=replayed_steps)
+        self._log.append(experiments.of_noise(found))
+        return found
+
+    def _add_noise(self, judgement: Judgement) -> None:
+        path, eps = self.runner.traces / _REFERENCE, precision_of(judgement)
+        add_noise(self.runner, self.reference, path, self.recorded, eps)
 
     def _record(self, program: Program, name: str) -> None:
         warn(f"recording the {name}")
@@ -89,73 +153,51 @@ class Checker:
         if status := self.runner.run(program, "record", *places, *self.record_options):
             raise TracediffError(f"the {name} ended with status {status}, so nothing was compared.")
 
-    def _trace(self, name: str) -> Trace:
-        return replace(open_trace(self.runner.traces / name), path=str(self.folder / name))
-
-    def _followed(self, free: Result) -> Result:
-        warn(f"{free.verdict.upper()} so far: {headline(free.worst)}")
-        warn("quantisation hides faults, so replaying the reference on the candidate's values")
-        replay = self._replay(self.reference, _CANDIDATE, _REPLAY, isolate=True)
-        # These two say what the reference is, and here the sides have changed places.
-        replayed = self.compare(self._trace(_CANDIDATE), replay, strict=None, baseline=None)
-        _check_same_start(replayed)
-        if replayed.verdict is not Verdict.FAIL:
-            return _confirmed(free, replayed)
-        warn("the replay finds a fault. In its report, the quantised model is the reference")
-        return replayed
-
-    def _settled(self, free: Result) -> Result:
-        judgement, source = free.worst.judgement, _REFERENCE
-        if obstacle := obstacle_to_replay(
-            judgement.alignment.reference, judgement.alignment.candidate
-        ):
-            raise _UnsettledError(f"no replay is possible: {obstacle}")
-        warn(f"{free.verdict.upper()} so far: {headline(free.worst)}")
-        if runs_in_few_bits(judgement.alignment.reference) and not self.is_narrowed:
-            warn("rounding hides small faults, so replaying the reference in float32")
-            self._replay(self.reference, _REFERENCE, source := _UPCAST)
-        warn("replaying the candidate in float32, with the reference's inputs")
-        replay = self._replay(self.candidate, source, _REPLAY, isolate=self.isolates)
-        replayed = self.compare(self._trace(source), replay)
-        _check_same_start(replayed)
-        if not settles(judgement, replayed.worst.judgement):
-            raise _UnsettledError(f"the replay settles nothing ({headline(replayed.worst)})")
-        are_both_passes = free.verdict is replayed.verdict
-        if are_both_passes and self.isolates and differs_in_quantization(judgement):
-            return _confirmed(free, replayed)
-        return replayed
-
-    def _replay(self, program: Program, source: str, name: str, *, isolate: bool = False) -> Trace:
-        is_candidate, traces = program is self.candidate, self.runner.traces
-        config = self.config.absolute() if self.config and is_candidate else None
-        mode = Mode(upcast=True, isolate=isolate)
-        final = passes.Pass(traces / source, traces / name, mode, config, self.folder / name)
+    def _replay(self, program: Program, source: str, name: str, mode: Mode) -> None:
+        side, traces = _CANDIDATE if program is self.candidate else _REFERENCE, self.runner.traces
+        is_own = side == source
+        final = passes.Pass(
+            traces / source,
+            traces / name,
+            mode,
+            config=self.config.absolute() if self.config and side == _CANDIDATE else None,
+            shown_as=self.folder / name,
+            # The plain run shows which tensor is which, unless it left some out.
+            dry_run=traces / side if is_own or not self.recorded.is_narrowed else None,
+            recorded=self.recorded if is_own else None,
+        )
         try:
             passes.check(final)
             processes.replay(self.runner, program, final, STDERR)
         except (TracediffError, OSError, processes.RerunError) as error:
-            side = _CANDIDATE if is_candidate else _REFERENCE
-            why = str(error).rstrip(".").replace(str(traces), str(self.folder))
+            why = self._shown(error)
             raise _UnsettledError(f"the {side} did not run in the replay ({why})") from None
-        return self._trace(name)
+
+    def _compared(self, reference: str, candidate: str, **changes: object) -> Findings:
+        traces = (
+            replace(open_trace(self.runner.traces / name), path=str(self.folder / name))
+            for name in (reference, candidate)
+        )
+        return self.compare(*traces, **changes)
+
+    def _could_not_run(self, name: Literal["replay", "noise"], why: str) -> None:
+        warn(f"{name}: {why}")
+        self._log.append(Experiment(name, None, why))
+
+    def _shown(self, error: Exception) -> str:
+        """An error's text, with the traces where the user will find them."""
+        return str(error).rstrip(".").replace(str(self.runner.traces), str(self.folder))
 
 
 class _UnsettledError(Exception):
     """Why a replay tells no more than the first runs."""
 
 
-def _check_same_start(replayed: Result) -> None:
+def _check_same_start(replayed: Findings) -> None:
     """The first weights agreed in the plain runs, so a difference in them is the rerun's own.
 
     It comes of weights that are drawn without a seed, or resumed from a file that has changed.
     """
-    first = replayed.worst.first_divergence
+    first = replayed.first_divergence
     if first is not None and (first.stage, first.step) == (Stage.PARAMETERS, 0):
         raise _UnsettledError("a program began with other weights when it was run again")
-
-
-def _confirmed(free: Result, replayed: Result) -> Result:
-    """The first report stays, since it also says what the quantisation costs."""
-    if replayed.verdict is not Verdict.PASS:
-        raise _UnsettledError(f"the replay settles nothing ({headline(replayed.worst)})")
-    return Result([replace(free.worst, is_confirmed=True)])

@@ -55,10 +55,11 @@ def check(
 ) -> None:
     """Record two programs, and say whether the second agrees with the first.
 
-    Put each program in quotes with its arguments. If half precision, TF32 or quantisation could
-    hide a fault, a replay follows, which changes none of your files. The traces are kept.
+    Put each program in quotes with its arguments. If rounding could hide a fault or explain a
+    difference, experiments follow, which change none of your files. The traces are kept.
     """
     from tracediff.check.checking import TRACES, Checker, runner_for
+    from tracediff.report.result import Result
     from tracediff.runs.command import Command
     from tracediff.runs.runner import Program
     from tracediff.streams import warn
@@ -67,7 +68,7 @@ def check(
 
     model = {key: given.pop(key) for key in (*_OF_EACH, *_OF_BOTH)}
     comparison = Comparison.take(given)
-    is_narrowed = Options.parse(stages=(), **given).leaves_out_modules
+    recorded = Options.parse(stages=(), **given)
     if programs and any(value not in (None, ()) for value in model.values()):
         raise click.UsageError("give two programs, or --model with its options, but not both.")
     if len(programs) != 2 and not model["model"]:
@@ -87,20 +88,20 @@ def check(
         check_claim(trace, force=True)
     stages = set(map(Stage.parse, comparison.stages))
     with runner_for(folder, sandboxes=not no_sandbox) as runner:
-        result = Checker(
+        findings = Checker(
             runner,
             reference=ours,
             candidate=theirs,
             folder=folder,
+            recorded=recorded,
             record_options=list(as_words(click.get_current_context().command, given)),
             config=comparison.config,
-            compare=lambda a, b, **changes: replace(comparison, **changes).result(a, [b]),
-            replays=not no_replay,
+            compare=lambda a, b, **changes: replace(comparison, **changes).result(a, [b]).worst,
+            reruns=not no_replay,
             isolates=not stages or Stage.ACTIVATIONS in stages,
-            is_narrowed=is_narrowed,
-        ).result()
+        ).findings()
         warn(f"the traces are in {folder}")
-        status = comparison.report(result)
+        status = comparison.report(Result([findings]))
     sys.exit(status)
 
 

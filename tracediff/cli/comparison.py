@@ -1,6 +1,6 @@
 """The options that say how to compare and where to report, which `compare` and `check` share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -57,6 +57,8 @@ class Comparison:
     verbose: bool
     files: Mapping[str, Path]
     """Where each format is to be written."""
+    replayed_steps: Collection[int] = ()
+    """The steps in which `check` has seen a float32 replay agree."""
 
     @classmethod
     def take(cls, given: dict[str, Any]) -> "Comparison":
@@ -87,7 +89,7 @@ class Comparison:
 
         settings = self.config, self.tol, self.stages, self.strict, self.baseline
         with nullcontext() if self.scheduler is None else on_cluster(self.scheduler):
-            return result_of(reference, candidates, *settings)
+            return result_of(reference, candidates, *settings, self.replayed_steps)
 
     def report(self, result: "Result") -> int:
         """Returns the exit status."""

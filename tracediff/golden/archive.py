@@ -7,10 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from msgspec import structs
-
 from tracediff.align.ranks.assembly import is_sharded
 from tracediff.align.ranks.distributed import distributed_tensors
+from tracediff.baseline import noise_shown_by
 from tracediff.config.settings import Config
 from tracediff.errors import TracediffError
 from tracediff.golden.anonymity import anonymous as without_identity
@@ -18,8 +17,8 @@ from tracediff.golden.delivery import delivered
 from tracediff.golden.selection import Selection
 from tracediff.golden.sketching import is_sketchable, write_sketches
 from tracediff.golden.zip_writer import ZipWriter
+from tracediff.judge.noise.measured import as_stored
 from tracediff.measure.verification import verify
-from tracediff.pipeline import calibrated
 from tracediff.progress import progress
 from tracediff.trace import opening
 from tracediff.trace.chunks import Chunk
@@ -95,12 +94,10 @@ def write_archive(
 
 
 def _noise_of(baseline: str, trace: Trace) -> dict[int, list[float]]:
-    """By each entry's id. Three digits are plenty, and the same on every processor."""
+    """By each entry's id."""
     verify([*trace, *(other := opening.open(baseline))])
-    measured = calibrated(trace, other, Config(), ()).in_eps
-    rounded = {
-        id: [float(f"{x:.3g}") for x in structs.astuple(noise)] for id, noise in measured.items()
-    }
+    measured = noise_shown_by(other, trace, Config(), ()).coarse
+    rounded = {id: as_stored(noise) for id, noise in measured.items()}
     if not is_sharded(trace):
         return rounded
     # A comparison joins the ranks' tensors, and numbers the wholes afresh.

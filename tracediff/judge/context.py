@@ -79,6 +79,9 @@ class PairContext:
         self.measured = history.measured[pair]
         self.eps = history.precisions.of(pair)
         self.kind = self._kind()
+        self.noise = history.noise.in_eps(self.entry, self.eps)
+        """What was measured, in units of `eps`."""
+        self.is_replayed = self.entry.step in history.replayed_steps
 
     @cached_property
     def upstream(self) -> Upstream:
@@ -120,6 +123,12 @@ class PairContext:
                 return history.difference_before(entry)
             case ValueKind.LOADED:
                 return None
+
+    def own_code(self, side: int) -> list[Operation]:
+        """A side's operations from the last compared tensors to this one, theirs included."""
+        graph, compared = self.history.sides[side].graph, self.history.makers[side]
+        last = graph.maker(self.pair.entries[side])
+        return graph.behind(last, compared - {last.id}) if last else []
 
     def failed_part(self) -> Ruling | None:
         """For a quantised pair, the last of its parts that differs. They are judged just before."""

@@ -6,7 +6,7 @@ so that an allowance or an excuse is a function of the pair and of the rulings b
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -14,6 +14,7 @@ from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import ModuleKey, Side, belongs_to_weight, owner_key
 from tracediff.grouping import grouped
 from tracediff.judge.model import Reason, Ruling
+from tracediff.judge.noise.measured import Experiments
 from tracediff.judge.noise.precision import Precisions
 from tracediff.judge.quantized.formats import quantizing_calls
 from tracediff.measure.measurement import Measurement
@@ -31,9 +32,14 @@ class History:
     """The measurements of all the pairs, and the rulings on those that have been judged."""
 
     def __init__(
-        self, alignment: Alignment, reference: Side, measured: Mapping[Pair, Measurement]
+        self,
+        alignment: Alignment,
+        reference: Side,
+        measured: Mapping[Pair, Measurement],
+        experiments: Experiments,
     ) -> None:
         self.alignment = alignment
+        self.noise, self.replayed_steps = experiments.noise, experiments.replayed_steps
         self.measured = measured
         self.reference = reference
         self.precisions = Precisions(alignment)
@@ -76,6 +82,11 @@ class History:
     @cached_property
     def sides(self) -> tuple[Side, Side]:
         return self.reference, Side(self.alignment.candidate)
+
+    @cached_property
+    def makers(self) -> Sequence[set[int | None]]:
+        """For each side, the operations that made its compared tensors."""
+        return [{pair.entries[side].made_by for pair in self.measured} for side in (0, 1)]
 
     def of_stage(self, step: int, *stages: Stage) -> list[Ruling]:
         return [ruling for stage in stages for ruling in self._by_stage.get((step, stage), ())]

@@ -13,7 +13,7 @@ import numpy as np
 from tracediff.judge import tuning
 from tracediff.judge.context import PairContext
 from tracediff.judge.excuses.rows import row_errors
-from tracediff.judge.history import History, remembered
+from tracediff.judge.history import History
 from tracediff.judge.model import Check, Quantity
 from tracediff.judge.noise.allowance import TermName, term
 from tracediff.judge.noise.precision import is_low
@@ -85,15 +85,10 @@ def _in_scores(context: PairContext, ref: Operation, cand: Operation) -> InnerDi
 
 def _only_softmax(history: History, side: int, end: Operation) -> Operation | None:
     """The one softmax between a tensor and the compared ones before it, if there is just one."""
-    stops = _compared_operations(history, side) - {end.id}
+    stops = history.makers[side] - {end.id}
     inside = history.sides[side].graph.behind(end, stops, tuning.MOST_INNER_OPERATIONS)
     found = [x for x in inside if x.name in ("softmax", *_HEADS_AXIS) and x.id not in stops]
     return found[0] if len(found) == 1 else None
-
-
-@remembered
-def _compared_operations(history: History, side: int) -> set[int | None]:
-    return {pair.entries[side].made_by for pair in history.measured}
 
 
 def _in_term(graphs: list[Graph], a: Operation, b: Operation, eps: float) -> InnerDifference | None:
@@ -104,11 +99,11 @@ def _in_term(graphs: list[Graph], a: Operation, b: Operation, eps: float) -> Inn
             return None
         if a.scalars == b.scalars and a.name not in _LINEAR:
             return None
-        gaps = list(map(_gap, ref, cand))
+        gaps = list(map(Operation.gap_to, ref, cand))
         apart = [n for n, gap in enumerate(gaps) if gap > eps]
         if a.scalars != b.scalars:
             allowance = term(TermName.INNER_VALUE, tuning.LEAST_TERM_ERROR)
-            check = Check.within(allowance, Quantity.INNER_TERM, _gap(a, b))
+            check = Check.within(allowance, Quantity.INNER_TERM, a.gap_to(b))
             is_real = not (apart or check.holds) and check.observed < tuning.MOST_INNER_ERROR / 2
             check = check.replace(facts={"operation": a.name})
             return InnerDifference(check, (a, b)) if is_real else None
@@ -167,11 +162,3 @@ def _in_any_order(ref: Array, cand: Array) -> list[float]:
     return [
         float(np.nanmin(row_errors(a, row))) for row in b[:: len(b) // tuning.MOST_ROWS_TRIED + 1]
     ]
-
-
-def _gap(ref: Operation, cand: Operation) -> float:
-    a, b = ref.finite_sample(), cand.finite_sample()
-    if a is None or b is None or ref.shape != cand.shape:
-        return math.inf
-    gap = float(np.linalg.norm(a - b))
-    return gap and gap / float(max(np.linalg.norm(a), np.linalg.norm(b)))

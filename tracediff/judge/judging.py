@@ -15,10 +15,10 @@ from tracediff.judge.excuses.forms import without_loss_scale
 from tracediff.judge.history import History
 from tracediff.judge.ledger import SANITY_RULES, Evidence, draw_up
 from tracediff.judge.model import Divergence, Excuse, Judgement, Ruling, Status
-from tracediff.judge.noise.baseline import Baseline
 from tracediff.judge.noise.forward import carried_on
+from tracediff.judge.noise.measured import Experiments
 from tracediff.judge.noise.precision import is_low, is_upcast
-from tracediff.judge.noise.sources import Calibrated, Estimated, NoiseSource
+from tracediff.judge.noise.sources import Estimated, Measured, NoiseSource
 from tracediff.judge.pairs import (
     in_order_of_cause,
     measured_in_order,
@@ -80,11 +80,11 @@ def judge(
     alignment: Alignment,
     config: Config,
     stages: Collection[Stage],
-    baseline: Baseline,
+    experiments: Experiments,
     left_out: Collection[Entry] = (),
 ) -> Judgement:
     """Judge the given stages, or all of them. The values in `left_out` need no evidence."""
-    return judge_measured(measure_pairs(alignment, config, stages), baseline, left_out)
+    return judge_measured(measure_pairs(alignment, config, stages), experiments, left_out)
 
 
 def measure_pairs(alignment: Alignment, config: Config, stages: Collection[Stage]) -> MeasuredPairs:
@@ -120,14 +120,13 @@ def measure_pairs(alignment: Alignment, config: Config, stages: Collection[Stage
 
 
 def judge_measured(
-    pairs: MeasuredPairs, baseline: Baseline, left_out: Collection[Entry] = ()
+    pairs: MeasuredPairs, experiments: Experiments, left_out: Collection[Entry] = ()
 ) -> Judgement:
     """The second half of `judge`: rules on each pair in turn, and draws up the ledger."""
     alignment, config, reports = pairs.alignment, pairs.config, pairs.selection.reports
     measurements = {pair: measured for pair, (measured, _) in pairs.measured.items()}
-    history = History(alignment, pairs.reference, measurements)
-    noise: NoiseSource = Calibrated(baseline, Estimated()) if baseline.in_eps else Estimated()
-    divergences = _rule_on_each(pairs, history, noise)
+    history = History(alignment, pairs.reference, measurements, experiments)
+    divergences = _rule_on_each(pairs, history, Measured(Estimated()))
     unmeasured = {p: why for p, why in pairs.unmeasurable.items() if reports(p.reference.entry)}
     alone = [item for item in alignment.unpaired if reports(item.entry)]
     unpaired = [item for item in alone if not tolerance_for(config.tolerances, item.entry).ignore]
@@ -156,6 +155,8 @@ def judge_measured(
         ignored=pairs.ignored + len(alone) - len(unpaired),
         config_path=str(config.found_at) if config.found_at else None,
         idle_tolerances=list(_idle_tolerances(alignment, config)),
+        replayed_steps=experiments.replayed_steps,
+        is_noise_measured=any(ruling.noise for ruling in history.rulings),
     )
 
 
@@ -166,7 +167,7 @@ def _rule_on_each(pairs: MeasuredPairs, history: History, noise: NoiseSource) ->
 
     def enter(made: Ruling, continued: Ruling | None) -> None:
         history.add(made, continued)
-        if made.status is Status.FAIL or made.draw:
+        if made.status is Status.FAIL or made.draw or made.doubt:
             divergence = divergence_at(made, history, dataflow)
             divergences.setdefault((made.entry.stage, divergence.reference), divergence)
 
@@ -202,12 +203,10 @@ def _as_continued(ruling: Ruling, candidate: Trace) -> Ruling:
     """The ruling on the value that the program went on with: in a replay, the reference's."""
     pair, measured = ruling.pair, ruling.measurement
     entry, ref = pair.candidate.entry, pair.reference.entry
-    if not (entry.fed or is_upcast(candidate)):
+    if not (entry.fed and pair.is_measurable):
         return ruling
-    rounding = _rounding_when_fed(entry, candidate)
-    is_cast_back = is_upcast(candidate) and rounding and ruling.status.agrees
-    if not (pair.is_measurable and (entry.fed or is_cast_back)):
-        return ruling
+    eps = dtype_named(entry.dtype).eps
+    rounding = eps if is_low(eps) and not is_upcast(candidate) else 0.0
     fed = entry.replace(checksum=None, dtype=ref.dtype, shape=ref.shape, data=ref.data)
     ideal = measured.replace(
         error_size=rounding * measured.reference_size,
@@ -219,16 +218,7 @@ def _as_continued(ruling: Ruling, candidate: Trace) -> Ruling:
     )
     if entry.role is Role.GRADIENT and ruling.excuse:
         return ruling  # It is as much noise on the reference's side.
-    return ruling.replace(status=Status.PASS, excuse=None, draw=None)
-
-
-def _rounding_when_fed(entry: Entry, trace: Trace) -> float:
-    """The precision of a fed value. After an upcast, only a model's outputs go back to half."""
-    dtypes = [entry.dtype]
-    if is_upcast(trace) and entry.stage in (Stage.PARAMETERS, Stage.LOGITS):
-        dtypes = trace.environment["replay"].get("results", []) if entry.call is not None else []
-    eps = max((dtype_named(str(dtype)).eps for dtype in dtypes), default=0.0)
-    return eps if is_low(eps) else 0.0
+    return ruling.replace(status=Status.PASS, excuse=None, draw=None, doubt=None)
 
 
 def _idle_tolerances(alignment: Alignment, config: Config) -> Iterator[ToleranceRule]:

@@ -17,7 +17,6 @@ from tracediff.judge.checks import broken_sanity_rule, unproven_limit
 from tracediff.judge.excuses.ties import is_by_chance
 from tracediff.judge.model import (
     Gap,
-    Judgement,
     Ledger,
     Problem,
     Reason,
@@ -97,24 +96,6 @@ def draw_up(evidence: Evidence) -> Ledger:
     if unaccounted := [entry for entry in standings if entry not in closed]:
         gaps.append(_doubt(Problem.NO_EVIDENCE, unaccounted))
     return Ledger(standings | closed, gaps)
-
-
-def after_replay(free: Judgement, replayed: Judgement) -> Ledger:
-    """A free run's ledger with the evidence of its replay, which takes the rounding away.
-
-    A replay's differences count. If it passes, it closes the values that were open only for their
-    noise, in the steps that it has. It feeds every call, so it can answer for nothing else.
-    """
-    if replayed.verdict is not Verdict.PASS:
-        return replayed.ledger
-    steps = {ruling.entry.step for ruling in replayed.rulings}
-    noisy = {ruling.entry for ruling in free.rulings if ruling.too_noisy}
-    closed = {entry for entry in noisy if entry.step in steps}
-    reasons = {ruling.too_noisy for ruling in free.rulings}
-    return Ledger(
-        {e: Standing.AGREES if e in closed else own for e, own in free.ledger.standings.items()},
-        [gap for gap in free.gaps if gap.problem not in reasons or noisy - closed],
-    )
 
 
 def _fails(problem: Problem, entries: Iterable[Entry] = (), **facts: object) -> Gap:

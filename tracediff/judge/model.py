@@ -4,7 +4,7 @@ None of it holds a sentence. `explain/wording.py` and `report/content/wording.py
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from functools import cached_property
@@ -12,7 +12,7 @@ from functools import cached_property
 from tracediff.align.model import Alignment, Pair, SideName, Unpaired
 from tracediff.config.tolerances import NONE_GIVEN, Tolerance, ToleranceRule
 from tracediff.frozen import Frozen
-from tracediff.judge.noise.allowance import Allowance, Measure, Term
+from tracediff.judge.noise.allowance import Allowance, Measure, Noise, Term
 from tracediff.measure.measurement import Measurement
 from tracediff.measure.values import Obstacle
 from tracediff.trace.model import Call, Entry
@@ -41,7 +41,7 @@ class Status(StrEnum):
     INHERITED = "inherited"
     """It differs, and so does something that it was computed from."""
     INCONCLUSIVE = "inconclusive"
-    """It differs because of a random draw."""
+    """It differs, but a random draw or rounding may explain that."""
 
     @classmethod
     def after(cls, difference: "Ruling | None") -> "Status":
@@ -153,6 +153,7 @@ class Reason(StrEnum):
     SAMPLED_QUANTIZED_STEP = auto()
     TIPPED_RESULT = auto()
     TIPPED_CODES = auto()
+    REPLAYED = auto()
     # Values that are nothing but rounding, or that nothing reads
     ZERO_GRADIENT = auto()
     UNUSED_GRADIENT = auto()
@@ -221,6 +222,14 @@ class Draw(Frozen, frozen=True, eq=False):
     """The side that draws, if the other never does."""
 
 
+class Doubt(StrEnum):
+    """How rounding may explain an error that is beyond its allowance."""
+
+    TIPPED_CHOICE = auto()
+    NEAR_MISS = auto()
+    MAGNIFIED = auto()
+
+
 class Problem(Enum):
     """What a gap is about."""
 
@@ -278,6 +287,10 @@ class Ruling(Frozen, frozen=True, eq=False):
     """Set exactly if the status is EXCUSED."""
     draw: Draw | None = None
     """Set on the first INCONCLUSIVE pair after a draw."""
+    doubt: Doubt | None = None
+    """Set on the first INCONCLUSIVE pair that rounding may explain."""
+    noise: Noise | None = None
+    """How far rounding to its precision moves the reference's own value, if that was measured."""
     too_noisy: Problem | None = None
     """Why its PASS proves nothing."""
     inner: tuple[Operation, Operation] | None = None
@@ -411,6 +424,9 @@ class Judgement:
     """The config that applied without being asked for."""
     idle_tolerances: Sequence[ToleranceRule]
     """Those that match no tensor."""
+    replayed_steps: Collection[int]
+    """The steps in which a float32 replay found no fault."""
+    is_noise_measured: bool
 
     @property
     def verdict(self) -> Verdict:

@@ -15,10 +15,11 @@ from tracediff.config.tolerances import Tolerance
 from tracediff.frozen import Frozen
 from tracediff.judge import checks, settings
 from tracediff.judge.context import PairContext, ValueKind
+from tracediff.judge.doubts import doubt_about
 from tracediff.judge.excuses import experts, forms, gradients, ties
 from tracediff.judge.excuses.draws import draw_before
 from tracediff.judge.inner_values import inner_difference
-from tracediff.judge.model import Check, Excuse, Problem, Quantity, Reason, Ruling, Status
+from tracediff.judge.model import Check, Doubt, Excuse, Problem, Quantity, Reason, Ruling, Status
 from tracediff.judge.noise import drift, forward
 from tracediff.judge.noise.allowance import Allowance, scale_error
 from tracediff.judge.noise.rounding import after_whole_model
@@ -146,6 +147,8 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
     estimated = _against_allowance(context, noise.allowance(context))
     found = _with_disputes(_against_exact_limits(context, tolerance, estimated), disputes)
     ruling = Ruling(pair, measured, Status.PASS, found.checks, tolerance, estimated.hold)
+    if context.noise:
+        ruling = ruling.replace(noise=context.noise * context.eps)
     if not found.hold:
         return _differing(ruling, context, found.excuse)
     if tolerance.is_explicit:
@@ -156,7 +159,7 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
     # An allowance for drift can take in a fault's effects, so after one only rounding passes.
     if context.difference and not found.excuse and not _is_only_rounding(context):
         return ruling.replace(status=Status.after(context.difference))
-    too_noisy = RULES[context.kind].too_noisy
+    too_noisy = None if context.is_replayed else RULES[context.kind].too_noisy
     return ruling.replace(too_noisy=too_noisy(ruling, context)) if too_noisy else ruling
 
 
@@ -210,10 +213,17 @@ def _differing(ruling: Ruling, context: PairContext, excuse: Excuse | None) -> R
     """The ruling on a pair that fails a check: excused, inherited, inconclusive, or a fault."""
     if excuse:
         return ruling.replace(status=Status.EXCUSED, excuse=excuse)
-    may_be_drawn = RULES[context.kind].may_be_drawn and not context.difference
-    if may_be_drawn and (draw := draw_before(context)):
-        return ruling.replace(status=Status.INCONCLUSIVE, draw=draw)
-    return ruling.replace(status=Status.after(context.difference))
+    if context.difference:
+        return ruling.replace(status=Status.after(context.difference))
+    draw = draw_before(context) if RULES[context.kind].may_be_drawn else None
+    doubt = None if draw else doubt_about(ruling, context)
+    if not (draw or doubt):
+        return ruling.replace(status=Status.FAIL)
+    # One seed gives other numbers in another type. Only noise can tell how far code magnifies.
+    if context.is_replayed and doubt is not Doubt.MAGNIFIED:
+        excuse = Excuse.of_whole(Reason.REPLAYED, context.entry)
+        return ruling.replace(status=Status.EXCUSED, excuse=excuse)
+    return ruling.replace(status=Status.INCONCLUSIVE, draw=draw, doubt=doubt)
 
 
 def _is_only_rounding(context: PairContext) -> bool:

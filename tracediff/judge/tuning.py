@@ -580,20 +580,32 @@ LEAST_OPEN_GATE = 5e-3
 """A smaller gate shuts its branch, so that the consumer agrees whatever the branch holds.
 Control: judge/test_ledger.py::test_a_wrong_branch_behind_a_shut_gate_fails"""
 
-# A baseline
+# Measured noise
 
-BASELINE_FLOOR_GAIN = Noise(2.5, 3, 3)
-"""On a baseline's error, for the least that a candidate is allowed.
+HALF_NOISE_GAIN = Noise(3, 4, 4)
+"""On the largest error that a value had in the reference's own runs, in half precision.
 Control: judge/test_controls.py::test_a_baseline_allows_a_little_more_than_it_showed"""
-BASELINE_CEILING_GAIN = Noise(4, 6, 8)
-"""The same for the most.
+FLOAT32_NOISE_GAIN = Noise(16, 24, 16)
+"""The same in float32, where kernels round in each term of a sum, and differ more.
 Control: judge/test_controls.py::test_a_baseline_leaves_room_for_other_kernels"""
-BASELINE_FLOAT32_GAIN = 4
-"""On float32's own rounding in that ceiling, since its kernels differ more than a baseline shows.
-Control: judge/test_controls.py::test_a_baseline_leaves_room_for_other_kernels"""
+LEAST_CALL_GAIN = Noise(2, 3, 1.5)
+"""What any call may make of the error that it is given, however little noise was measured.
+Control: none yet. Without it, a correct port could fail."""
 MOST_BASELINE_EXCESS = 3
 """A baseline that is this many times beyond its allowance has a fault.
 Control: none yet. Without it, a fault could pass."""
+
+# Failures that rounding may explain
+
+NEAR_MISS_GAIN = 2
+"""An error within this many allowances is open, since an estimate may be off by as much.
+Control: none yet. Without it, a correct port could fail."""
+SAME_CODE_GAIN = 16
+"""The same where both sides ran the same operations. Beyond it, a kernel is taken to be wrong.
+Control: none yet. Without it, a correct port could fail."""
+LEAST_BIAS_SHARE = 0.8
+"""If this share of an error is in the norm, it is a factor, and no rounding.
+Control: none yet. Without it, a correct port could fail."""
 
 # Blame
 

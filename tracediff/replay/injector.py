@@ -51,7 +51,7 @@ class PlannedInjector(Injector):
             result = calls.exit(result)
         if logged and variants:
             self._session.deliver(partial(self._add_variants, logged), variants)
-        return self._as_expected(result, logged) if is_root and self._mode.upcast else result
+        return result
 
     def given(self, weights: Sequence[Weight]) -> Replacements:
         return self._given(weights, self._session.steps.step.number)
@@ -76,8 +76,7 @@ class PlannedInjector(Injector):
         return found
 
     def finish(self) -> None:
-        facts = asdict(self._mode) | {"results": self._plan.result_dtypes}
-        self._session.steps.writer.add_environment({"replay": facts})
+        self._session.steps.writer.add_environment({"replay": asdict(self._mode)})
         if self._other_inputs:
             names = listed(self._other_inputs)
             self._session.note(f"the program's own {names} differed; the replay replaced that")
@@ -187,18 +186,6 @@ class PlannedInjector(Injector):
             return value
         is_half = dtype_named(tensors.dtype(value)).eps > dtype_named(_FULL).eps
         return self._in_place_of(value, tensors.convert, value, _FULL) if is_half else value
-
-    def _as_expected(self, result: Any, logged: Call | None) -> Any:
-        """The program goes on in the types that it had without the upcast."""
-        cast = {}
-        for leaf in find_leaves(result, self._session.is_tensor):
-            tensors = self._session.framework_of(leaf.value)
-            dtype = self._plan.result_dtype(logged, leaf.slot)
-            if tensors and dtype and not leaf.cached and dtype != tensors.dtype(leaf.value):
-                cast[id(leaf.value)] = self._in_place_of(
-                    leaf.value, tensors.convert, leaf.value, dtype
-                )
-        return self._session.replaced(result, cast)
 
     def _stress(self, call: Invocation, main: Any, feed: Feed) -> Sequence[Leaf]:
         tensors = self._session.framework_of(main)

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from tracediff.capture.options import Options
 from tracediff.capture.programs.own_rank import own_rank_info
+from tracediff.capture.rounding import Rounding
 from tracediff.config.settings import load_config
 from tracediff.errors import TracediffError
 from tracediff.pipeline import aligned
@@ -38,6 +39,9 @@ class Pass:
     """The earlier run whose pairing this one is fed by."""
     other_inputs: tuple[str, ...] = ()
     is_dry: bool = False
+    recorded: Options | None = None
+    """How the reference was recorded, if this is a run of the reference's own program."""
+    rounding: Rounding | None = None
 
     def plan(self) -> Plan:
         assert self.dry_run is not None
@@ -45,18 +49,28 @@ class Pass:
 
     def options(self) -> Options:
         """Records what the reference recorded."""
+        injector = (
+            partial(PlannedInjector, self.plan(), self.other_inputs) if self.dry_run else None
+        )
+        options = self.recorded or self._like_reference()
+        return replace(
+            options,
+            # Later steps are not fed, so they are kept only if they can be expected to agree.
+            briefs=self.recorded is not None or (self.mode.upcast and not self.other_inputs),
+            injector=injector,
+            upcast=self.mode.upcast and not self.is_dry,
+            rounding=self.rounding,
+        )
+
+    def _like_reference(self) -> Options:
         trace = open_trace(self.reference)
         steps = sorted({call.step for call in trace.calls.values() if not call.brief})
         return Options(
             full_steps=tuple(range(step, step + 1) for step in steps),
-            briefs=False,
-            stages=frozenset(Stage) - {Stage.RESULTS},
-            lines=bool(trace.operation_blocks) and not self.is_dry,
+            # After an upcast, only the operations show what still ran in half precision.
+            lines=(bool(trace.operation_blocks) or self.mode.upcast) and not self.is_dry,
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
             no_dropout=bool(trace.environment.get("no_dropout")),
-            injector=partial(PlannedInjector, self.plan(), self.other_inputs)
-            if self.dry_run
-            else None,
         )
 
 
@@ -66,12 +80,16 @@ def replay(
     perform: Callable[[Pass], None],
     scratch: Path | None = None,
 ) -> None:
-    """The dry runs' traces go in `scratch`, or among the temporary files."""
+    """The dry runs' traces go in `scratch`, or among the temporary files.
+
+    If `final` already names a recording of the program, that serves as the first.
+    """
     mode = final.mode
     with TemporaryDirectory(prefix="tracediff-", dir=scratch) as folder:
         first, second = Path(folder, "first"), Path(folder, "second")
-        run_dry(replace(final, output=first, is_dry=True))
-        final = replace(final, dry_run=first)
+        if final.dry_run is None:
+            run_dry(replace(final, output=first, is_dry=True))
+            final = replace(final, dry_run=first)
         plan = final.plan()
         final = replace(final, other_inputs=plan.other_inputs)
         # Activations pair by their values too, so those must come from the same inputs.

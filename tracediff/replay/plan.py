@@ -1,11 +1,12 @@
 """Which of the reference's values go where, as learnt from a dry run of the candidate."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
 from tracediff.align.model import Alignment, Pair, weight_key
-from tracediff.align.sampling import SAME_WEIGHT, Sampler
+from tracediff.align.sampling import SAME_WEIGHT, UNRELATED, Sampler
 from tracediff.align.side import belongs_to_weight
 from tracediff.errors import TracediffError
 from tracediff.grouping import grouped
@@ -17,7 +18,7 @@ from tracediff.replay.inputs import Key, key_of, model_inputs, searches_beams
 from tracediff.replay.mode import Mode
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 
 _SAME_MODEL = 0.5
@@ -31,13 +32,9 @@ class Plan:
         _check_same_model(alignment)
         self._sampler = Sampler()
         self._inputs = model_inputs(alignment)
-        self._results = {
-            (root, entry.slot): entry.dtype
-            for entry in alignment.candidate
-            if entry.role is Role.OUTPUT and not entry.path
-            for root in (entry.root, None)
-        }
-        is_half = any(is_low(dtype_named(name).eps) for name in self._results.values())
+        self._is_of_itself = alignment.reference.path == alignment.candidate.path
+        outputs = (entry for entry in alignment.candidate if entry.stage is Stage.LOGITS)
+        is_half = any(is_low(dtype_named(entry.dtype).eps) for entry in outputs)
         if mode.upcast and is_half and searches_beams(alignment):
             raise TracediffError(
                 "in float32 the program's beam search may keep other beams than those that it "
@@ -91,14 +88,6 @@ class Plan:
     def is_paired(self, entry: Entry) -> bool:
         return key_of(entry) in self._pairs
 
-    @property
-    def result_dtypes(self) -> list[str]:
-        return sorted(set(self._results.values()))
-
-    def result_dtype(self, call: Call | None, slot: str) -> str | None:
-        """In the dry run. With no call, as in a step that is not recorded, for any model."""
-        return self._results.get((call.root if call else None, slot))
-
     def why_not_isolated(self, isolated: set[Key]) -> Iterator[str]:
         trace = self.alignment.candidate
         reasons = {item.entry: item.reason for item in self.alignment.unpaired}
@@ -116,7 +105,8 @@ class Plan:
         if belongs_to_weight(entry) and weight_key(entry) in self._unlike:
             return False
         if entry.stage is Stage.PARAMETERS:
-            return self.mode.upcast
+            # A program that is replayed on its own trace keeps the updates that it makes.
+            return self.mode.upcast and not self._is_of_itself
         if entry.role is Role.GRADIENT and self._losses[entry.step] != 1:
             return False  # The trace holds only the sum over the micro-batches.
         is_kept = entry.cached or entry.optional or entry.stage in (Stage.INPUTS, Stage.LOSS)
@@ -140,7 +130,9 @@ def _check_same_model(alignment: Alignment) -> None:
     weights = (e for e in alignment.reference if e.stage is Stage.PARAMETERS and e.step == 0)
     total = sum({entry.checksum: entry.size for entry in weights}.values())
     paired = sum(pair.reference.size for pair in alignment.weights if pair.is_measurable)
-    if paired < _SAME_MODEL * total or not alignment.calls:
+    outputs = (x for p, x in alignment.distances.items() if p.reference.entry.stage is Stage.LOGITS)
+    gives_the_same = min(outputs, default=math.inf) < UNRELATED  # Its weights have another form.
+    if (paired < _SAME_MODEL * total and not gives_the_same) or not alignment.calls:
         found = f"{paired / total:.0%} of its weights have" if total else "none of its calls has"
         raise TracediffError(
             f"the program does not run the model in {alignment.reference.path}: {found} a "

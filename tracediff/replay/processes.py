@@ -3,11 +3,12 @@
 import os
 import pickle
 import subprocess
+from functools import partial
 from pathlib import Path
 
 from tracediff.replay import passes
 from tracediff.replay.passes import Pass
-from tracediff.runs.runner import Program, Runner
+from tracediff.runs.runner import STDERR, Program, Runner
 from tracediff.streams import warn
 
 
@@ -20,20 +21,27 @@ class RerunError(Exception):
 
 
 def replay(runner: Runner, program: Program, final: Pass, stdout: int | None = None) -> None:
-    """The program prints to `stdout`, if given. A dry run is silent, unless it may prompt."""
+    """The program prints to `stdout`, if given."""
 
-    def run(one: Pass) -> None:
-        if one.is_dry:
-            warn("running the program to learn which tensor is which")
-        (file := runner.scratch / "pass").write_bytes(pickle.dumps(one))
-        output = subprocess.DEVNULL if one.is_dry and not os.isatty(0) else stdout
-        if status := runner.rerun(
-            program, "replay-pass", f"--pass={file}", stdout=output, is_kept=not one.is_dry
-        ):
-            raise RerunError(status)
+    def run_dry(one: Pass) -> None:
+        warn("running the program to learn which tensor is which")
+        run_silently(runner, program, one)
 
     runner.prepare_reruns(program)
-    passes.replay(final, run, run, runner.scratch)
+    perform = partial(_run, runner, program, stdout=stdout, is_kept=True)
+    passes.replay(final, run_dry, perform, runner.scratch)
+
+
+def run_silently(runner: Runner, program: Program, one: Pass) -> None:
+    """Its output is dropped, unless it may be prompting at a terminal."""
+    _run(runner, program, one, stdout=STDERR if os.isatty(0) else subprocess.DEVNULL, is_kept=False)
+
+
+def _run(runner: Runner, program: Program, one: Pass, *, stdout: int | None, is_kept: bool) -> None:
+    (file := runner.scratch / "pass").write_bytes(pickle.dumps(one))
+    subcommand = "replay-pass", f"--pass={file}"
+    if status := runner.rerun(program, *subcommand, stdout=stdout, is_kept=is_kept):
+        raise RerunError(status)
 
 
 def read_pass(file: Path) -> Pass:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from tracediff.judge.model import Judgement, Ruling, Status, Verdict
 from tracediff.report.content.advice import next_command
@@ -44,13 +45,21 @@ class StageSummary:
         return sum(self.statuses.values())
 
 
+@dataclass(frozen=True)
+class Experiment:
+    """What one step of a check showed, as JSON has it."""
+
+    name: Literal["first runs", "replay", "noise"]
+    verdict: Verdict | None
+    """That of the comparison which followed it. None if it could not run."""
+    summary: str
+
+
 @dataclass(frozen=True, eq=False)
 class Findings:
     judgement: Judgement = field(repr=False)
-    is_confirmed: bool = False
-    """Whether a replay that sets quantisation aside has found no fault either."""
-    replay_failure: str = ""
-    """Why the replay that would have shown a fault beneath the rounding told nothing."""
+    experiments: Sequence[Experiment] = ()
+    """The runs of a check, if it made more than the first two."""
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -152,11 +161,7 @@ class Findings:
     @cached_property
     def notes(self) -> Sequence[str]:
         notes = list(notes_on(self.judgement))
-        if self.replay_failure:
-            notes.insert(0, f"rounding could hide a small fault, and {self.replay_failure}")
-        if self.is_confirmed:
-            return ["a replay that sets quantisation aside finds no fault either", *notes]
-        is_hidden = is_hidden_by_quantization(self.judgement)
+        is_hidden = is_hidden_by_quantization(self.judgement) and not self._is_confirmed
         hidden = (
             "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
         )
@@ -164,9 +169,14 @@ class Findings:
 
     @property
     def next_command(self) -> str | None:
-        if self.is_confirmed:
+        if self._is_confirmed:
             return None
         return next_command(self.judgement, is_widespread=any(d.also for _, d in self.faults[:1]))
+
+    @property
+    def _is_confirmed(self) -> bool:
+        """Whether a replay has found no fault, so that there is no use in advising one."""
+        return any(x.name == "replay" and x.verdict is Verdict.PASS for x in self.experiments)
 
     @cached_property
     def _places(self) -> Places:

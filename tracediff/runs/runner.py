@@ -55,10 +55,10 @@ class Runner:
         finally:
             signal.signal(signal.SIGTERM, before)
 
-    def run(self, program: Program, *subcommand: object) -> int:
-        """The exit status of a plain run. It prints to stderr, leaving stdout to the report."""
+    def run(self, program: Program, *subcommand: object, stdout: int | None = STDERR) -> int:
+        """The exit status of a plain run. By default it leaves stdout to a report."""
         program.found = listing_of(Path.cwd(), left_out={self.traces.parent, self.scratch})
-        return self._wait_for(program.command.under(*subcommand), program.command, STDERR)
+        return self._wait_for(program.command.under(*subcommand), program.command, stdout)
 
     def rerun(
         self, program: Program, *subcommand: object, stdout: int | None, is_kept: bool = False

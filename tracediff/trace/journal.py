@@ -64,6 +64,17 @@ class JournalWriter:
             raise
 
 
+def copy_with_fields(
+    source: IO[bytes], target: IO[bytes], fields: Mapping[int, Mapping[str, Any]]
+) -> None:
+    """Copies a journal, and adds fields to the entries that have these ids."""
+    writer = JournalWriter(target)
+    for kind, record in read_journal(source):
+        writer.append(
+            kind, {**record, **fields.get(record["id"], {})} if kind == "entry" else record
+        )
+
+
 def read_journal(file: IO[bytes]) -> Iterator[Record]:
     """Yield each record with its kind. Raises ValueError at a line that fails its check."""
     return (record_in(line, number) for number, line in checked_lines(file))

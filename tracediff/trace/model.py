@@ -96,6 +96,7 @@ class Entry(Frozen, frozen=True, eq=False, kw_only=True):
     optional: bool = False
     fingerprint_of: tuple[int, ...] | None = None
     noise: tuple[float, float, float] | None = None
+    fine_noise: tuple[float, float, float] | None = None
     checksum: str | None = None
     data: Data | None = None
 

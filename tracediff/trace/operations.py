@@ -67,6 +67,14 @@ class Operation:
             values = self.sample.real.astype(np.float64)
         return np.where(np.isfinite(values) & (values > _FILL) & (values < 1e30), values, 0.0)
 
+    def gap_to(self, other: "Operation") -> float:
+        """The relative distance of two samples. Infinite if they cannot be compared."""
+        a, b = self.finite_sample(), other.finite_sample()
+        if a is None or b is None or self.shape != other.shape:
+            return math.inf
+        gap = float(np.linalg.norm(a - b))
+        return gap and gap / float(max(np.linalg.norm(a), np.linalg.norm(b)))
+
 
 class BlockBuilder:
     """Gathers operations into the bytes of one block: a line of JSON, and then their samples."""
@@ -109,6 +117,10 @@ class Graph:
         known = self._operations
         return [known[id] for id in operation.operands if id is not None and id in known]
 
+    def readers(self, operation: Operation) -> Sequence[Operation]:
+        """The operations that take its value as an operand."""
+        return self._readers.get(operation.id, ())
+
     def is_cut(self, operation: Operation) -> bool:
         return len(self.operands(operation)) < len(operation.operands)
 
@@ -133,6 +145,14 @@ class Graph:
             return {x.id: x for block in self._trace.operation_blocks for x in self._read(block)}
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise DamagedTraceError(self._trace.path, "its operations are malformed") from None
+
+    @cached_property
+    def _readers(self) -> Mapping[int | None, Sequence[Operation]]:
+        found: dict[int | None, list[Operation]] = {}
+        for operation in self:
+            for id in set(operation.operands):
+                found.setdefault(id, []).append(operation)
+        return found
 
     def _read(self, block: Entry) -> Iterator[Operation]:
         assert block.data is not None

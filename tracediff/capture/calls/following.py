@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from tracediff.capture.arithmetic import Arithmetic
 from tracediff.capture.calls import copies, direct_calls
 from tracediff.capture.calls.call_log import CallLog, Site
 from tracediff.capture.calls.describe import (
@@ -51,8 +52,8 @@ class _Thread(threading.local):
 
 
 class Calls:
-    def __init__(self, channel: Channel, operations: Operations) -> None:
-        self._operations = operations
+    def __init__(self, channel: Channel, operations: Operations, arithmetic: Arithmetic) -> None:
+        self._operations, self._arithmetic = operations, arithmetic
         self.models = Models()
         self.log = CallLog(channel.steps)
         self.weight_listeners: list[Callable[[Sequence[Weight]], None]] = []
@@ -141,6 +142,7 @@ class Calls:
         with self._channel.unobserved:
             inputs = operations.traced(self._leaves(kind, arguments, objects=not frames))
             weights = place.weights if frames else operations.traced(place.weights)
+            self._arithmetic.given(place.weights, inputs)
         parameters = [weight for weight in place.weights if weight.role is Role.PARAMETER]
         positions = call_positions(kind.forward(module)) if operations.are_recorded else ()
         called_at = place.origin and place.origin[0]

@@ -87,7 +87,7 @@ class Operations:
             return
         with self._channel.guard, self._channel.unobserved:
             operands, scalars = _arguments(tensors, args, kwargs)
-            if self.listener and not self._is_inside:
+            if self.listener and not self.is_inside:
                 self.listener(shared_name(name), [*operands, *args], draw)
             scalars |= {} if draw is None else {DRAW: draw}
             self._add(tensors, shared_name(name), operands, scalars, made)
@@ -167,7 +167,8 @@ class Operations:
         self._channel.deliver(self._steps.operations.flush)
 
     @property
-    def _is_inside(self) -> bool:
+    def is_inside(self) -> bool:
+        """Whether a call is running."""
         return bool(self._thread.calls)
 
     def _add(
@@ -182,8 +183,8 @@ class Operations:
             return  # It had nothing to do.
         positions = program_positions()
         nodes = [self._operand(tensors, x, positions) for x in operands if tensors.can_sample(x)]
-        follows = not self._is_inside and any(node.follows_model for node in nodes)
-        if not (self._is_inside or follows) and len(self._makers) > _MOST_TENSORS:
+        follows = not self.is_inside and any(node.follows_model for node in nodes)
+        if not (self.is_inside or follows) and len(self._makers) > _MOST_TENSORS:
             self.forget(*made)
             return
         if follows and name not in MOVES:
@@ -202,14 +203,14 @@ class Operations:
         if node := self._makers.get(tensor) or self._output_with_bits_of(tensors, tensor):
             return node
         # Compiled code and vmap make tensors unseen, but most often from the last that was seen.
-        latest = self._thread.latest if self._is_inside else None
+        latest = self._thread.latest if self.is_inside else None
         is_computed = latest and (latest.shape == tuple(tensor.shape) or tensors.is_traced(tensor))
         node = Node(CALL, [latest], positions=positions) if is_computed else Node(GIVEN, ())
         return self._describe(node, tensors, tensor)
 
     def _output_with_bits_of(self, tensors: Tensors, tensor: Any) -> Node | None:
         """What comes out of jit or grad is another object than the one that the model returned."""
-        if self._is_inside or tensors.is_traced(tensor) or not self._leftovers.last_outputs:
+        if self.is_inside or tensors.is_traced(tensor) or not self._leftovers.last_outputs:
             return None
         self._channel.deliver(lambda: None)  # Compiled code may still be handing its values over.
         outputs = self._steps.step.outputs.get(shape := tuple(tensor.shape))
@@ -245,7 +246,7 @@ class Operations:
         return node
 
     def _wants_sample(self, node: Node, *, is_traced: bool) -> bool:
-        if self._is_inside:
+        if self.is_inside:
             return self._thread.calls[-1]
         if is_traced:
             return self.are_in_function

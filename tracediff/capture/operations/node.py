@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Settings
 from tracediff.trace.operation_names import NUMPY
 from tracediff.trace.operations import sample_index
+
+_Fact = TypeVar("_Fact")
 
 
 class NodePosition(NamedTuple):
@@ -61,25 +63,29 @@ def unwatched_node(
     return Node(NUMPY, operands, {}, lines, array.shape, array.dtype.name, sample)
 
 
-class Makers:
-    """The node of each live tensor. Tensors compare by value, so they are known by identity."""
+class ByIdentity(Generic[_Fact]):
+    """A fact about each live tensor. Tensors compare by value, so they are known by identity."""
 
     def __init__(self) -> None:
-        self._nodes: dict[int, tuple[weakref.ref[Any], Node]] = {}
+        self._facts: dict[int, tuple[weakref.ref[Any], _Fact]] = {}
 
     def __len__(self) -> int:
-        return len(self._nodes)
+        return len(self._facts)
 
-    def get(self, tensor: object) -> Node | None:
-        known = self._nodes.get(id(tensor))
+    def get(self, tensor: object) -> _Fact | None:
+        known = self._facts.get(id(tensor))
         return known[1] if known and known[0]() is tensor else None
 
-    def set(self, tensor: object, node: Node) -> None:
-        key, nodes = id(tensor), self._nodes
-        nodes[key] = weakref.ref(tensor, lambda _: nodes.pop(key, None)), node
+    def set(self, tensor: object, fact: _Fact) -> None:
+        key, facts = id(tensor), self._facts
+        facts[key] = weakref.ref(tensor, lambda _: facts.pop(key, None)), fact
 
     def forget(self, tensor: object) -> None:
-        self._nodes.pop(id(tensor), None)
+        self._facts.pop(id(tensor), None)
 
     def clear(self) -> None:
-        self._nodes.clear()
+        self._facts.clear()
+
+
+Makers = ByIdentity[Node]
+"""The node of each live tensor."""

@@ -4,8 +4,8 @@ import numpy as np
 
 from tracediff.explain.context import Cause, FaultContext, elements_of
 from tracediff.judge.model import Quantity
-from tracediff.judge.noise.precision import is_low, stored_eps
-from tracediff.trace.dtypes import Array
+from tracediff.judge.noise.precision import coarsest_type, is_low, stored_eps
+from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.stages import Stage
 
 _LOWER = "lower precision than the dtype says"
@@ -33,6 +33,26 @@ def non_finite(context: FaultContext) -> Cause | None:
                 evidence = f"{operand.entry.name} reaches {largest:.3g}, too much to square"
                 return Cause("overflow", "overflow in float16, which leads to NaN", evidence)
     return Cause("nan", "a NaN begins here", "everything that it is computed from is finite")
+
+
+def lost_in_half_precision(context: FaultContext) -> Cause | None:
+    """The same code agrees in float32, so its logic is right."""
+    ruling = context.ruling
+    if ruling.entry.step not in context.judgement.replayed_steps or ruling.doubt:
+        return None
+    evidence = "it agrees in a float32 replay"
+    if ruling.noise and ruling.noise.typical:
+        ratio = max(
+            ruling.measurement.typical_row / ruling.noise.typical,
+            ruling.measurement.worst_row / ruling.noise.worst,
+        )
+        dtype = max(map(coarsest_type, context.judgement.alignment.traces), key=_eps)
+        evidence += f", but has {ratio:.3g} x the error of the reference's own code in {dtype}"
+    return Cause("precision", "too little precision, and no wrong logic", evidence)
+
+
+def _eps(dtype: str) -> float:
+    return dtype_named(dtype).eps
 
 
 def rounded_values(context: FaultContext) -> Cause | None:

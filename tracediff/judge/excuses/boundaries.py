@@ -26,6 +26,7 @@ from tracediff.measure.values import known_values, some_values
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role, Trace
+from tracediff.trace.operations import Graph
 from tracediff.trace.quantized.formats import quantized_bits
 
 _NO_ACTIVATION = "linear"
@@ -115,7 +116,7 @@ def other_quantities(alignment: Alignment) -> dict[Pair, Excuse]:
         return {}
     reference = Side(alignment.reference)
     boundaries = list(_boundaries(alignment, reference))
-    finder = _Finder(reference, boundaries)
+    finder = _Finder(reference, Graph(alignment.candidate), boundaries)
     # What follows a tensor that a replay replaced agrees, whatever the tensor was.
     suspects = [item for item in boundaries if item.is_gross and not item.pair.candidate.entry.fed]
     # A boundary lies in the code, so it shows in most calls of that code, and in most elements.
@@ -174,8 +175,9 @@ def _hidden_eps(trace: Trace) -> dict[str, float]:
 class _Finder:
     """Looks for the consumer that shows a gross difference to be no fault."""
 
-    def __init__(self, reference: Side, boundaries: Sequence[_Boundary]) -> None:
+    def __init__(self, reference: Side, candidate: Graph, boundaries: Sequence[_Boundary]) -> None:
         self._reference = reference
+        self._graphs = reference.graph, candidate
         outputs = [item for item in boundaries if item.role is Role.OUTPUT]
         self._outputs = grouped(outputs, lambda item: item.calls[0].id)
         self._stacked = {owner_key(k) for k, w in reference.weights.items() if is_stack(w.shape)}
@@ -208,7 +210,22 @@ class _Finder:
         is_fine = item.eps < tuning.LEAST_BOUNDARY_ROUNDING
         if is_fine and self._results_vouch(item, self._paired_parent(item)):
             return Reason.PARENT_AGREES
-        return None
+        return Reason.CONSUMER_AGREES if self._is_made_by_caller(item) else None
+
+    def _is_made_by_caller(self, item: _Boundary) -> bool:
+        """Whether one side's output is read by one operation only, which makes the other side's."""
+        made = list(map(Graph.maker, self._graphs, item.pair.entries))
+        if item.role is not Role.OUTPUT or made[0] is None or made[1] is None:
+            return False
+        for graph, own, other in zip(self._graphs, made, made[::-1], strict=True):
+            assert own is not None and other is not None
+            readers = graph.readers(own)
+            # One that takes a second tensor, as a residual sum does, could hide a weak branch.
+            if len(readers) == 1 and len(readers[0].operands) == 1:
+                gap = readers[0].gap_to(other)
+                if gap <= item.rounding and gap * tuning.LEAST_CLOSER <= item.distance:
+                    return True
+        return False
 
     def _alike(self, item: _Boundary) -> Iterator[_Boundary]:
         """The pairs that have this one's bits on either side."""

@@ -1,5 +1,6 @@
 """Finds the random draw before a tensor. A difference there proves nothing, either way."""
 
+import re
 from itertools import islice
 
 from tracediff.align.model import SIDES
@@ -8,6 +9,8 @@ from tracediff.judge.context import PairContext
 from tracediff.judge.history import History, remembered
 from tracediff.judge.model import Draw
 from tracediff.trace.model import Entry, Trace
+
+_DROPPING = re.compile("dropout|dot_product_attention")
 
 
 def draw_before(context: PairContext) -> Draw | None:
@@ -22,7 +25,7 @@ def draw_before(context: PairContext) -> Draw | None:
             else next((e for e in unseen if since < e.id < entry.id), None)
         )
         if drawn:
-            return _draw(context.history, side, drawn)
+            return _draw(context, side, drawn)
     return None
 
 
@@ -35,14 +38,16 @@ def _uncompared_draws(history: History, side: int) -> dict[int, list[Entry]]:
     )
 
 
-def _draw(history: History, side: int, entry: Entry) -> Draw | None:
-    traces = history.alignment.traces
+def _draw(context: PairContext, side: int, entry: Entry) -> Draw | None:
+    traces = context.history.alignment.traces
     calls = list(islice(traces[side].lineage(entry.call), 2))
     is_dropout = any("drop" in f"{call.type} {list(call.settings)}".lower() for call in calls)
     if all(any(e.after_draw for e in trace) for trace in traces):
         return Draw(entry, is_dropout, None)
-    if calls and calls[0].settings.get("training") is False and all(map(_is_in_eval, traces)):
-        return None  # Dropout that draws in eval mode is a fault like any other.
+    is_in_eval = calls and calls[0].settings.get("training") is False
+    drops = is_dropout or any(_DROPPING.search(x.name) for x in context.own_code(side))
+    if drops and is_in_eval and all(map(_is_in_eval, traces)):
+        return None  # Dropout in eval mode is a fault. Any other draw may be meant, as a VAE's is.
     return Draw(entry, is_dropout, SIDES[side])
 
 

@@ -130,8 +130,9 @@ class TermName(StrEnum):
     SMALL_ROWS = auto()
     TIPPED_CODES = auto()
     # Measurement
-    BASELINE = auto()
-    BASELINE_MARGIN = auto()
+    MEASURED = auto()
+    SOURCES_SHARE = auto()
+    NOISE_MARGIN = auto()
     SUMMARY = auto()
 
 

@@ -22,6 +22,7 @@ from tracediff.judge.noise.rounding import (
     after_one_call,
     after_one_kernel,
     after_whole_model,
+    least_noise,
 )
 from tracediff.judge.quantized.formats import cost_of_quantizing, is_quantized
 from tracediff.measure.values import some_values
@@ -47,6 +48,19 @@ def of_call_tensor(context: PairContext) -> Allowance:
     is_kernel = upstream.frame.call is not None and upstream.frame.call.is_kernel
     unseen = (after_one_kernel if is_kernel else after_whole_model)(context.eps)
     return allowed.at_least(unseen.times(TermName.UNSEEN_CALLS, upstream.unseen))
+
+
+def least_of_call_tensor(context: PairContext) -> Allowance:
+    """The floor under measured noise: the error that its code was given, and a little more."""
+    upstream, eps = context.upstream, context.eps
+    if not is_low(eps):
+        return of_call_tensor(context)
+    given = _own_sources(context).at_least(term(TermName.INPUT_ERROR, upstream.carried.noise))
+    given = given.at_least(term(TermName.ROUNDING, least_noise(eps)))
+    allowed = given.times(TermName.ONE_CALL, tuning.LEAST_CALL_GAIN)
+    if upstream.frame.call is not None and upstream.frame.call.is_kernel:
+        return allowed.at_least(after_one_kernel(eps))
+    return allowed
 
 
 def is_copied_input(context: PairContext) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracediff.align.model import SIDES, Alignment, Pair, weight_key
 from tracediff.align.sampling import sample_positions
-from tracediff.align.side import module_key, owner_key
+from tracediff.align.side import Side, belongs_to_weight, module_key, owner_key
 from tracediff.judge import tuning
 from tracediff.judge.model import PrecisionDrop
 from tracediff.measure.values import some_values
@@ -19,7 +19,7 @@ from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import PRODUCTS, Call, Entry, Role, Trace
 from tracediff.trace.quantized.formats import quantized_bits
-from tracediff.trace.stages import COMPUTED, Stage
+from tracediff.trace.stages import COMPUTED, FORWARD, Stage
 
 FLOAT32_EPS = dtype_named("float32").eps
 BFLOAT16_EPS = dtype_named("bfloat16").eps
@@ -42,6 +42,23 @@ def is_low(eps: float) -> bool:
     return eps > FLOAT32_EPS
 
 
+def coarsest_type(trace: Trace) -> str:
+    """The coarsest that a program's calls computed in or rounded their products to.
+
+    It is float32 at the finest, and an upcast's whatever it began with.
+    """
+    names = {"float32"}
+    for call in trace.calls.values():
+        names |= {_precision_of(call, trace), call.products}
+    if not is_upcast(trace):
+        names |= {e.dtype for e in trace if e.call is not None and e.stage in FORWARD}
+    return max(sorted(names), key=lambda name: dtype_named(name).eps)
+
+
+def coarsest_eps(trace: Trace) -> float:
+    return dtype_named(coarsest_type(trace)).eps
+
+
 def is_upcast(trace: Trace) -> bool:
     """Whether a trace is of a replay that ran in float32."""
     mode = trace.environment.get("replay")
@@ -57,6 +74,9 @@ class Precisions:
         self._of_calls = [_eps_of_calls(trace, paired) for trace in self._traces]
         # What is made in no call, such as a gradient, may round wherever the calls were free to.
         self._outside_calls = max(map(_eps_of_products, self._traces))
+        self._left_in_half = left_in_half(alignment) if is_upcast(alignment.candidate) else {}
+        losses = (eps for entry, eps in self._left_in_half.items() if entry.role is Role.LOSS)
+        self._outside_calls = max([self._outside_calls, *losses])
         self._narrower = [_narrower_type(trace) for trace in self._traces]
         self._known: dict[Hashable, float] = {}
         self.coarsest_call = max((e for own in self._of_calls for e in own.values()), default=0.0)
@@ -67,7 +87,7 @@ class Precisions:
         key = _maker_key(pair.reference.entry), _maker_key(pair.candidate.entry)
         if key not in self._known:
             self._known[key] = self._of(pair)
-        return self._known[key]
+        return max(self._known[key], self._in_spite_of_upcast(pair))
 
     def of_values(self, pair: Pair) -> float:
         """The precision that a pair's values have, even if they were widened to be saved."""
@@ -92,6 +112,11 @@ class Precisions:
                     drop = PrecisionDrop(SIDES[n], names[n], pair.entries[n], names[1 - n])
                     found.setdefault(n, drop)
         return list(found.values())
+
+    def _in_spite_of_upcast(self, pair: Pair) -> float:
+        if not self._left_in_half:
+            return 0.0
+        return max(self._left_in_half.get(entry, 0.0) for entry in pair.entries)
 
     def _type_of(self, side: int, entry: Entry) -> str:
         trace = self._traces[side]
@@ -162,15 +187,62 @@ def _is_logged(entry: Entry) -> bool:
     return entry.role is Role.NAMED and entry.stage in _COMPUTED_OR_BACKWARD
 
 
+def left_in_half(alignment: Alignment) -> dict[Entry, float]:
+    """After an upcast, the precision of each tensor that half precision has still gone into.
+
+    That is a weight which was rounded before the run, and what is computed from one that was not
+    fed, or by an operation that the upcast did not reach.
+    """
+    fed = {e for pair in alignment.pairs if pair.candidate.entry.fed for e in pair.entries}
+    paired = {entry for pair in alignment.pairs for entry in pair.entries}
+    found: dict[Entry, float] = {}
+    for side in map(Side, filter(is_upcast, alignment.traces)):
+        weights = (e for e in side.trace if e.stage is Stage.PARAMETERS and not e.step)
+        rounded = {entry: eps for entry in weights if is_low(eps := _eps_of_weight(entry))}
+        kept = {side.user_of(weight_key(e)): eps for e, eps in rounded.items() if e not in fed}
+        found |= rounded | _after_half_operations(side, paired)
+        for call in side.trace.calls.values():
+            if (key := module_key(call)) in kept:
+                found |= dict.fromkeys(_first_compared_after(call, side.trace, paired), kept[key])
+    return found
+
+
+def _eps_of_weight(entry: Entry) -> float:
+    """By its values, which may have been read from a file in half precision."""
+    return dtype_named(type_shown(entry) or entry.dtype).eps
+
+
+def _first_compared_after(call: Call, trace: Trace, paired: Set[Entry]) -> list[Entry]:
+    """The tensors that a call's own code makes or, if none is compared, that its callers' do."""
+    for owner in trace.lineage(call.id):
+        inner = (c for c in trace.calls.values() if c.parent == owner.id)
+        made = [*trace.tensors_of(owner, Role.OUTPUT)]
+        if not paired.isdisjoint(made):
+            return made + [e for c in inner for e in trace.tensors_of(c, Role.INPUT)]
+    return []
+
+
+def _after_half_operations(side: Side, paired: Set[Entry]) -> dict[Entry, float]:
+    """The tensors with such an operation between them and the compared ones before."""
+    compared = {e.made_by for e in side.trace if e in paired or belongs_to_weight(e)}
+    behind: dict[int | None, float] = {}
+    for operation in side.graph:
+        operands = (behind.get(id, 0.0) for id in operation.operands if id not in compared)
+        own = 0.0 if operation.id in compared else dtype_named(operation.dtype).eps
+        if is_low(eps := max([own, *operands])):
+            behind[operation.id] = eps
+    return {entry: behind[entry.made_by] for entry in side.trace if entry.made_by in behind}
+
+
 def _narrower_type(trace: Trace) -> str | None:
     """The half-precision type of most of a trace's logged tensors, which NumPy had to widen."""
     wide = [e for e in trace if _is_logged(e) and e.dtype in ("float32", "float64")]
     spread = wide[:: len(wide) // tuning.MOST_TENSORS_FOR_TYPE + 1]
-    votes = Counter(filter(None, map(_type_shown, spread)))
+    votes = Counter(filter(None, map(type_shown, spread)))
     return next((name for name in _HALF_TYPES if 2 * votes[name] > votes.total()), None)
 
 
-def _type_shown(entry: Entry) -> str | None:
+def type_shown(entry: Entry) -> str | None:
     """The narrowest type that holds a tensor. None if its values are too few or round to tell."""
     if entry.absent or not entry.size:
         return None

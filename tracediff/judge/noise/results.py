@@ -38,6 +38,15 @@ def of_result(context: PairContext) -> Allowance:
     return allowed.at_most(term(TermName.CEILING, tuning.MOST_JUDGED_ERROR))
 
 
+def least_of_result(context: PairContext) -> Allowance:
+    """The floor under measured noise: what one call may make of its sources' error."""
+    eps = max(FLOAT32_EPS, context.eps, *_eps_on_the_way(context))
+    errors = (source.measurement.typical_row for source in context.recipe.sources.values())
+    ordinary = after_one_call(term(TermName.INPUT_ERROR, max(errors, default=0.0)), eps)
+    estimated = of_result(context)
+    return estimated if is_discrete(context.pair) else estimated.at_most(ordinary)
+
+
 def _eps_on_the_way(context: PairContext) -> list[float]:
     """The precisions that either side went through, which may be coarser than its result's."""
     found = []

@@ -1,14 +1,20 @@
 """The one interface that gives a pair its allowance, and the two sources behind it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tracediff.judge.context import PairContext, ValueKind
+from tracediff.judge import tuning
+from tracediff.judge.checks import is_discrete
+from tracediff.judge.context import PairContext, ValueKind, first_update
+from tracediff.judge.history import History, remembered
+from tracediff.judge.model import Ruling
 from tracediff.judge.noise import forward, results, training
-from tracediff.judge.noise.allowance import Allowance
-from tracediff.judge.noise.baseline import Baseline
+from tracediff.judge.noise.allowance import Allowance, Noise, TermName, term
+from tracediff.judge.noise.precision import is_low
 from tracediff.judge.noise.rounding import EXACT
+from tracediff.judge.quantized.formats import is_quantized
+from tracediff.trace.stages import FORWARD, Stage
 
 
 class NoiseSource(Protocol):
@@ -36,6 +42,21 @@ _FORMULAS: Mapping[ValueKind, Callable[[PairContext], Allowance]] = {
     ValueKind.SETTING: lambda _: EXACT,
     ValueKind.UNCHANGED: lambda _: EXACT,
 }
+_FLOORS: Mapping[ValueKind, Callable[[PairContext], Allowance]] = {
+    ValueKind.FORWARD: forward.least_of_call_tensor,
+    ValueKind.RESULT: results.least_of_result,
+    ValueKind.GRADIENT: training.least_of_gradient,
+}
+"""What is allowed however little noise was measured, since a port may use another algorithm.
+
+For any other kind, that is its whole estimate.
+"""
+_NEVER_MEASURED = (
+    ValueKind.LOADED,
+    ValueKind.SETTING,
+    ValueKind.UNCHANGED,
+    ValueKind.UPDATE,  # Each element is held to the error of its own gradient.
+)
 
 
 class Estimated:
@@ -46,30 +67,65 @@ class Estimated:
 
 
 @dataclass(frozen=True)
-class Calibrated:
-    """Allowances from a baseline's measured errors, which correct those of another source."""
+class Measured:
+    """Allowances from measured noise, where there is any. The rest come from `unmeasured`."""
 
-    baseline: Baseline
-    uncalibrated: NoiseSource
+    unmeasured: NoiseSource
 
     def allowance(self, context: PairContext) -> Allowance:
-        allowed, entry = self.uncalibrated.allowance(context), context.entry
-        if entry.id not in self.baseline.in_eps:
-            return allowed
-        floor = self.baseline.floor(entry, context.eps)
-        match context.kind:
-            case ValueKind.FORWARD if not forward.is_copied_input(context):
-                # After an update or a tipped choice, the baseline has gone its own way.
-                if not (entry.step or context.upstream.carried.is_excused):
-                    allowed = allowed.at_most(self.baseline.ceiling(entry, context.eps))
-                return allowed.at_least(floor)
-            case ValueKind.NAMED:
-                return allowed.at_least(floor)
-            case ValueKind.STATE if not training.has_every_gradient(context.history, context.pair):
-                return allowed.at_least(floor)
-            case ValueKind.GRADIENT:
-                typical = self.baseline.typical_floor(entry, context.eps)
-                return allowed.at_least(training.as_gradient(typical))
-            case ValueKind.NAMED_GRADIENT:
-                return allowed.at_least(training.as_named_gradient(floor))
-        return allowed
+        if context.noise is None or context.kind in _NEVER_MEASURED:
+            return self.unmeasured.allowance(context)
+        margin = tuning.HALF_NOISE_GAIN if is_low(context.eps) else tuning.FLOAT32_NOISE_GAIN
+        allowed = _expected(context, context.noise).times(TermName.NOISE_MARGIN, margin)
+        floor = _FLOORS.get(context.kind) if _is_like_measured_runs(context) else None
+        return allowed.at_least((floor or self.unmeasured.allowance)(context))
+
+
+def _expected(context: PairContext, noise: Noise) -> Allowance:
+    """A pair's measured noise, in proportion to the error that its sources turned out to have.
+
+    So it still says what this code added, also where a choice tipped in only some of the runs.
+    """
+    pair, eps = context.pair, context.eps
+    if pair.reference.size < context.entry.size:  # A part of a tensor may be its worst.
+        noise = noise.replace(typical=noise.worst)
+    ratios = [
+        max(source.measurement.typical_row / eps, tuning.HALF_ROUNDING.typical)
+        / max(own.typical, tuning.HALF_ROUNDING.typical)
+        for source in _sources(context)
+        if source.status.agrees and not is_discrete(source.pair)
+        if (own := context.history.noise.in_eps(source.entry, eps))
+    ]
+    measured = term(TermName.MEASURED, noise * eps)
+    return measured.times(TermName.SOURCES_SHARE, max(ratios)) if ratios else measured
+
+
+def _sources(context: PairContext) -> Sequence[Ruling]:
+    """The judged values that a pair was last computed from."""
+    match context.kind:
+        case ValueKind.FORWARD:
+            in_hand = context.upstream.frame.rulings
+            return [*in_hand[:1], *in_hand[-tuning.MOST_SOURCES_TRIED :]]
+        case ValueKind.RESULT:
+            return list(context.recipe.sources.values())
+    return []
+
+
+def _is_like_measured_runs(context: PairContext) -> bool:
+    """Whether a pair has no source of error that the reference's own runs lack.
+
+    Only then can measured noise narrow an estimate. After an update, a candidate that keeps its
+    weights in half precision has such a source.
+    """
+    if context.entry.step > first_update(context.history):
+        return False
+    if context.kind is not ValueKind.FORWARD:
+        return not _has_other_sources(context.history, context.entry.step)
+    carried = context.upstream.carried
+    return not (carried.is_quantized or carried.is_excused or forward.is_copied_input(context))
+
+
+@remembered
+def _has_other_sources(history: History, step: int) -> bool:
+    rulings = history.of_stage(step, Stage.PARAMETERS, *FORWARD)
+    return bool(history.quantizing) or any(r.excuse or is_quantized(r.pair) for r in rulings)

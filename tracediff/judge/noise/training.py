@@ -17,7 +17,7 @@ from tracediff.judge.model import Reason, Ruling, Status
 from tracediff.judge.noise import drift
 from tracediff.judge.noise.allowance import Allowance, Noise, TermName, scale_error, term
 from tracediff.judge.noise.forward import of_named_tensor
-from tracediff.judge.noise.precision import FLOAT32_EPS, is_low, stored_eps, underflow
+from tracediff.judge.noise.precision import FLOAT32_EPS, is_low, is_upcast, stored_eps, underflow
 from tracediff.judge.noise.rounding import after_one_call, after_whole_model, error_of_sum
 from tracediff.measure.floats import LARGEST_READ
 from tracediff.measure.measurement import Measurement
@@ -79,15 +79,23 @@ def of_gradient(context: PairContext) -> Allowance:
     allowed = _of_backward_pass(history, pair)
     # Counting the flips reads tensors again, so it is left until it can matter.
     if context.measured.relative_error > allowed.limit.typical / 2:
-        crossed = tuning.CROSSED_KINKS * math.sqrt(_crossed_kinks(history, step))
+        crossed = tuning.CROSSED_KINKS * math.sqrt(crossed_kinks(history, step))
         allowed = allowed.plus(TermName.CROSSED_KINKS, crossed)
     forward = term(TermName.FORWARD_ERROR, Noise(scale=forward_error(history, pair)))
     in_scale = forward.times(TermName.BACKWARD, tuning.GRADIENT_SCALE_GAIN)
     summed = term(TermName.LONG_SUM, Noise(scale=_step_errors(history, step).summation))
-    return as_gradient(allowed).at_least(in_scale.at_least(summed).at_most(_scale_ceiling()))
+    return _as_gradient(allowed).at_least(in_scale.at_least(summed).at_most(_scale_ceiling()))
 
 
-def as_gradient(allowed: Allowance) -> Allowance:
+def least_of_gradient(context: PairContext) -> Allowance:
+    """The floor under measured noise. In float32 one flipped ReLU is too rare to be measured."""
+    if not is_low(context.eps):
+        return of_gradient(context)
+    given = term(TermName.FORWARD_ERROR, forward_error(context.history, context.pair))
+    return given.times(TermName.BACKWARD, tuning.LEAST_CALL_GAIN)
+
+
+def _as_gradient(allowed: Allowance) -> Allowance:
     """A gradient's allowance, with the share of it that its norm may be off by."""
     in_scale = Noise(1, 1, tuning.GRADIENT_SCALE_SHARE)
     return allowed.times(TermName.SCALE_SHARE, in_scale).at_most(_scale_ceiling())
@@ -156,7 +164,7 @@ def _errors_of_unseen_forward(history: History, step: int) -> list[float]:
 
 
 @remembered
-def _crossed_kinks(history: History, step: int) -> float:
+def crossed_kinks(history: History, step: int) -> float:
     """The largest share of a tensor's live elements that are zero on one side only."""
     return max(map(_crossed_share, history.agreeing_floats(step, Stage.ACTIVATIONS)), default=0.0)
 
@@ -172,11 +180,7 @@ def _crossed_share(ruling: Ruling) -> float:
 
 def of_named_gradient(context: PairContext) -> Allowance:
     """For a gradient or state with only a name: a multiple of what its forward pass may have."""
-    return as_named_gradient(of_named_tensor(context))
-
-
-def as_named_gradient(forward: Allowance) -> Allowance:
-    allowed = forward.times(TermName.BACKWARD, tuning.NAMED_BACKWARD_GAIN)
+    allowed = of_named_tensor(context).times(TermName.BACKWARD, tuning.NAMED_BACKWARD_GAIN)
     return allowed.at_most(term(TermName.CEILING, tuning.MOST_NAMED_GRADIENT_ERROR))
 
 
@@ -196,12 +200,12 @@ def gradient_error(history: History, pair: Pair) -> float:
     """The worst that a weight's gradient has been in the steps so far, clipping included."""
     step, rulings = pair.reference.entry.step, history.of_weight(pair, Stage.GRADIENTS)
     errors = [r.measurement.relative_error for r in rulings if r.status is Status.PASS]
-    if not has_every_gradient(history, pair):
+    if not _has_every_gradient(history, pair):
         errors.append(_of_backward_pass(history, pair).limit.typical / 2)
     return max([_clipping_error_so_far(history, step), *errors])
 
 
-def has_every_gradient(history: History, pair: Pair) -> bool:
+def _has_every_gradient(history: History, pair: Pair) -> bool:
     """Whether a weight's gradient was compared in all the steps up to a pair's."""
     steps = {ruling.entry.step for ruling in history.of_weight(pair, Stage.GRADIENTS)}
     return len(steps) > pair.reference.entry.step
@@ -269,6 +273,8 @@ def _update_factors(pairs: list[Pair]) -> list[float]:
 def of_loaded_weight(context: PairContext) -> Allowance:
     """For a weight before training: one rounding, since it was only copied."""
     eps = stored_eps(context.pair)
+    if is_upcast(context.history.alignment.candidate):
+        eps = max(eps, context.eps)  # It may have been rounded before it was widened.
     if is_low(eps):
         return term(TermName.ROUNDING, eps)
     if context.entry.role is Role.BUFFER:

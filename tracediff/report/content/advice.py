@@ -1,9 +1,10 @@
 """The command that takes the search further."""
 
 import shlex
+from collections.abc import Sequence
 from itertools import groupby
 
-from tracediff.judge.model import Judgement, Status, Verdict
+from tracediff.judge.model import Doubt, Judgement, Status, Verdict
 from tracediff.judge.noise.precision import is_low
 from tracediff.judge.quantized.formats import part_name
 from tracediff.report.figures.predictions import is_hidden_by_quantization
@@ -20,6 +21,8 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
     ruling = judgement.divergences[0].ruling
     if ruling.draw and ruling.draw.only_side:
         return "put both models in the same mode, and record them again"
+    if ruling.doubt:
+        return _experiment(judgement)
     if ruling.status is Status.INCONCLUSIVE:
         if all(trace.environment.get("no_dropout") for trace in (reference, candidate)):
             return "turn this draw off in both programs, or give them the same numbers"
@@ -75,7 +78,25 @@ def _isolation(judgement: Judgement, *options: str) -> str | None:
     if not isinstance(program, list) or has_ranks or candidate.runs_graphs:
         return None
     output = "-o", f"{candidate.path}-replay"
-    words = [_command("replay", reference.path, "--isolate", *options, *output)]
+    return _with_program(
+        _command("replay", reference.path, "--isolate", *options, *output), program
+    )
+
+
+def _experiment(judgement: Judgement) -> str | None:
+    """What settles a doubt: measured noise or, for a choice that it cannot foresee, a replay."""
+    reference = judgement.alignment.reference
+    program = reference.environment.get("program")
+    is_choice = judgement.divergences[0].ruling.doubt is Doubt.TIPPED_CHOICE
+    if (is_choice or judgement.is_noise_measured) and (replay := _isolation(judgement, "--upcast")):
+        return replay
+    if not isinstance(program, list):
+        return "record the reference again with: tracediff record --noise ..."
+    return _with_program(_command("record", "--noise", "-o", f"{reference.path}-noise"), program)
+
+
+def _with_program(command: str, program: Sequence[object]) -> str:
+    words = [command]
     for is_hidden, run in groupby(map(str, program), HIDDEN.__eq__):
         # Unquoted, so that a shell refuses the line until they are filled in.
         blank = "<its prompt>" if words[-1].endswith("--prompt") else "<its arguments>"

@@ -1,4 +1,4 @@
-"""Says what an archive kept in place of full tensors and of a baseline."""
+"""Says what an archive kept in place of full tensors."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,8 +17,6 @@ def notes_on_archives(judgement: Judgement) -> Iterator[str]:
     sides = {"reference": alignment.reference, "candidate": alignment.candidate}
     sketches = [side for side, trace in sides.items() if any(map(sketch_of, trace))]
     estimated = [ruling for ruling in judgement.rulings if ruling.pair.is_sampled]
-    if any(entry.noise for entry in alignment.reference):
-        yield "the reference holds the noise of a baseline, which is used unless another is given"
     if sketches:
         subject = (
             f"the {sketches[0]} holds sketches" if len(sketches) == 1 else "both hold sketches"

@@ -5,10 +5,11 @@ from itertools import islice
 
 from tracediff.align.model import UnpairedKind
 from tracediff.grouping import grouped
+from tracediff.judge.context import GIVEN
 from tracediff.judge.excuses.ties import is_by_chance
 from tracediff.judge.ledger import identical_files
-from tracediff.judge.model import Judgement, Status
-from tracediff.judge.noise.precision import is_low, is_upcast, stored_eps
+from tracediff.judge.model import Judgement, Status, Verdict
+from tracediff.judge.noise.precision import Precisions, is_low, is_upcast
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
 from tracediff.report.content.wording import (
@@ -30,6 +31,8 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     if judgement.config_path:
         yield f"the settings in {judgement.config_path} apply"
     yield from (f"the tolerance for {x} matches no tensor" for x in judgement.idle_tolerances)
+    if judgement.is_noise_measured:
+        yield "the allowances come from the reference's measured noise"
     yield from notes_on_archives(judgement)
     if identical := identical_files(alignment):
         yield f"not read, but the same byte for byte: {listed(identical)}"
@@ -64,13 +67,17 @@ def _other_quantities(judgement: Judgement) -> Iterator[str]:
 def _logic_or_precision(judgement: Judgement) -> Iterator[str]:
     if not is_upcast(judgement.alignment.candidate):
         return
-    forward = (r for r in judgement.rulings if r.entry.stage is Stage.ACTIVATIONS)
-    if halves := [ruling.entry.name for ruling in forward if is_low(stored_eps(ruling.pair))]:
-        yield f"in spite of --upcast, one side has half precision in {listed(halves, 2)}"
-    elif judgement.divergences:
+    precisions = Precisions(judgement.alignment)
+    computed = (r for r in judgement.rulings if r.entry.stage not in GIVEN)
+    halves = [ruling for ruling in computed if is_low(precisions.of(ruling.pair))]
+    first = judgement.divergences[0].ruling if judgement.divergences else None
+    if first and first not in halves and first.status is Status.FAIL:
         yield "this is wrong logic: the candidate was run in float32, and still differs"
-    else:
-        yield "the logic agrees in float32; any difference without --upcast is too little precision"
+    elif halves:
+        names = listed(dict.fromkeys(ruling.entry.name for ruling in halves), 2)
+        yield f"in spite of --upcast, one side has half precision in {names}"
+    elif judgement.verdict is Verdict.PASS:
+        yield "the logic agrees in float32"
 
 
 def _lone_results(judgement: Judgement) -> Iterator[str]:

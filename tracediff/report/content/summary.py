@@ -12,11 +12,11 @@ from tracediff.judge.model import Divergence, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.names import known_as, short_name
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
-from tracediff.report.content.wording import drop_text, gap_text
+from tracediff.report.content.wording import DOUBTS, drop_text, gap_text
 from tracediff.report.faults import Explanation
 from tracediff.report.figures.quantization_cost import loss_to_quantization
 from tracediff.report.figures.sensitivity import Sensitivity
-from tracediff.report.findings import Findings
+from tracediff.report.findings import Experiment, Findings
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Role
@@ -76,6 +76,7 @@ def fault_lines(
     differs = f"{name}: {check_text(divergence.ruling.check)}"
     yield Line("differs", differs, Verdict.FAIL, about=divergence.ruling)
     for label, text in (
+        ("open", divergence.ruling.doubt and DOUBTS[divergence.ruling.doubt]),
         ("where", explanation.where),
         ("likely", explanation.cause and _with_extent(explanation.cause, explanation)),
         ("extent", None if explanation.cause else explanation.extent),
@@ -130,6 +131,7 @@ def _lead(findings: Findings) -> Iterator[Line]:
     elif findings.verdict is Verdict.PASS:
         yield from _margins(findings)
         yield from _reach(findings)
+    yield from map(_experiment_line, findings.experiments)
     yield from (Line("precision", drop_text(drop)) for drop in judgement.precision_drops)
     yield from _cases(findings)
     for found in findings.predictions:
@@ -145,6 +147,11 @@ def _lead(findings: Findings) -> Iterator[Line]:
         yield Line("also", gap_text(gap))
     if command := findings.next_command:
         yield Line("next", command, is_code=command.startswith("tracediff "))
+
+
+def _experiment_line(experiment: Experiment) -> Line:
+    outcome = experiment.verdict.upper() if experiment.verdict else "NOT RUN"
+    return Line(experiment.name.removesuffix(" runs"), f"{outcome}: {experiment.summary}")
 
 
 def _cases(findings: Findings) -> Iterator[Line]:

@@ -7,6 +7,7 @@ from tracediff.explain.wording import check_text, draw_text, figure
 from tracediff.judge.excuses.ties import is_at_near_tie
 from tracediff.judge.model import (
     Check,
+    Doubt,
     Excuse,
     Gap,
     Judgement,
@@ -64,8 +65,9 @@ TERMS = {
     TermName.QUANTIZED_ACTIVATIONS: "quantising its activations",
     TermName.SMALL_ROWS: "its weights' error in small rows",
     TermName.TIPPED_CODES: "codes that noise tips",
-    TermName.BASELINE: "the baseline's error",
-    TermName.BASELINE_MARGIN: "the margin on a baseline",
+    TermName.MEASURED: "its measured noise",
+    TermName.SOURCES_SHARE: "its sources' error against their noise",
+    TermName.NOISE_MARGIN: "the margin on a measurement",
     TermName.SUMMARY: "an estimate from a summary",
 }
 
@@ -83,6 +85,7 @@ REASONS = {
     ),
     Reason.TIPPED_RESULT: "near ties in its sources can account for it",
     Reason.TIPPED_CODES: "rounding tipped values over a threshold of the quantiser",
+    Reason.REPLAYED: "rounding can account for it, and it agrees in a float32 replay",
     Reason.ZERO_GRADIENT: "the gradient is zero but for rounding",
     Reason.UNUSED_GRADIENT: "neither side updates it in this step",
     Reason.NOISY_RESULT: "the rounding in its sources could account for any difference",
@@ -114,6 +117,12 @@ REASONS = {
     Reason.UNSEEN_FORM: (
         "it may be stored in another form, which a sketch of its results cannot show"
     ),
+}
+
+DOUBTS = {
+    Doubt.TIPPED_CHOICE: "rounding may have tipped a choice, such as a top-k or a threshold",
+    Doubt.NEAR_MISS: "it is only just beyond an estimate, so it may be magnified rounding",
+    Doubt.MAGNIFIED: "both sides ran the same operations, which may have magnified rounding",
 }
 
 _PAIR_IT = "Pair it in the config, or leave it out with --tol 'all:NAME:ignore'"
@@ -217,6 +226,8 @@ def reason_text(ruling: Ruling) -> str | None:
     """Why a pair is excused or inconclusive."""
     if ruling.excuse:
         return excuse_text(ruling.excuse)
+    if ruling.doubt:
+        return DOUBTS[ruling.doubt]
     return draw_text(ruling.draw) if ruling.draw else None
 
 

@@ -55,6 +55,7 @@ def _comparison(findings: Findings) -> dict[str, Any]:
         "faults": [*(asdict(d) for _, d in findings.faults), *map(asdict, findings.gap_faults)],
         "divergences": [asdict(explanation) for _, explanation in findings.divergences],
         "problems": [gap_text(gap) for gap in judgement.gaps],
+        "experiments": list(map(asdict, findings.experiments)),
         "notes": findings.notes,
         "coverage": findings.coverage,
         "ledger": {state: states[state] for state in Standing},

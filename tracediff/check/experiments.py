@@ -1,0 +1,37 @@
+"""Says what each run of a check showed, for the one report that it ends with."""
+
+from tracediff.judge.model import Verdict
+from tracediff.judge.noise.precision import coarsest_type, is_low
+from tracediff.report.content.summary import headline
+from tracediff.report.findings import Experiment, Findings
+from tracediff.trace.dtypes import dtype_named
+
+_AFTER_NOISE = {
+    Verdict.PASS: "the differences are within what rounding does to the reference's own code",
+    Verdict.FAIL: "rounding moves the reference's own code far less than the sides differ",
+    Verdict.INCONCLUSIVE: "it was measured, and does not settle the difference",
+}
+
+
+def of_first_runs(found: Findings) -> Experiment:
+    """It names each side's half precision, which a replay's own report would not show."""
+    types = map(coarsest_type, found.judgement.alignment.traces)
+    sides = zip(("reference", "candidate"), types, strict=True)
+    half = [f"the {side} in {name}" for side, name in sides if is_low(dtype_named(name).eps)]
+    how = f"with {' and '.join(half)}, " if half else ""
+    return Experiment("first runs", found.verdict, how + headline(found))
+
+
+def of_replay(found: Findings, *, is_followed: bool) -> Experiment:
+    how = "on the quantised model's own values" if is_followed else "in float32"
+    text = f"{how}, {headline(found)}"
+    if found.verdict is Verdict.PASS and (caught := found.sensitivity):
+        text = f"{how}, it agrees to {caught.usual:.1e} in most tensors"
+        looser = {stage: x for stage, x in caught.stages.items() if x > 100 * caught.usual}
+        if worst := max(looser, key=looser.__getitem__, default=None):
+            text += f", but only to {looser[worst]:.1e} in some {worst}"
+    return Experiment("replay", found.verdict, text)
+
+
+def of_noise(found: Findings) -> Experiment:
+    return Experiment("noise", found.verdict, _AFTER_NOISE[found.verdict])

@@ -1,0 +1,150 @@
+"""Measures how far rounding moves each value of a trace, by perturbed runs of its program.
+
+One run is rounded almost as float32 is. It gives the noise for a float32 candidate, and it shows
+which values the program repeats at all. The others are rounded as in half precision.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracediff.align.aligner import align
+from tracediff.capture.options import Options
+from tracediff.capture.rounding import Rounding
+from tracediff.config.settings import Config
+from tracediff.drafts import drafted
+from tracediff.errors import TracediffError
+from tracediff.judge.judging import measure_pairs
+from tracediff.judge.noise.allowance import Noise
+from tracediff.judge.noise.measured import NoiseTable, as_stored, largest_errors
+from tracediff.judge.noise.precision import BFLOAT16_EPS, coarsest_eps, is_low
+from tracediff.replay import processes
+from tracediff.replay.mode import Mode
+from tracediff.replay.passes import Pass
+from tracediff.runs.command import Command
+from tracediff.runs.runner import Program, Runner
+from tracediff.scratch import scratch_folder
+from tracediff.streams import warn
+from tracediff.trace.destination import check_claim, move_in
+from tracediff.trace.journal import copy_with_fields, journal_path, journals
+from tracediff.trace.model import Trace
+from tracediff.trace.opening import open as open_trace
+from tracediff.trace.sketch import sketch_of
+
+_FINE = Rounding(mantissa_bits=20, seed=0)
+"""Three bits short of float32, so that it outweighs the run's own rounding."""
+_COARSE_RUNS = 3
+"""One run alone can show a third of the real error."""
+_MOST_UNREPEATED = 0.1
+"""The most of a value's noise that the fine run may show too. More comes of a draw with no seed."""
+
+
+def record_with_noise(
+    words: Sequence[str],
+    output: Path,
+    options: Options,
+    option_words: Sequence[str],
+    *,
+    force: bool,
+    sandboxes: bool,
+) -> int:
+    """`record --noise` on the program that `words` name. Returns its plain run's exit status."""
+    check_claim(output, force=force)
+    program, status = Program(Command(words)), 1
+    with Runner.beside(output.resolve().parent, sandboxes=sandboxes) as runner:
+        path = runner.traces / "trace"
+        try:
+            places = f"--output={path}", f"--shown-as={output}"
+            if not (status := runner.run(program, "record", *places, *option_words, stdout=None)):
+                add_noise(runner, program, path, options)
+        except TracediffError as error:
+            raise TracediffError(f"{output} is whole, but holds no noise: {error}") from None
+        finally:
+            if journals(path):
+                move_in({output: path}, force=force, keeps_previous=bool(status))
+    return status
+
+
+def add_noise(
+    runner: Runner, program: Program, path: Path, recorded: Options, eps: float = BFLOAT16_EPS
+) -> None:
+    """Stores the noise in the trace at `path`, which `program` made with the options `recorded`.
+
+    It serves candidates whose precision is `eps` or finer.
+    """
+    trace = open_trace(path)
+    if trace.ranks > 1 or trace.runs_graphs:
+        what = "several ranks" if trace.ranks > 1 else "a runtime's graph"
+        raise TracediffError(f"the noise of {what} cannot be measured. Use --baseline instead.")
+    runner.prepare_reruns(program)
+    fields: dict[int, dict[str, list[float]]] = defaultdict(dict)
+    for name, table in _Runs(runner, program, trace, recorded).tables(eps).items():
+        for id, noise in table.items():
+            fields[id][name] = as_stored(noise)
+    if not fields:
+        raise TracediffError(
+            "no noise could be measured. The program must repeat itself, so give it a seed, and "
+            "must run its model in PyTorch, MLX or JAX."
+        )
+    journal = journal_path(path, 0)
+    with drafted(journal) as draft, journal.open("rb") as source, draft.open("wb", 0) as target:
+        copy_with_fields(source, target, fields)
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """The perturbed runs of the program that made a trace."""
+
+    runner: Runner
+    program: Program
+    trace: Trace
+    recorded: Options
+
+    def tables(self, eps: float) -> dict[str, NoiseTable]:
+        """By the name of the entries' field that stores each."""
+        is_half = is_low(coarsest_eps(self.trace))
+        bits = round(-math.log2(min(eps, BFLOAT16_EPS)))
+        roundings = [Rounding(bits, seed) for seed in range(_COARSE_RUNS if is_low(eps) else 0)]
+        warn(f"measuring the noise: run 1 of {1 + len(roundings)}")
+        repeat = self._errors(None if is_half else _FINE, upcast=False)
+        errors: dict[int, Noise] = {}
+        for number, rounding in enumerate(roundings, 2):
+            warn(f"measuring the noise: run {number} of {1 + len(roundings)}")
+            for id, error in self._errors(rounding, upcast=is_half).items():
+                errors[id] = errors.get(id, Noise()) | error
+        coarse = {
+            id: error * 2.0**bits
+            for id, error in errors.items()
+            if repeat.get(id, Noise()).typical <= _MOST_UNREPEATED * error.typical
+        }
+        fine = {
+            id: error * (1 / _FINE.eps)
+            for id, error in repeat.items()
+            if not is_half and error.typical <= _MOST_UNREPEATED * BFLOAT16_EPS
+        }
+        return {"noise": coarse, "fine_noise": fine}
+
+    def _errors(self, rounding: Rounding | None, *, upcast: bool) -> NoiseTable:
+        """Makes one run, and measures its values against the trace's."""
+        trace, path = self.trace, Path(self.trace.path).absolute()
+        # Modules are given the first weights and inputs, which the program may draw anew.
+        has_modules = any(not (call.is_function or call.is_kernel) for call in trace.calls.values())
+        is_fed = has_modules and not any(map(sketch_of, trace))
+        with scratch_folder(self.runner.scratch) as folder:
+            one = Pass(
+                path,
+                folder / "run",
+                Mode(weights=is_fed, upcast=upcast),
+                dry_run=path if is_fed else None,
+                recorded=self.recorded,
+                rounding=rounding,
+            )
+            try:
+                processes.run_silently(self.runner, self.program, one)
+            except processes.RerunError as error:
+                raise TracediffError(f"the program did not run again: {error}.") from None
+            config = Config(strict=False)
+            pairs = measure_pairs(align(trace, open_trace(one.output), config), config, ())
+        return largest_errors((pair, found, 1.0) for pair, (found, _) in pairs.measured.items())
