@@ -50,6 +50,7 @@ benchmarks: $(WITH_TOOLS) chromium
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.unseen
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.zoo
 	$(BIN)/python -m benchmarks.soundness
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.speed
