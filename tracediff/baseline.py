@@ -11,7 +11,7 @@ from tracediff.judge.context import GIVEN
 from tracediff.judge.judging import judge
 from tracediff.judge.model import Judgement, Quantity, Ruling, Status
 from tracediff.judge.noise.measured import Experiments, MeasuredNoise, largest_errors
-from tracediff.judge.noise.precision import BFLOAT16_EPS, Precisions
+from tracediff.judge.noise.precision import BFLOAT16_EPS
 from tracediff.judge.noise.rounding import after_whole_model
 from tracediff.report.content.wording import gap_text
 from tracediff.trace.model import Trace
@@ -25,8 +25,7 @@ def noise_shown_by(
     # It is the reference's own code, so the rules for the candidate's names do not apply.
     plain = Config(stages=config.stages, mask=config.mask, strict=False)
     judgement = judge(align(reference, baseline, plain), plain, stages, Experiments())
-    precisions = Precisions(judgement.alignment)
-    seen = ((r.pair, r.measurement, precisions.of(r.pair)) for r in judgement.rulings)
+    seen = ((ruling.pair, ruling.measurement, ruling.eps) for ruling in judgement.rulings)
     noise = MeasuredNoise(largest_errors(seen))
     if objection := _objection_to(judgement, noise):
         raise TracediffError(

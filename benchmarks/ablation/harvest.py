@@ -39,7 +39,9 @@ def _kept_result_of(
     replayed_steps: Collection[int] = (),
 ) -> Result:
     tol, stages = several(tol), several(stages)
-    result = _result_of(reference, candidates, config, tol, stages, strict, baseline, replayed_steps)
+    result = _result_of(
+        reference, candidates, config, tol, stages, strict, baseline, replayed_steps
+    )
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
     _counts[test] += 1
     name = f"{test}#{_counts[test]}"

@@ -50,6 +50,7 @@ class Experiment(TorchDispatchMode):  # type: ignore[misc]
             kwargs,
             written=[tensor for tensor in written if tensor is not None],
             keeps_type=is_gradient and is_cast,
+            has_half_kernel=torch.Tag.nondeterministic_seeded not in op.tags,
         )
 
 

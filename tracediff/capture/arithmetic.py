@@ -14,6 +14,7 @@ from tracediff.capture.operations.following import Operations
 from tracediff.capture.operations.node import ByIdentity
 from tracediff.capture.recorder import Tensors
 from tracediff.capture.tensors.leaves import Leaf, Weight
+from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Role
 
 _FULL, _DOUBLE = "float32", "float64"
@@ -60,10 +61,12 @@ class Arithmetic:
         *,
         written: Sequence[Any] = (),
         keeps_type: bool = False,
+        has_half_kernel: bool = False,
     ) -> Any:
         """`function(*args, **kwargs)` at the experiment's precision.
 
         `written` are the tensors that it changes in place. If it `keeps_type`, no upcast applies.
+        If it `has_half_kernel`, it may be tried on operands in half precision.
         """
         channel = self._channel
         if not self.is_changed or channel.unobserved.depth or not channel.is_open:
@@ -79,6 +82,8 @@ class Arithmetic:
                 changes |= {id(x): self._rounded(tensors, x) for x in given}
             for tensor in written:
                 changes.pop(id(tensor), None)
+            if is_rounded and has_half_kernel and not written:
+                function = self._with_half_kernel(tensors, function, operands)
         changed = partial(_map, lambda value: changes.get(id(value), value))
         result = function(*changed(args), **{key: changed(x) for key, x in kwargs.items()})
         if not is_rounded:
@@ -87,6 +92,29 @@ class Arithmetic:
             for tensor in written:
                 self._round_in_place(tensors, tensor)
             return result if written else _map(partial(self._computed, tensors), result)
+
+    def _with_half_kernel(
+        self, tensors: Tensors, function: Callable[..., Any], operands: Sequence[Any]
+    ) -> Callable[..., Any]:
+        """The function as a half-precision program runs it, unless an operand must stay exact."""
+        half = self._rounding and self._rounding.kernel_type
+        floats = [operand for operand in operands if dtype_named(tensors.dtype(operand)).eps]
+        if not (half and all(self._origin(tensors, operand) for operand in floats)):
+            return function
+
+        def cast(source: str, target: str, value: Any) -> Any:
+            is_cast = tensors.is_tensor(value) and tensors.dtype(value) == source
+            return tensors.convert(value, target) if is_cast else value
+
+        def in_half(*args: Any, **kwargs: Any) -> Any:
+            narrowed = partial(_map, partial(cast, _FULL, half))
+            try:
+                result = function(*narrowed(args), **{k: narrowed(x) for k, x in kwargs.items()})
+            except RuntimeError:  # It has no such kernel.
+                return function(*args, **kwargs)
+            return _map(partial(cast, half, _FULL), result)
+
+        return in_half
 
     def _is_noisy(self, tensors: Tensors, operands: Sequence[Any]) -> bool:
         """Outside a model, a weight alone makes nothing noisy, as when it is saved or updated."""

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 _FLOAT32_BITS, _WORD = 23, 32
+_HALF_TYPES = {7: "bfloat16", 10: "float16"}
 _MAGNITUDE = 0x7FFF_FFFF
 _LARGEST_ROUNDED = 0x7100_0000
 """The bits of about 6e29. A mask's fill lies beyond it, and must not be rounded to infinity."""
@@ -25,6 +26,11 @@ class Rounding:
     @property
     def eps(self) -> float:
         return 2.0**-self.mantissa_bits
+
+    @property
+    def kernel_type(self) -> str | None:
+        """The type that kernels run in. One seed has it, to show those that sum in that type."""
+        return None if self.seed else _HALF_TYPES.get(self.mantissa_bits)
 
     def of_bits(self, bits: Any) -> Any:
         """Takes and returns the bits of float32 values, as an int32 tensor."""

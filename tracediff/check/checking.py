@@ -90,8 +90,9 @@ class Checker:
         steps: set[int] = set()
         if replayed and replayed.verdict is Verdict.FAIL:
             return replayed
-        if replayed and replayed.verdict is Verdict.PASS and found.verdict is not Verdict.PASS:
+        if replayed and replayed.verdict is Verdict.PASS:
             steps = {ruling.entry.step for ruling in replayed.judgement.rulings}
+        if steps and found.verdict is not Verdict.PASS:
             found = self._compared(_REFERENCE, _CANDIDATE, replayed_steps=steps)
         return self._with_noise(found, steps) if needs_noise(found) else found
 

@@ -1,11 +1,13 @@
 """Says what each run of a check showed, for the one report that it ends with."""
 
 from tracediff.judge.model import Verdict
-from tracediff.judge.noise.precision import coarsest_type, is_low
+from tracediff.judge.noise.precision import BFLOAT16_EPS, coarsest_type, is_low
 from tracediff.report.content.summary import headline
 from tracediff.report.findings import Experiment, Findings
 from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.stages import COMPUTED, Stage
 
+_COMPUTED = (*COMPUTED, Stage.LOSS, Stage.GRADIENTS, Stage.RESULTS)
 _AFTER_NOISE = {
     Verdict.PASS: "the differences are within what rounding does to the reference's own code",
     Verdict.FAIL: "rounding moves the reference's own code far less than the sides differ",
@@ -27,7 +29,8 @@ def of_replay(found: Findings, *, is_followed: bool) -> Experiment:
     text = f"{how}, {headline(found)}"
     if found.verdict is Verdict.PASS and (caught := found.sensitivity):
         text = f"{how}, it agrees to {caught.usual:.1e} in most tensors"
-        looser = {stage: x for stage, x in caught.stages.items() if x > 100 * caught.usual}
+        stages = ((stage, caught.stages.get(stage, 0.0)) for stage in _COMPUTED)
+        looser = {stage: error for stage, error in stages if error > BFLOAT16_EPS}
         if worst := max(looser, key=looser.__getitem__, default=None):
             text += f", but only to {looser[worst]:.1e} in some {worst}"
     return Experiment("replay", found.verdict, text)

@@ -1,7 +1,8 @@
 """Decides which experiments a comparison needs, and whether they can run."""
 
 from tracediff.judge.context import GIVEN
-from tracediff.judge.model import Judgement, Quantity, Ruling, Verdict
+from tracediff.judge.model import Judgement, Quantity, Ruling, Status, Verdict
+from tracediff.judge.noise.allowance import TermName
 from tracediff.judge.noise.precision import BFLOAT16_EPS, coarsest_eps, is_low
 from tracediff.report.figures.predictions import differs_in_quantization
 from tracediff.report.findings import Findings
@@ -33,12 +34,16 @@ def needs_replay(judgement: Judgement) -> bool:
 
 
 def needs_noise(findings: Findings) -> bool:
-    """Whether something differs that measured noise could account for.
+    """Whether measured noise could account for a difference, or must vouch for an estimated gain.
 
     In float32 that is only a small difference, of which no cause is known.
     """
     judgement = findings.judgement
-    if judgement.is_noise_measured or not _may_all_be_rounding(judgement):
+    if judgement.is_noise_measured:
+        return False
+    if judgement.verdict is Verdict.PASS:
+        return any(map(_passes_by_a_gain, judgement.rulings))
+    if not _may_all_be_rounding(judgement):
         return False
     if any(divergence.ruling.draw for divergence in judgement.divergences):
         return False
@@ -48,6 +53,15 @@ def needs_noise(findings: Findings) -> bool:
         found.cause is None and place.ruling.measurement.typical_row < BFLOAT16_EPS**2
         for place, found in findings.faults
     )
+
+
+def _passes_by_a_gain(ruling: Ruling) -> bool:
+    """Whether only its estimated conditioning lets a pair in half precision pass."""
+    check = ruling.checks[0]
+    if not (is_low(ruling.eps) and ruling.status is Status.PASS and check.allowance):
+        return False
+    gains = (term.value for term in check.terms if term.name is TermName.CONDITIONING)
+    return check.share * max(gains, default=1.0) > 1
 
 
 def _may_all_be_rounding(judgement: Judgement) -> bool:

@@ -11,9 +11,11 @@ from itertools import takewhile
 from tracediff.align.model import Pair, weight_key
 from tracediff.align.side import belongs_to_weight, module_key
 from tracediff.config.tolerances import Tolerance
+from tracediff.judge import tuning
 from tracediff.judge.dataflow import Dataflow, Upstream
 from tracediff.judge.history import History, first_difference, remembered
 from tracediff.judge.model import Ruling
+from tracediff.judge.noise.allowance import Noise
 from tracediff.judge.quantized.formats import part_name
 from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.operations import Graph, Operation
@@ -79,14 +81,28 @@ class PairContext:
         self.measured = history.measured[pair]
         self.eps = history.precisions.of(pair)
         self.kind = self._kind()
-        self.noise = history.noise.in_eps(self.entry, self.eps)
-        """What was measured, in units of `eps`."""
         self.is_replayed = self.entry.step in history.replayed_steps
 
     @cached_property
     def upstream(self) -> Upstream:
         """What it was computed from in the forward pass."""
         return self.dataflow.upstream_of(self.pair)
+
+    @cached_property
+    def source_eps(self) -> float:
+        """The precision that most of its error comes of, as half does in a float32 gradient."""
+        coarsest = max(self.eps, self.history.precisions.coarsest_call)
+        if coarsest == self.eps or self.kind is not ValueKind.FORWARD:
+            return coarsest
+        is_reached = self.upstream.carried.noise.typical >= tuning.LEAST_COARSE_ERROR
+        return coarsest if is_reached else self.eps
+
+    @property
+    def noise(self) -> Noise | None:
+        """How far rounding to `source_eps` moved the reference's own value, if that is known."""
+        measured = self.history.noise
+        in_eps = measured.in_eps(self.entry, self.source_eps) if measured else None
+        return in_eps and in_eps * self.source_eps
 
     @cached_property
     def difference(self) -> Ruling | None:

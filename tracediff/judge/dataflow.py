@@ -117,6 +117,8 @@ class Dataflow:
                 outer = self._around(frame.call)
                 carried |= outer.carried_to(entry)
                 difference = difference or outer.difference
+            elif self._history.differences:
+                difference = difference or self._doubt_around(frame.call)
         if frame.call in self._history.quantizing or is_quantized(pair):
             carried = carried.replace(is_quantized=True)
         difference = difference or first_difference(weights)
@@ -172,6 +174,12 @@ class Dataflow:
 
     def _around(self, call: Call) -> Frame:
         return self._scripts[call.case_text] if call.case else self._enclosing(call.parent)
+
+    def _doubt_around(self, call: Call) -> Ruling | None:
+        """A doubt in its caller, which an input that was not compared may have brought in."""
+        outer = self._around(call).difference
+        is_hidden = not self._history.compared.issuperset(self._side.tensors(call, Role.INPUT))
+        return outer if is_hidden and outer and outer.status is Status.INCONCLUSIVE else None
 
     def _find_weights(self, call: Call | None) -> tuple[list[Ruling], Carried]:
         """The weights of a call's module and of uncompared modules inside it, and their error."""

@@ -4,16 +4,20 @@ An allowance covers ordinary code. It cannot foresee a choice that tips, or code
 error far more than its shapes and sizes suggest.
 """
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
+from tracediff.align.sampling import sample_distance
 from tracediff.judge import tuning
 from tracediff.judge.context import PairContext, ValueKind
 from tracediff.judge.model import Doubt, Quantity, Ruling
-from tracediff.judge.noise.allowance import scale_error
+from tracediff.judge.noise.allowance import TermName, scale_error, term
 from tracediff.judge.noise.precision import is_low
+from tracediff.judge.noise.rounding import after_one_call, after_whole_model
 from tracediff.judge.noise.training import crossed_kinks
 from tracediff.trace.operation_names import CALL, COPIES, GIVEN
 from tracediff.trace.operations import LARGEST_WHOLE, Operation
@@ -34,23 +38,35 @@ _COMPUTED = (*_OF_FORWARD_CODE, ValueKind.GRADIENT, ValueKind.BRIEF)
 def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
     """Why a pair that is beyond its allowance may still be right, if it may."""
     failed = [check for check in ruling.checks if not check.holds]
-    if not (is_low(context.eps) and context.kind in _COMPUTED) or ruling.tolerance.is_explicit:
+    if (
+        not (is_low(context.source_eps) and context.kind in _COMPUTED)
+        or ruling.tolerance.is_explicit
+    ):
         return None
     if any(check.quantity not in _BY_ALLOWANCE for check in failed) or _is_data(context):
         return None
     share = max(check.share for check in failed)
-    if context.is_replayed and share <= tuning.NEAR_MISS_GAIN:
+    if context.is_replayed and share <= tuning.SAME_LOGIC_GAIN:
         return Doubt.NEAR_MISS
+    if context.noise is None and _may_have_stalled(context):
+        return Doubt.LONG_SUM
     if _is_biased(context):
-        return None
+        is_near = context.noise is None and share <= tuning.SAME_LOGIC_GAIN
+        return Doubt.MAGNIFIED if is_near and _has_same_code(context) else None
     if _may_have_tipped(context):
         return Doubt.TIPPED_CHOICE
-    if context.noise is not None:
+    if context.noise is not None or context.upstream.carried.is_quantized:
         return None
-    if share <= tuning.NEAR_MISS_GAIN:
+    if share <= tuning.NEAR_MISS_GAIN or _is_nearly_unjudged(ruling):
         return Doubt.NEAR_MISS
     is_same_code = share <= tuning.SAME_CODE_GAIN and _has_same_code(context)
     return Doubt.MAGNIFIED if is_same_code else None
+
+
+def _is_nearly_unjudged(ruling: Ruling) -> bool:
+    """Whether a gradient is expected to be mostly rounding, so that its norm may be anything."""
+    is_gradient = ruling.entry.stage is Stage.GRADIENTS
+    return is_gradient and ruling.checks[0].allowed >= tuning.MOST_JUDGED_ERROR
 
 
 def _is_data(context: PairContext) -> bool:
@@ -60,8 +76,22 @@ def _is_data(context: PairContext) -> bool:
 def _is_biased(context: PairContext) -> bool:
     """Whether the error is mostly one of scale, as rounding's is not."""
     measured = context.measured
-    is_large = measured.elements >= tuning.LEAST_FOR_PATTERN
-    return is_large and scale_error(measured) > tuning.LEAST_BIAS_SHARE * measured.relative_error
+    if measured.elements < tuning.LEAST_FOR_PATTERN:
+        return False
+    is_parallel = measured.cosine is None or abs(measured.cosine) > tuning.LEAST_BIAS_SHARE
+    return is_parallel and scale_error(measured) > tuning.LEAST_BIAS_SHARE * measured.relative_error
+
+
+def _may_have_stalled(context: PairContext) -> bool:
+    """Whether it is the gradient of a bias or a gain, summed over more rows than half can count.
+
+    Some kernels keep that sum in half precision, in the reference's own framework too.
+    """
+    if context.kind is not ValueKind.GRADIENT or len(context.entry.shape) != 1:
+        return False
+    forward = context.history.of_stage(context.entry.step, Stage.ACTIVATIONS)
+    rows = max((ruling.measurement.row_count for ruling in forward), default=0)
+    return rows * context.source_eps >= 1
 
 
 def _may_have_tipped(context: PairContext) -> bool:
@@ -70,7 +100,27 @@ def _may_have_tipped(context: PairContext) -> bool:
     if context.kind not in _OF_FORWARD_CODE:
         return False
     ref, cand = (_choices(context, side) for side in (0, 1))
-    return any(not any(_are_equal(own, other) for other in cand) for own in ref)
+    given = term(TermName.INPUT_ERROR, context.upstream.carried.noise)
+    rounding = after_one_call(given, context.source_eps).at_least(
+        after_whole_model(context.source_eps)
+    )
+    return any(
+        _gap_of_scores(context, own, other) <= rounding.limit.typical
+        for own in ref
+        if not any(_are_equal(own, other) for other in cand)
+        for other in cand
+    )
+
+
+def _gap_of_scores(context: PairContext, ref: Operation, cand: Operation) -> float:
+    """How far apart the values are that two choices were made from. One side may negate them."""
+    graphs = [side.graph for side in context.history.sides]
+    gaps = [math.inf]
+    for a, b in product(graphs[0].operands(ref), graphs[1].operands(cand)):
+        x, y = a.finite_sample(), b.finite_sample()
+        if a.is_float and x is not None and y is not None and x.size == y.size and x.any():
+            gaps += [sample_distance(x.ravel(), sign * y.ravel()) for sign in (1, -1)]
+    return min(gaps)
 
 
 def _choices(context: PairContext, side: int) -> list[Operation]:
@@ -100,6 +150,10 @@ def _has_same_code(context: PairContext) -> bool:
     return bool(ref) and ref == cand and all(name != CALL for name, _ in ref)
 
 
-def _spelling(operations: Sequence[Operation]) -> Counter[tuple[str, Hashable]]:
+def _spelling(operations: Sequence[Operation]) -> Counter[tuple[str, str]]:
     working = (x for x in operations if x.name not in COPIES and x.name != GIVEN)
-    return Counter((x.name, tuple(x.numbers.values())) for x in working)
+    return Counter((x.name, repr([*x.numbers.values(), *_whole_numbers(x)])) for x in working)
+
+
+def _whole_numbers(operation: Operation) -> list[int]:
+    return [value for value in operation.scalars.values() if isinstance(value, int)]

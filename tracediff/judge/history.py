@@ -13,9 +13,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from tracediff.align.model import Alignment, Pair, weight_key
 from tracediff.align.side import ModuleKey, Side, belongs_to_weight, owner_key
 from tracediff.grouping import grouped
-from tracediff.judge.model import Reason, Ruling
+from tracediff.judge.model import Reason, Ruling, Status
 from tracediff.judge.noise.measured import Experiments
 from tracediff.judge.noise.precision import Precisions
+from tracediff.judge.noise.upcast import left_in_half
 from tracediff.judge.quantized.formats import quantizing_calls
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Entry, Role
@@ -42,7 +43,7 @@ class History:
         self.noise, self.replayed_steps = experiments.noise, experiments.replayed_steps
         self.measured = measured
         self.reference = reference
-        self.precisions = Precisions(alignment)
+        self.precisions = Precisions(alignment, left_in_half(alignment))
         self.quantizing = quantizing_calls(alignment)
         self.compared = {entry for pair in measured for entry in pair.entries}
         self.rulings: list[Ruling] = []
@@ -77,7 +78,9 @@ class History:
         if belongs_to_weight(entry):
             self._by_weight[weight_identity(continued.pair)].append(continued)
         if not continued.status.agrees:
-            self._first_differences.setdefault(self._case_of(entry), continued)
+            first = self._first_differences.setdefault(case := self._case_of(entry), continued)
+            if first.doubt and continued.status is Status.FAIL:
+                self._first_differences[case] = continued
 
     @cached_property
     def sides(self) -> tuple[Side, Side]:

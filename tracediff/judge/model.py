@@ -228,6 +228,7 @@ class Doubt(StrEnum):
     TIPPED_CHOICE = auto()
     NEAR_MISS = auto()
     MAGNIFIED = auto()
+    LONG_SUM = auto()
 
 
 class Problem(Enum):
@@ -289,8 +290,10 @@ class Ruling(Frozen, frozen=True, eq=False):
     """Set on the first INCONCLUSIVE pair after a draw."""
     doubt: Doubt | None = None
     """Set on the first INCONCLUSIVE pair that rounding may explain."""
+    eps: float = 0.0
+    """The coarsest precision that went into it."""
     noise: Noise | None = None
-    """How far rounding to its precision moves the reference's own value, if that was measured."""
+    """How far rounding moves the reference's own value, if that was measured."""
     too_noisy: Problem | None = None
     """Why its PASS proves nothing."""
     inner: tuple[Operation, Operation] | None = None

@@ -27,6 +27,7 @@ from tracediff.judge.noise.sources import NoiseSource
 from tracediff.judge.quantized import rules as quantized
 from tracediff.judge.quantized.formats import QuantizedPair, is_quantized
 from tracediff.judge.updates import update_checks
+from tracediff.trace.stages import Stage
 
 _OF_A_MODULE = (Quantity.EPS, Quantity.DROPOUT)
 
@@ -143,12 +144,19 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
     disputes = list(checks.replica_checks(pair, tolerance))
     if blatant := checks.blatant_fault(pair, measured, tolerance):
         status = Status.after(context.difference)
-        return Ruling(pair, measured, status, [blatant, *disputes], tolerance)
+        return Ruling(pair, measured, status, [blatant, *disputes], tolerance, eps=context.eps)
     estimated = _against_allowance(context, noise.allowance(context))
     found = _with_disputes(_against_exact_limits(context, tolerance, estimated), disputes)
-    ruling = Ruling(pair, measured, Status.PASS, found.checks, tolerance, estimated.hold)
-    if context.noise:
-        ruling = ruling.replace(noise=context.noise * context.eps)
+    ruling = Ruling(
+        pair,
+        measured,
+        Status.PASS,
+        found.checks,
+        tolerance,
+        estimated.hold,
+        eps=context.eps,
+        noise=context.noise,
+    )
     if not found.hold:
         return _differing(ruling, context, found.excuse)
     if tolerance.is_explicit:
@@ -213,17 +221,27 @@ def _differing(ruling: Ruling, context: PairContext, excuse: Excuse | None) -> R
     """The ruling on a pair that fails a check: excused, inherited, inconclusive, or a fault."""
     if excuse:
         return ruling.replace(status=Status.EXCUSED, excuse=excuse)
-    if context.difference:
-        return ruling.replace(status=Status.after(context.difference))
+    earlier = context.difference
+    # Gradients do not follow from each other, so a doubt about one hides no fault in the next.
+    is_beside = context.kind is ValueKind.GRADIENT and _is_doubt_in_gradient(earlier, context)
+    if earlier and not is_beside:
+        return ruling.replace(status=Status.after(earlier))
     draw = draw_before(context) if RULES[context.kind].may_be_drawn else None
     doubt = None if draw else doubt_about(ruling, context)
     if not (draw or doubt):
         return ruling.replace(status=Status.FAIL)
-    # One seed gives other numbers in another type. Only noise can tell how far code magnifies.
-    if context.is_replayed and doubt is not Doubt.MAGNIFIED:
+    # One seed draws other numbers in another type. A loss of precision needs noise to be judged.
+    is_by_chance = draw or doubt is Doubt.TIPPED_CHOICE or context.noise is not None
+    if context.is_replayed and is_by_chance:
         excuse = Excuse.of_whole(Reason.REPLAYED, context.entry)
         return ruling.replace(status=Status.EXCUSED, excuse=excuse)
     return ruling.replace(status=Status.INCONCLUSIVE, draw=draw, doubt=doubt)
+
+
+def _is_doubt_in_gradient(earlier: Ruling | None, context: PairContext) -> bool:
+    if earlier is None or earlier.doubt is None:
+        return False
+    return (earlier.entry.stage, earlier.entry.step) == (Stage.GRADIENTS, context.entry.step)
 
 
 def _is_only_rounding(context: PairContext) -> bool:

@@ -597,8 +597,11 @@ Control: none yet. Without it, a fault could pass."""
 
 # Failures that rounding may explain
 
-NEAR_MISS_GAIN = 2
+NEAR_MISS_GAIN = 1.25
 """An error within this many allowances is open, since an estimate may be off by as much.
+Control: none yet. Without it, a correct port could fail."""
+SAME_LOGIC_GAIN = 2
+"""The same, even for a bias, where the logic is seen to agree.
 Control: none yet. Without it, a correct port could fail."""
 SAME_CODE_GAIN = 16
 """The same where both sides ran the same operations. Beyond it, a kernel is taken to be wrong.

@@ -29,9 +29,10 @@ from tracediff.scratch import scratch_folder
 from tracediff.streams import warn
 from tracediff.trace.destination import check_claim, move_in
 from tracediff.trace.journal import copy_with_fields, journal_path, journals
-from tracediff.trace.model import Trace
+from tracediff.trace.model import Entry, Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.sketch import sketch_of
+from tracediff.trace.stages import Stage
 
 _FINE = Rounding(mantissa_bits=20, seed=0)
 """Three bits short of float32, so that it outweighs the run's own rounding."""
@@ -108,11 +109,16 @@ class _Runs:
         bits = round(-math.log2(min(eps, BFLOAT16_EPS)))
         roundings = [Rounding(bits, seed) for seed in range(_COARSE_RUNS if is_low(eps) else 0)]
         warn(f"measuring the noise: run 1 of {1 + len(roundings)}")
-        repeat = self._errors(None if is_half else _FINE, upcast=False)
+        repeat = self._errors(None if is_half else _FINE, Mode())
+        # Feeding is slow, so it is only for weights that are drawn anew, or that must be widened.
+        is_drawn = any(e.id in repeat for e in self.trace if _is_start(e))
+        mode = Mode(weights=(is_drawn or is_half) and self._can_be_fed, upcast=is_half)
+        if is_drawn and mode.weights:
+            repeat = self._errors(None if is_half else _FINE, Mode(weights=True))
         errors: dict[int, Noise] = {}
         for number, rounding in enumerate(roundings, 2):
             warn(f"measuring the noise: run {number} of {1 + len(roundings)}")
-            for id, error in self._errors(rounding, upcast=is_half).items():
+            for id, error in self._errors(rounding, mode).items():
                 errors[id] = errors.get(id, Noise()) | error
         coarse = {
             id: error * 2.0**bits
@@ -126,18 +132,21 @@ class _Runs:
         }
         return {"noise": coarse, "fine_noise": fine}
 
-    def _errors(self, rounding: Rounding | None, *, upcast: bool) -> NoiseTable:
+    @property
+    def _can_be_fed(self) -> bool:
+        calls = self.trace.calls.values()
+        has_modules = any(not (call.is_function or call.is_kernel) for call in calls)
+        return has_modules and not any(map(sketch_of, self.trace))
+
+    def _errors(self, rounding: Rounding | None, mode: Mode) -> NoiseTable:
         """Makes one run, and measures its values against the trace's."""
         trace, path = self.trace, Path(self.trace.path).absolute()
-        # Modules are given the first weights and inputs, which the program may draw anew.
-        has_modules = any(not (call.is_function or call.is_kernel) for call in trace.calls.values())
-        is_fed = has_modules and not any(map(sketch_of, trace))
         with scratch_folder(self.runner.scratch) as folder:
             one = Pass(
                 path,
                 folder / "run",
-                Mode(weights=is_fed, upcast=upcast),
-                dry_run=path if is_fed else None,
+                mode,
+                dry_run=path if mode.weights else None,
                 recorded=self.recorded,
                 rounding=rounding,
             )
@@ -148,3 +157,9 @@ class _Runs:
             config = Config(strict=False)
             pairs = measure_pairs(align(trace, open_trace(one.output), config), config, ())
         return largest_errors((pair, found, 1.0) for pair, (found, _) in pairs.measured.items())
+
+
+def _is_start(entry: Entry) -> bool:
+    """Whether it is a weight before training, or an input of the very first call."""
+    is_first_input = entry.stage is Stage.INPUTS and entry.call == 0
+    return is_first_input or (entry.stage is Stage.PARAMETERS and not entry.step)

@@ -130,7 +130,8 @@ def _check_same_model(alignment: Alignment) -> None:
     weights = (e for e in alignment.reference if e.stage is Stage.PARAMETERS and e.step == 0)
     total = sum({entry.checksum: entry.size for entry in weights}.values())
     paired = sum(pair.reference.size for pair in alignment.weights if pair.is_measurable)
-    outputs = (x for p, x in alignment.distances.items() if p.reference.entry.stage is Stage.LOGITS)
+    logits = (p for p in alignment.pairs if p.reference.entry.stage is Stage.LOGITS)
+    outputs = (Sampler().distance(*pair.views) for pair in logits if pair.is_measurable)
     gives_the_same = min(outputs, default=math.inf) < UNRELATED  # Its weights have another form.
     if (paired < _SAME_MODEL * total and not gives_the_same) or not alignment.calls:
         found = f"{paired / total:.0%} of its weights have" if total else "none of its calls has"

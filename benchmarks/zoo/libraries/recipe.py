@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 BATCH = 3
-_MOST_PARAMETERS = 8_000_000
+_MOST_PARAMETERS = 3_000_000
 _MOST_MODULES = 500
 
 Inputs = dict[str, Any]

@@ -123,7 +123,9 @@ class Operations:
         self._thread.calls.append(False)
 
     def watch_call(self, is_watched: bool) -> None:
-        self._thread.calls[-1] = is_watched and self.are_recorded
+        # A perturbed run needs only the operations outside calls, which make its results.
+        is_wanted = self.are_recorded and self._channel.options.rounding is None
+        self._thread.calls[-1] = is_watched and is_wanted
 
     def end_call(self, inputs: Sequence[Leaf] = (), outputs: Sequence[Leaf] = ()) -> list[Leaf]:
         """The outputs, traced. Those of unknown origin are the work of the call as a whole."""

@@ -4,14 +4,14 @@ A precision is given as `eps`, the spacing of numbers near 1.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from itertools import islice
 
 import numpy as np
 
 from tracediff.align.model import SIDES, Alignment, Pair, weight_key
 from tracediff.align.sampling import sample_positions
-from tracediff.align.side import Side, belongs_to_weight, module_key, owner_key
+from tracediff.align.side import module_key, owner_key
 from tracediff.judge import tuning
 from tracediff.judge.model import PrecisionDrop
 from tracediff.measure.values import some_values
@@ -68,13 +68,13 @@ def is_upcast(trace: Trace) -> bool:
 class Precisions:
     """The precision of each pair, from its types and from what its calls rounded to."""
 
-    def __init__(self, alignment: Alignment) -> None:
+    def __init__(self, alignment: Alignment, left_in_half: Mapping[Entry, float]) -> None:
         self._traces = alignment.traces
         paired = {entry for pair in alignment.pairs for entry in pair.entries}
         self._of_calls = [_eps_of_calls(trace, paired) for trace in self._traces]
         # What is made in no call, such as a gradient, may round wherever the calls were free to.
         self._outside_calls = max(map(_eps_of_products, self._traces))
-        self._left_in_half = left_in_half(alignment) if is_upcast(alignment.candidate) else {}
+        self._left_in_half = left_in_half
         losses = (eps for entry, eps in self._left_in_half.items() if entry.role is Role.LOSS)
         self._outside_calls = max([self._outside_calls, *losses])
         self._narrower = [_narrower_type(trace) for trace in self._traces]
@@ -185,53 +185,6 @@ def _multiplying(trace: Trace) -> Iterator[Call]:
 def _is_logged(entry: Entry) -> bool:
     """Whether a tensor was computed, and named by hand. A float32 run may be given narrow ones."""
     return entry.role is Role.NAMED and entry.stage in _COMPUTED_OR_BACKWARD
-
-
-def left_in_half(alignment: Alignment) -> dict[Entry, float]:
-    """After an upcast, the precision of each tensor that half precision has still gone into.
-
-    That is a weight which was rounded before the run, and what is computed from one that was not
-    fed, or by an operation that the upcast did not reach.
-    """
-    fed = {e for pair in alignment.pairs if pair.candidate.entry.fed for e in pair.entries}
-    paired = {entry for pair in alignment.pairs for entry in pair.entries}
-    found: dict[Entry, float] = {}
-    for side in map(Side, filter(is_upcast, alignment.traces)):
-        weights = (e for e in side.trace if e.stage is Stage.PARAMETERS and not e.step)
-        rounded = {entry: eps for entry in weights if is_low(eps := _eps_of_weight(entry))}
-        kept = {side.user_of(weight_key(e)): eps for e, eps in rounded.items() if e not in fed}
-        found |= rounded | _after_half_operations(side, paired)
-        for call in side.trace.calls.values():
-            if (key := module_key(call)) in kept:
-                found |= dict.fromkeys(_first_compared_after(call, side.trace, paired), kept[key])
-    return found
-
-
-def _eps_of_weight(entry: Entry) -> float:
-    """By its values, which may have been read from a file in half precision."""
-    return dtype_named(type_shown(entry) or entry.dtype).eps
-
-
-def _first_compared_after(call: Call, trace: Trace, paired: Set[Entry]) -> list[Entry]:
-    """The tensors that a call's own code makes or, if none is compared, that its callers' do."""
-    for owner in trace.lineage(call.id):
-        inner = (c for c in trace.calls.values() if c.parent == owner.id)
-        made = [*trace.tensors_of(owner, Role.OUTPUT)]
-        if not paired.isdisjoint(made):
-            return made + [e for c in inner for e in trace.tensors_of(c, Role.INPUT)]
-    return []
-
-
-def _after_half_operations(side: Side, paired: Set[Entry]) -> dict[Entry, float]:
-    """The tensors with such an operation between them and the compared ones before."""
-    compared = {e.made_by for e in side.trace if e in paired or belongs_to_weight(e)}
-    behind: dict[int | None, float] = {}
-    for operation in side.graph:
-        operands = (behind.get(id, 0.0) for id in operation.operands if id not in compared)
-        own = 0.0 if operation.id in compared else dtype_named(operation.dtype).eps
-        if is_low(eps := max([own, *operands])):
-            behind[operation.id] = eps
-    return {entry: behind[entry.made_by] for entry in side.trace if entry.made_by in behind}
 
 
 def _narrower_type(trace: Trace) -> str | None:

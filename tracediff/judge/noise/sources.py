@@ -75,7 +75,8 @@ class Measured:
     def allowance(self, context: PairContext) -> Allowance:
         if context.noise is None or context.kind in _NEVER_MEASURED:
             return self.unmeasured.allowance(context)
-        margin = tuning.HALF_NOISE_GAIN if is_low(context.eps) else tuning.FLOAT32_NOISE_GAIN
+        is_half = is_low(context.source_eps)
+        margin = tuning.HALF_NOISE_GAIN if is_half else tuning.FLOAT32_NOISE_GAIN
         allowed = _expected(context, context.noise).times(TermName.NOISE_MARGIN, margin)
         floor = _FLOORS.get(context.kind) if _is_like_measured_runs(context) else None
         return allowed.at_least((floor or self.unmeasured.allowance)(context))
@@ -86,7 +87,7 @@ def _expected(context: PairContext, noise: Noise) -> Allowance:
 
     So it still says what this code added, also where a choice tipped in only some of the runs.
     """
-    pair, eps = context.pair, context.eps
+    pair, eps = context.pair, context.source_eps
     if pair.reference.size < context.entry.size:  # A part of a tensor may be its worst.
         noise = noise.replace(typical=noise.worst)
     ratios = [
@@ -96,7 +97,7 @@ def _expected(context: PairContext, noise: Noise) -> Allowance:
         if source.status.agrees and not is_discrete(source.pair)
         if (own := context.history.noise.in_eps(source.entry, eps))
     ]
-    measured = term(TermName.MEASURED, noise * eps)
+    measured = term(TermName.MEASURED, noise)
     return measured.times(TermName.SOURCES_SHARE, max(ratios)) if ratios else measured
 
 

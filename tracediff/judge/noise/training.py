@@ -89,7 +89,7 @@ def of_gradient(context: PairContext) -> Allowance:
 
 def least_of_gradient(context: PairContext) -> Allowance:
     """The floor under measured noise. In float32 one flipped ReLU is too rare to be measured."""
-    if not is_low(context.eps):
+    if not is_low(context.source_eps):
         return of_gradient(context)
     given = term(TermName.FORWARD_ERROR, forward_error(context.history, context.pair))
     return given.times(TermName.BACKWARD, tuning.LEAST_CALL_GAIN)

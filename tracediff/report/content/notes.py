@@ -9,7 +9,7 @@ from tracediff.judge.context import GIVEN
 from tracediff.judge.excuses.ties import is_by_chance
 from tracediff.judge.ledger import identical_files
 from tracediff.judge.model import Judgement, Status, Verdict
-from tracediff.judge.noise.precision import Precisions, is_low, is_upcast
+from tracediff.judge.noise.precision import is_low, is_upcast
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
 from tracediff.report.content.wording import (
@@ -67,9 +67,8 @@ def _other_quantities(judgement: Judgement) -> Iterator[str]:
 def _logic_or_precision(judgement: Judgement) -> Iterator[str]:
     if not is_upcast(judgement.alignment.candidate):
         return
-    precisions = Precisions(judgement.alignment)
     computed = (r for r in judgement.rulings if r.entry.stage not in GIVEN)
-    halves = [ruling for ruling in computed if is_low(precisions.of(ruling.pair))]
+    halves = [ruling for ruling in computed if is_low(ruling.eps)]
     first = judgement.divergences[0].ruling if judgement.divergences else None
     if first and first not in halves and first.status is Status.FAIL:
         yield "this is wrong logic: the candidate was run in float32, and still differs"

@@ -123,6 +123,7 @@ DOUBTS = {
     Doubt.TIPPED_CHOICE: "rounding may have tipped a choice, such as a top-k or a threshold",
     Doubt.NEAR_MISS: "it is only just beyond an estimate, so it may be magnified rounding",
     Doubt.MAGNIFIED: "both sides ran the same operations, which may have magnified rounding",
+    Doubt.LONG_SUM: "it is a sum over many rows, which some kernels keep in half precision",
 }
 
 _PAIR_IT = "Pair it in the config, or leave it out with --tol 'all:NAME:ignore'"
