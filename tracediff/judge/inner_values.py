@@ -39,7 +39,7 @@ def inner_difference(context: PairContext) -> InnerDifference | None:
         return None
     if history.alignment.candidate.is_replay:
         return None  # Its operations' operands were replaced after they were sampled.
-    if not (is_low(context.eps) and context.measured.error_size):
+    if context.is_replayed or not (is_low(context.eps) and context.measured.error_size):
         return None
     if context.difference or context.upstream.carried.is_excused:
         return None  # The operands may then differ by any amount.
@@ -80,7 +80,20 @@ def _in_scores(context: PairContext, ref: Operation, cand: Operation) -> InnerDi
     allowance = allowance.at_least(term(TermName.INNER_VALUE, tuning.LEAST_SCORE_ERROR))
     observed = float(np.quantile(errors, tuning.SCORE_QUANTILE * real))
     check = Check.within(allowance, Quantity.SCORES, observed)
+    if check.holds:
+        check = _check_of_scale(context, rows, others)
     return None if may_be_shuffled or check.holds else InnerDifference(check, (a, b))
+
+
+def _check_of_scale(context: PairContext, ref: Array, cand: Array) -> Check:
+    """The factor between two sides' scores. Rounding has almost none, so this is far sharper."""
+    factor = float(np.median(np.linalg.norm(cand, axis=-1) / np.linalg.norm(ref, axis=-1)))
+    rest = float(np.median(row_errors(ref * factor, cand)))
+    allowance = term(TermName.ROUNDING, tuning.SCORE_SCALE_ROUNDING * context.eps)
+    allowance = allowance.plus(TermName.INPUT_ERROR, 2 * context.upstream.carried.noise.scale)
+    allowance = allowance.plus(TermName.CHANCE_IN_SCALE, tuning.SCORE_SCALE_SHARE * rest)
+    # A row of equal scores on one side has no factor, and the first check has spoken for it.
+    return Check.within(allowance, Quantity.SCORES, abs(factor - 1) if math.isfinite(rest) else 0.0)
 
 
 def _only_softmax(history: History, side: int, end: Operation) -> Operation | None:

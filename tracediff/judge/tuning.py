@@ -237,6 +237,12 @@ Control: none yet. Without it, a correct port could fail."""
 LEAST_SCORE_ERROR = 0.15
 """A smaller error in the scores is left to the tensors after them.
 Control: none yet. Without it, a correct port could fail."""
+SCORE_SCALE_ROUNDING = 0.75
+"""The factor on all scores, in eps, that rounding their scale to half precision can leave.
+Control: none yet. Without it, a correct port could fail."""
+SCORE_SCALE_SHARE = 0.5
+"""The share of the scores' other error that may pass for a factor, since rows share their keys.
+Control: qwen2-gradients/correct/bfloat16"""
 SHUFFLED_SCORES = 3
 """Rows that match in another order within this many roundings were shuffled.
 Control: operations/test_inner_values.py::test_scores_may_be_computed_in_any_way"""

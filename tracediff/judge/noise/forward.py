@@ -236,6 +236,8 @@ def too_noisy(ruling: Ruling, context: PairContext) -> Problem | None:
         return None
     if context.upstream.carried.is_quantized:
         return Problem.QUANTIZATION_NOISE if measured.typical_row > UNRELATED else None
+    if context.noise is not None:
+        return Problem.ERROR_HAS_GROWN if measured.typical_row > UNRELATED else None
     accounted = _accounted_with(ruling, context).typical
     most = max(min(tuning.MOST_GROWTH * accounted, tuning.MOST_JUDGED_ERROR), 2 * accounted)
     return Problem.ERROR_HAS_GROWN if measured.typical_row > most else None
