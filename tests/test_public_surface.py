@@ -26,7 +26,7 @@ FLAGS = {
     "--no-lines --config --tol --stage --strict --no-strict --baseline --json --markdown "
     "--junit --html --tensor --scheduler -v --verbose",
     "record": f"{PROGRAM} --include --exclude --stage --depth --steps --activation-grads "
-    "--no-dropout --no-lines --sketch-weights",
+    "--no-dropout --no-lines --sketch-weights --noise --no-sandbox",
     "compare": "--config --tol --stage --strict --no-strict --baseline --json --markdown --junit "
     "--html --tensor --scheduler -v --verbose",
     "align": "-o --output --config --force",

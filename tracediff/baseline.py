@@ -6,7 +6,6 @@ from tracediff.align.aligner import align
 from tracediff.config.settings import Config
 from tracediff.errors import TracediffError
 from tracediff.explain.wording import check_text
-from tracediff.judge import tuning
 from tracediff.judge.context import GIVEN
 from tracediff.judge.judging import judge
 from tracediff.judge.model import Judgement, Quantity, Ruling, Status
@@ -16,6 +15,9 @@ from tracediff.judge.noise.rounding import after_whole_model
 from tracediff.report.content.wording import gap_text
 from tracediff.trace.model import Trace
 from tracediff.trace.stages import COMPUTED, Stage
+
+_MOST_EXCESS = 3
+"""A baseline that is this many times beyond its allowance has a fault."""
 
 
 def noise_shown_by(
@@ -60,4 +62,4 @@ def _is_beyond_any_precision(ruling: Ruling) -> bool:
     if not (is_first_pass and ruling.status is Status.FAIL and check.quantity is Quantity.ERROR):
         return False
     coarsest = after_whole_model(BFLOAT16_EPS).limit.typical
-    return check.observed > max(coarsest, tuning.MOST_BASELINE_EXCESS * check.allowed)
+    return check.observed > max(coarsest, _MOST_EXCESS * check.allowed)

@@ -1,6 +1,6 @@
 """Passes PyTorch's kernels, forward and backward, through an experiment's arithmetic."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -83,6 +83,17 @@ def _written_names(op: Any) -> list[str]:
 
 def hook_arithmetic(session: Session, tensors: Tensors) -> None:
     experiment = Experiment(session, tensors)
+
+    def trace(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """TorchScript's tracer loses track of a tensor that has been through a dispatch mode."""
+        experiment.leave_this_thread()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            experiment.enter_this_thread()
+
     experiment.enter_this_thread()
+    for name in ("trace", "trace_module", "_get_trace_graph"):
+        session.patches.wrap(torch.jit, name, trace)
     session.patches.on_undo(experiment.leave_this_thread)
     session.calls.weight_listeners.append(experiment.enter_this_thread)

@@ -163,7 +163,10 @@ def host_tensor(tensor: Any) -> HostTensor:
 def overwrite(tensors: Iterable[Any], replacements: Mapping[int, Any]) -> None:
     for tensor in tensors:
         if id(tensor) in replacements:
-            tensor.data = replacements[id(tensor)].detach()
+            values = replacements[id(tensor)].detach()
+            # What is made in inference mode could not be trained later.
+            with torch.inference_mode(False):
+                tensor.data = values.clone() if values.is_inference() else values
 
 
 def has_no_values(value: object) -> bool:

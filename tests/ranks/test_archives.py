@@ -6,7 +6,7 @@ import tracediff
 from tests.golden.commands import archived, run
 from tracediff.config.settings import Config
 from tracediff.judge.noise.measured import MeasuredNoise
-from tracediff.pipeline import aligned, calibrated
+from tracediff.pipeline import aligned
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def test_a_sharded_run_keeps_the_noise_of_each_whole(single, recorded, tmp_path)
     reference = recorded("megatron")
     golden = archived(reference, tmp_path / "t.zip", "--baseline", single)
     stored = MeasuredNoise.stored_in(aligned(golden, single, Config()).reference).coarse
-    given = calibrated(*map(tracediff.open, (reference, single)), Config(), ()).in_eps
+    given = noise_shown_by(*map(tracediff.open, (single, reference)), Config(), ()).coarse
     assert len(given) > 20
     assert {id: noise.worst for id, noise in stored.items()} == pytest.approx(
         {id: noise.worst for id, noise in given.items()}, rel=0.01

@@ -1,5 +1,8 @@
 """What `compare` leaves open in half precision, and how the experiments of `check` settle it."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import mlx.core as mx
@@ -263,3 +266,34 @@ def test_an_activation_inside_one_sides_layer_is_another_boundary(tmp_path):
     assert compared(tmp_path / "same", program, is_inside=True, dtype=HALF).passed
     other = partial(program, function=torch.tanh)
     assert compared(tmp_path / "other", other, is_inside=True, dtype=HALF).verdict == "fail"
+
+
+def test_a_model_that_is_evaluated_traced_and_then_trained_is_replayed(tmp_path):
+    def program(dtype=torch.float32):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16)).eval().to(dtype)
+        x = torch.randn(4, 8).to(dtype)
+        with torch.inference_mode():
+            model(x)
+        torch.jit.trace(model, x, check_trace=False)
+        model(x).float().square().sum().backward()
+
+    assert steps_of(check(tmp_path, program, dtype=HALF))[1] == ("replay", "pass")
+
+
+def test_threads_that_share_a_model_are_not_fed_by_chance(tmp_path):
+    class Meeting(nn.Linear):
+        def forward(self, x, barrier):
+            with suppress(threading.BrokenBarrierError):
+                barrier.wait(timeout=2)
+            return super().forward(x)
+
+    def program(dtype=torch.float32):
+        torch.manual_seed(0)
+        model, x = Meeting(8, 8).to(dtype), torch.randn(4, 8).to(dtype)
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(partial(model, barrier=threading.Barrier(2)), [x, x]))
+
+    report = check(tmp_path, program, dtype=HALF)
+    assert steps_of(report) == [("first runs", "pass"), ("replay", None)]
+    assert "several threads run Meeting at once" in str(report)

@@ -13,15 +13,16 @@ import numpy as np
 
 from tracediff.align.sampling import sample_distance
 from tracediff.judge import tuning
+from tracediff.judge.checks import is_discrete
 from tracediff.judge.context import PairContext, ValueKind
-from tracediff.judge.model import Doubt, Quantity, Ruling
-from tracediff.judge.noise.allowance import TermName, scale_error, term
+from tracediff.judge.model import Doubt, Excuse, Quantity, Reason, Ruling
+from tracediff.judge.noise.allowance import Allowance, TermName, scale_error, term
 from tracediff.judge.noise.precision import is_low
 from tracediff.judge.noise.rounding import after_one_call, after_whole_model
 from tracediff.judge.noise.training import crossed_kinks
 from tracediff.trace.operation_names import CALL, COPIES, GIVEN
 from tracediff.trace.operations import LARGEST_WHOLE, Operation
-from tracediff.trace.stages import Stage
+from tracediff.trace.stages import FORWARD, Stage
 
 _BY_ALLOWANCE = (
     Quantity.ERROR,
@@ -46,6 +47,8 @@ def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
     if any(check.quantity not in _BY_ALLOWANCE for check in failed) or _is_data(context):
         return None
     share = max(check.share for check in failed)
+    if context.is_replayed and (is_discrete(ruling.pair) or _follows_a_choice(context)):
+        return Doubt.TIPPED_CHOICE
     if context.is_replayed and share <= tuning.SAME_LOGIC_GAIN:
         return Doubt.NEAR_MISS
     if context.noise is None and _may_have_stalled(context):
@@ -61,6 +64,24 @@ def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
         return Doubt.NEAR_MISS
     is_same_code = share <= tuning.SAME_CODE_GAIN and _has_same_code(context)
     return Doubt.MAGNIFIED if is_same_code else None
+
+
+def tipped_as_measured(context: PairContext, allowance: Allowance) -> Excuse | None:
+    """Integers that a choice decides, and that tipped as much in the reference's own runs."""
+    is_within = context.measured.typical_row <= allowance.limit.typical
+    if context.difference or context.noise is None or not (is_discrete(context.pair) and is_within):
+        return None
+    if not (context.upstream.carried.is_excused or _may_have_tipped(context)):
+        return None
+    return Excuse.of_whole(Reason.TIPPED_RESULT, context.entry)
+
+
+def _follows_a_choice(context: PairContext) -> bool:
+    """Whether an excused difference came before it, whose size is no measure of precision."""
+    if context.kind is ValueKind.FORWARD:
+        return context.upstream.carried.is_excused
+    earlier = (r for r in context.history.rulings if r.entry.stage in FORWARD)
+    return any(ruling.excuse for ruling in earlier)
 
 
 def _is_nearly_unjudged(ruling: Ruling) -> bool:

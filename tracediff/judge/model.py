@@ -313,6 +313,11 @@ class Ruling(Frozen, frozen=True, eq=False):
         """A relative error that would surely have failed. None for counts and given tolerances."""
         return self.checks[0].catches
 
+    @property
+    def is_rounding(self) -> bool:
+        """Whether its whole error is known to be rounding, which later values then inherit."""
+        return self.status is Status.PASS or self.is_excused_as(Reason.REPLAYED)
+
     def is_excused_as(self, *reasons: Reason) -> bool:
         return self.excuse is not None and self.excuse.reason in reasons
 

@@ -15,7 +15,7 @@ from tracediff.config.tolerances import Tolerance
 from tracediff.frozen import Frozen
 from tracediff.judge import checks, settings
 from tracediff.judge.context import PairContext, ValueKind
-from tracediff.judge.doubts import doubt_about
+from tracediff.judge.doubts import doubt_about, tipped_as_measured
 from tracediff.judge.excuses import experts, forms, gradients, ties
 from tracediff.judge.excuses.draws import draw_before
 from tracediff.judge.inner_values import inner_difference
@@ -99,6 +99,7 @@ _TIPPED_CHOICES = (
     experts.by_router_scores,
     ties.tipped_indices,
     ties.tipped_steps,
+    tipped_as_measured,
 )
 RULES: Mapping[ValueKind, Rule] = {
     ValueKind.FORWARD: Rule(
@@ -231,8 +232,8 @@ def _differing(ruling: Ruling, context: PairContext, excuse: Excuse | None) -> R
     if not (draw or doubt):
         return ruling.replace(status=Status.FAIL)
     # One seed draws other numbers in another type. A loss of precision needs noise to be judged.
-    is_by_chance = draw or doubt is Doubt.TIPPED_CHOICE or context.noise is not None
-    if context.is_replayed and is_by_chance:
+    is_settled = draw or doubt is Doubt.TIPPED_CHOICE or bool(context.history.noise)
+    if context.is_replayed and is_settled:
         excuse = Excuse.of_whole(Reason.REPLAYED, context.entry)
         return ruling.replace(status=Status.EXCUSED, excuse=excuse)
     return ruling.replace(status=Status.INCONCLUSIVE, draw=draw, doubt=doubt)

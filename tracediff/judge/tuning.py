@@ -597,9 +597,6 @@ Control: judge/test_controls.py::test_a_baseline_leaves_room_for_other_kernels""
 LEAST_CALL_GAIN = Noise(2, 3, 1.5)
 """What any call may make of the error that it is given, however little noise was measured.
 Control: none yet. Without it, a correct port could fail."""
-MOST_BASELINE_EXCESS = 3
-"""A baseline that is this many times beyond its allowance has a fault.
-Control: none yet. Without it, a fault could pass."""
 
 # Failures that rounding may explain
 

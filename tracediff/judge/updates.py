@@ -13,7 +13,7 @@ import numpy as np
 from tracediff.align.model import Pair
 from tracediff.judge import tuning
 from tracediff.judge.context import PairContext, have_same_shape
-from tracediff.judge.model import Check, Quantity, Reason, Status
+from tracediff.judge.model import Check, Quantity, Reason
 from tracediff.judge.noise.allowance import Allowance, TermName, term
 from tracediff.judge.noise.precision import stored_eps, underflow
 from tracediff.judge.noise.training import gradient_error
@@ -42,7 +42,7 @@ def update_checks(context: PairContext, allowance: Allowance) -> list[Check]:
     drivers = [
         ruling.pair
         for ruling in context.drivers
-        if ruling.status is Status.PASS or ruling.is_excused_as(Reason.ZERO_GRADIENT)
+        if ruling.is_rounding or ruling.is_excused_as(Reason.ZERO_GRADIENT)
         if have_same_shape(ruling.pair, pair)
     ]
     is_sampled = any(own.is_sampled for own in (before, pair, *drivers))

@@ -1,15 +1,18 @@
 """Puts the reference's values into the running candidate, as its plan says."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from tracediff.capture.calls.place import Place
 from tracediff.capture.injector import Injector, Invocation, Replacements
 from tracediff.capture.recorder import Tensors
 from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
+from tracediff.errors import TracediffError
 from tracediff.replay.feeds import Feed
 from tracediff.replay.inputs import Key, key_of
 from tracediff.replay.plan import Plan
@@ -29,6 +32,7 @@ class PlannedInjector(Injector):
         self._mode = plan.mode
         self._session = session
         self._fed: set[Key] = set()
+        self._threads: dict[tuple[str, str], int] = {}
         self._main: tuple[Any, Feed] | None = None
 
     def run(self, call: Invocation) -> Any:
@@ -36,6 +40,7 @@ class PlannedInjector(Injector):
         is_root = calls.innermost is None
         with ExitStack() as afterwards:
             if is_root:
+                afterwards.enter_context(self._alone_in(call.place))
                 self._stop_rounding_products()
                 call = self._with_given(call, afterwards)
             self._main = None
@@ -82,6 +87,19 @@ class PlannedInjector(Injector):
             self._session.note(f"the program's own {names} differed; the replay replaced that")
         for note in self._plan.why_not_isolated(self._fed) if self._mode.isolate else ():
             self._session.note(note)
+
+    @contextmanager
+    def _alone_in(self, place: Place) -> Iterator[None]:
+        """Tensors are known by their turn, which two threads in one model would take by chance."""
+        key, thread = (place.root, place.path), threading.get_ident()
+        if self._threads.setdefault(key, thread) != thread:
+            raise TracediffError(
+                f"several threads run {place.root} at once, and a replay can feed only one."
+            )
+        try:
+            yield
+        finally:
+            self._threads.pop(key, None)
 
     def _stop_rounding_products(self) -> None:
         """Only now, after the program has set its own flags. It lasts into the backward pass."""

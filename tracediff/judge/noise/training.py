@@ -13,7 +13,7 @@ from tracediff.align.model import Pair
 from tracediff.judge import tuning
 from tracediff.judge.context import PairContext
 from tracediff.judge.history import History, remembered, weight_identity
-from tracediff.judge.model import Reason, Ruling, Status
+from tracediff.judge.model import Reason, Ruling
 from tracediff.judge.noise import drift
 from tracediff.judge.noise.allowance import Allowance, Noise, TermName, scale_error, term
 from tracediff.judge.noise.forward import of_named_tensor
@@ -199,7 +199,7 @@ def of_state(context: PairContext) -> Allowance:
 def gradient_error(history: History, pair: Pair) -> float:
     """The worst that a weight's gradient has been in the steps so far, clipping included."""
     step, rulings = pair.reference.entry.step, history.of_weight(pair, Stage.GRADIENTS)
-    errors = [r.measurement.relative_error for r in rulings if r.status is Status.PASS]
+    errors = [r.measurement.relative_error for r in rulings if r.is_rounding]
     if not _has_every_gradient(history, pair):
         errors.append(_of_backward_pass(history, pair).limit.typical / 2)
     return max([_clipping_error_so_far(history, step), *errors])
@@ -224,7 +224,7 @@ def _clipping_error_so_far(history: History, step: int) -> float:
 def _clipping_error(history: History, step: int) -> float:
     """The error of the gradients' overall norm, which clipping hands to every one of them."""
     gradients = history.of_stage(step, Stage.GRADIENTS)
-    measured = [ruling.measurement for ruling in gradients if ruling.status is Status.PASS]
+    measured = [ruling.measurement for ruling in gradients if ruling.is_rounding]
     ref = math.sqrt(sum(m.reference_size**2 * m.elements for m in measured))
     cand = math.sqrt(sum(m.candidate_size**2 * m.elements for m in measured))
     error = abs(ref - cand) / max(ref, cand) if ref != cand else 0.0
