@@ -122,7 +122,7 @@ def test_a_fault_that_quantisation_hides_is_found_by_the_replay():
     assert "PASS so far" in done.stderr
     assert "first divergence in layers.1 " in done.stdout
     report = check("quantised.py none", "quantised.py none 4", status=0).stdout
-    assert "finds no fault either" in report
+    assert "replay    PASS" in report
     assert "is off by" in report
     assert "tracediff replay" not in report
 
@@ -135,7 +135,8 @@ def test_a_replay_isolates_only_what_is_then_judged():
 
 def test_a_correct_port_passes_the_replay_and_a_later_check_clears_it_away():
     done = check("model.py float32 none", "model.py bfloat16 none", status=0)
-    assert "the logic agrees in float32" in done.stdout
+    assert "first     PASS: with the candidate in bfloat16" in done.stdout
+    assert "replay    PASS: in float32, it agrees to 1.5e-05" in done.stdout
     check("logged.py 1", "logged.py 1", status=0)
     assert {path.name for path in Path("traces/check").iterdir()} == {"reference", "candidate"}
 

@@ -4,6 +4,7 @@ import pytest
 
 import tracediff
 from tests.golden.commands import archived, run
+from tracediff.baseline import noise_shown_by
 from tracediff.config.settings import Config
 from tracediff.judge.noise.measured import MeasuredNoise
 from tracediff.pipeline import aligned

@@ -297,3 +297,14 @@ def test_threads_that_share_a_model_are_not_fed_by_chance(tmp_path):
     report = check(tmp_path, program, dtype=HALF)
     assert steps_of(report) == [("first runs", "pass"), ("replay", None)]
     assert "several threads run Meeting at once" in str(report)
+
+
+def test_half_precision_that_the_reference_has_too_is_meant(tmp_path):
+    def program(dtype=torch.float32):
+        torch.manual_seed(0)
+        model, stored = nn.Linear(8, 8), torch.randn(16, 8).to(HALF)
+        assert stored.dtype is HALF
+        scores = model.to(dtype)(stored.to(dtype)).float()
+        (scores.to(HALF).float() - stored.float()).square().mean().backward()
+
+    assert steps_of(check(tmp_path, program, dtype=HALF))[1] == ("replay", "pass")

@@ -92,7 +92,7 @@ def test_one_run_finds_every_faulty_module_and_no_other(reference, tmp_path, dty
     assert statuses(tracediff.compare(reference, path))["output"] == "pass"
 
 
-def test_upcast_alone_gives_the_script_its_own_type_back(reference, tmp_path):
+def test_upcast_alone_keeps_the_script_in_float32(reference, tmp_path):
     results = []
 
     def build():
@@ -102,7 +102,7 @@ def test_upcast_alone_gives_the_script_its_own_type_back(reference, tmp_path):
     report = tracediff.compare(reference, replayed(reference, build, tmp_path / "t", upcast=True))
     assert report.passed
     assert report.to_dict()["sensitivity"]["largest"] < 1e-3
-    assert results[-1].dtype == torch.bfloat16
+    assert results[-1].dtype == torch.float32
 
 
 def test_upcast_still_sees_a_wrong_weight(reference, tmp_path):

@@ -1,8 +1,12 @@
 """Correct ports whose loops or formats could mislead a replay."""
 
+import mlx.core as mx
 import pytest
 
+import tracediff
 from benchmarks.faults import conversion_faults, gguf_faults, loop_faults
+from benchmarks.ports import seq2seq
+from benchmarks.ports.replaying import replayed
 from benchmarks.replay.running import blamed
 
 pytestmark = pytest.mark.slow
@@ -32,3 +36,14 @@ def test_stress_allows_for_quantisation(tmp_path, name):
 def test_a_real_model_follows_its_quantised_file_though_some_rows_cancel(tmp_path):
     [case] = (case for case in gguf_faults.cases() if case.name == "gguf-smollm2/correct/Q8_0")
     assert blamed(case, tmp_path) == []
+
+
+def test_weights_reach_an_embedding_that_the_reference_ties_under_four_names(tmp_path):
+    def unloaded():
+        port = seq2seq.in_mlx("float32")
+        port.model.apply(lambda weight: 0.1 * mx.random.normal(weight.shape))
+        return port
+
+    with tracediff.record(reference := tmp_path / "a"):
+        seq2seq.in_torch().run()
+    assert tracediff.compare(reference, replayed(reference, unloaded, tmp_path / "b", weights=True))

@@ -78,7 +78,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     pairs += [*copies(ref.trace, cand.trace, pairs), *totals]
     results = ResultPairer((ref, cand), pairs, sampler)
     pairs += results.pairs()
-    lone = leftovers(links, pairs, calls, absorbed(cand, folded), roots.partings)
+    lone = leftovers(links, pairs, calls, absorbed(cand, folded), roots.token_mismatches)
 
     return Alignment(
         reference=ref.trace,
@@ -87,7 +87,9 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
         unpaired=[item for item in lone if item.entry not in summed],
         weights=layouts.weights,
         calls=[(pair.reference, pair.candidate, pair.evidence) for pair in calls],
-        partings=[replace(x, choices=results.chosen_tokens(x)) for x in roots.partings],
+        token_mismatches=[
+            replace(x, choices=results.chosen_tokens(x)) for x in roots.token_mismatches
+        ],
         shortfalls=roots.shortfalls,
         warnings=rules.warnings() + _unused_patterns(config, reference, candidate),
         reorders_channels=bool(layouts.shuffles),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tracediff.align.model import Pair, Parting, SideName, Unpaired, UnpairedKind, weight_key
+from tracediff.align.model import Pair, SideName, TokenMismatch, Unpaired, UnpairedKind, weight_key
 from tracediff.align.padding import is_mask
 from tracediff.align.side import Side, belongs_to_weight
 from tracediff.align.tensors.of_calls import CallPair
@@ -23,12 +23,12 @@ def leftovers(
     pairs: Sequence[Pair],
     calls: Sequence[CallPair],
     folded_into: Mapping[Entry, str],
-    partings: Sequence[Parting],
+    token_mismatches: Sequence[TokenMismatch],
 ) -> Iterator[Unpaired]:
     """The tensors of both sides that are in none of the pairs."""
     paired = {entry for pair in pairs for entry in pair.entries}
     paired_calls = {call for pair in calls for call in (pair.reference, pair.candidate)}
-    parted = {parting.step for parting in partings}
+    parted = {mismatch.step for mismatch in token_mismatches}
     sides: Sequence[tuple[SideName, Side, Side]] = (
         ("reference", links.reference, links.candidate),
         ("candidate", links.candidate, links.reference),

@@ -92,7 +92,7 @@ class Unpaired(Frozen, frozen=True, eq=False):
 
 
 @dataclass(frozen=True)
-class Parting:
+class TokenMismatch:
     """The point at which two generations chose different tokens."""
 
     step: int
@@ -134,7 +134,7 @@ class Alignment:
     """One pair for each weight, whose layouts hold for its gradient, state and updates too."""
     calls: Sequence[tuple[Call, Call, str]]
     """The calls that correspond, with the evidence."""
-    partings: Sequence[Parting]
+    token_mismatches: Sequence[TokenMismatch]
     shortfalls: Sequence[Shortfall]
     warnings: Sequence[str]
     reorders_channels: bool = False

@@ -37,12 +37,14 @@ class Arithmetic:
 
     def __init__(self, channel: Channel, operations: Operations) -> None:
         self._channel, self._operations = channel, operations
-        self._upcasts, self._rounding = channel.options.upcast, channel.options.rounding
+        options = channel.options
+        self._upcasts, self._rounding = options.upcast and options.upcasts_setup, options.rounding
         self._origins = ByIdentity[_Origin]()
-        self.is_changed = self._upcasts or self._rounding is not None
+        self.is_changed = options.upcast or self._rounding is not None
 
     def given(self, weights: Sequence[Weight], inputs: Sequence[Leaf]) -> None:
         """Report what a call is given. An input with one axis, such as a timestep, stays exact."""
+        self._upcasts = self._channel.options.upcast
         if self._rounding is None:
             return
         parameters = (weight.value for weight in weights if weight.role is Role.PARAMETER)

@@ -34,6 +34,8 @@ class Options:
     """Whether a step that is not kept in full still keeps its models' inputs and results."""
     upcast: bool = False
     """Whether the program is kept from narrowing values to half precision."""
+    upcasts_setup: bool = True
+    """Whether that holds from its start, and not only from its first call of a model."""
     rounding: Rounding | None = None
     """Makes this a perturbed run."""
 

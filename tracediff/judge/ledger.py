@@ -127,7 +127,7 @@ class _LoneValues:
         self._seen_modules = {module_key(call) for call in self._seen_runs}
         self._last_seen = {e.stage: e.step for e in sorted(seen, key=lambda entry: entry.step)}
         self._seen_stages = set(map(_moment, seen))
-        self._parted = {parting.step for parting in self._alignment.partings}
+        self._parted = {mismatch.step for mismatch in self._alignment.token_mismatches}
         self._has_weights = cache(self._find_weights)
         self._before = {
             (e.step, weight_key(e)): e.checksum for e in trace if e.stage is Stage.PARAMETERS
@@ -359,8 +359,8 @@ def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
 def _other_tokens(alignment: Alignment) -> Iterator[Gap]:
     if any(pair.kind is PairKind.CHOSEN_TOKENS for pair in alignment.pairs):
         return  # They were judged.
-    if parting := next((x for x in alignment.partings if not is_by_chance(x)), None):
-        yield _doubt(Problem.OTHER_TOKENS, parting=parting)
+    if mismatch := next((x for x in alignment.token_mismatches if not is_by_chance(x)), None):
+        yield _doubt(Problem.OTHER_TOKENS, mismatch=mismatch)
 
 
 def _other_orders(pairs: Sequence[Pair]) -> Iterator[Gap]:

@@ -7,7 +7,15 @@ from functools import partial
 
 import numpy as np
 
-from tracediff.align.model import SIDES, Alignment, Pair, PairKind, Parting, Unpaired, weight_key
+from tracediff.align.model import (
+    SIDES,
+    Alignment,
+    Pair,
+    PairKind,
+    TokenMismatch,
+    Unpaired,
+    weight_key,
+)
 from tracediff.align.ranks.values import whole_of
 from tracediff.align.side import Side
 from tracediff.config.tolerances import Tolerance
@@ -44,7 +52,7 @@ def reviewed(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
     """
     excused = other_quantities(alignment) | unlike_loss_totals(alignment)
     kept = [p for p in alignment.pairs if not any(x in excused for x in (p, *p.basis))]
-    chosen = [x.choices for x in alignment.partings if x.choices and _must_be_equal(x)]
+    chosen = [x.choices for x in alignment.token_mismatches if x.choices and _must_be_equal(x)]
     if not (excused or chosen):
         return alignment, {}
     pairs = [*kept, *chosen]
@@ -59,15 +67,15 @@ def reviewed(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
         if entry in known or entry not in taken
         if not any(entry in pair.entries for pair in chosen)
     ]
-    partings = [replace(parting, choices=None) for parting in alignment.partings]
-    alignment = replace(alignment, pairs=pairs, unpaired=lone, partings=partings)
+    token_mismatches = [replace(mismatch, choices=None) for mismatch in alignment.token_mismatches]
+    alignment = replace(alignment, pairs=pairs, unpaired=lone, token_mismatches=token_mismatches)
     return replace(alignment, summed_losses=summed, distances={}), excused
 
 
-def _must_be_equal(parting: Parting) -> bool:
+def _must_be_equal(mismatch: TokenMismatch) -> bool:
     """Whether the scores are so exact that not even a tie which no tensor shows can have tipped."""
-    is_exact = parting.noise is not None and parting.noise <= tuning.MOST_QUIET_LOGITS_ERROR
-    return is_exact and not is_by_chance(parting)
+    is_exact = mismatch.noise is not None and mismatch.noise <= tuning.MOST_QUIET_LOGITS_ERROR
+    return is_exact and not is_by_chance(mismatch)
 
 
 def pairs_to_judge(alignment: Alignment) -> list[Pair]:

@@ -14,13 +14,13 @@ from tracediff.judge.history import History, remembered
 from tracediff.judge.model import Check, Quantity
 from tracediff.measure.view import View
 from tracediff.trace.in_memory import holding
-from tracediff.trace.model import Call, Entry, OptimizerRun, Role, Trace
+from tracediff.trace.model import ARGUMENT, Call, Entry, OptimizerRun, Role, Trace
 from tracediff.trace.old_formats import records_dropout_mode
 from tracediff.trace.stages import Stage
 
 _NAMES_EPS = re.compile(r"(^|_)eps(ilon)?$")
 _IN_EFFECT = "dropout_in_effect"
-_SWITCHES_OFF = ("argument.deterministic", "argument.inference", "deterministic", "inference")
+_SWITCHES_OFF = (f"{ARGUMENT}deterministic", f"{ARGUMENT}inference", "deterministic", "inference")
 _ADAM = ("lr", "beta1", "beta2", "eps", "weight_decay", "bias_correction", "amsgrad", "maximize")
 _SHARED = {
     "adam": _ADAM,

@@ -407,7 +407,7 @@ DRIFT_GROWTH_GAIN = 30
 """What drift may grow by in those steps.
 Control: judge/test_allowances.py
 ::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
-DRIFT_GAIN = Noise(1, 4, 1)
+DRIFT_IN_ROWS_GAIN = Noise(1, 4, 1)
 """On the drift, for each of the three measures.
 Control: train-mlx-long/correct/bfloat16"""
 LEAST_LOSS_DRIFT = 1e-3
@@ -608,7 +608,8 @@ SAME_LOGIC_GAIN = 2
 Control: none yet. Without it, a correct port could fail."""
 SAME_CODE_GAIN = 16
 """The same where both sides ran the same operations. Beyond it, a kernel is taken to be wrong.
-Control: none yet. Without it, a correct port could fail."""
+Control: replay/test_experiments.py
+::TestMagnifiedRounding::test_the_same_code_is_open_until_its_noise_is_measured"""
 LEAST_BIAS_SHARE = 0.8
 """If this share of an error is in the norm, it is a factor, and no rounding.
 Control: none yet. Without it, a correct port could fail."""

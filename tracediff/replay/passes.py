@@ -11,12 +11,15 @@ from tracediff.capture.programs.own_rank import own_rank_info
 from tracediff.capture.rounding import Rounding
 from tracediff.config.settings import load_config
 from tracediff.errors import TracediffError
+from tracediff.judge.noise.precision import coarsest_eps, is_low
 from tracediff.pipeline import aligned
 from tracediff.replay.injector import PlannedInjector
 from tracediff.replay.mode import Mode
 from tracediff.replay.plan import Plan
-from tracediff.trace.model import Role
+from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.model import Role, Trace
 from tracediff.trace.opening import open as open_trace
+from tracediff.trace.operations import Graph
 from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
 
@@ -59,6 +62,7 @@ class Pass:
             briefs=self.recorded is not None or (self.mode.upcast and not self.other_inputs),
             injector=injector,
             upcast=self.mode.upcast and not self.is_dry,
+            upcasts_setup=self.mode.upcast and not _narrows_its_data(open_trace(self.reference)),
             rounding=self.rounding,
         )
 
@@ -72,6 +76,12 @@ class Pass:
             activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
             no_dropout=bool(trace.environment.get("no_dropout")),
         )
+
+
+def _narrows_its_data(reference: Trace) -> bool:
+    """Whether a float32 program has operations in half precision, which it then means to have."""
+    eps = (dtype_named(operation.dtype).eps for operation in Graph(reference))
+    return not is_low(coarsest_eps(reference)) and any(map(is_low, eps))
 
 
 def replay(

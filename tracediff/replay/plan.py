@@ -59,7 +59,7 @@ class Plan:
         """Whether the dry run already had the inputs, and weights, that it is to be given."""
         if self.mode.weights and self._unlike:
             return False
-        return not (self.other_inputs or self.alignment.partings)
+        return not (self.other_inputs or self.alignment.token_mismatches)
 
     @property
     def other_inputs(self) -> tuple[str, ...]:

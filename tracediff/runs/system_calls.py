@@ -1,7 +1,11 @@
-"""The C library's functions that Python does not wrap."""
+"""The C library's functions that Python does not wrap, and the kernel's own folders."""
 
 import ctypes
 import os
+from pathlib import Path
+
+DEVICES = tuple(map(Path, ("/dev", "/proc", "/sys")))
+"""Drivers need these as they are."""
 
 
 def call(name: str, *arguments: object) -> int:

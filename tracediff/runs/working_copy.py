@@ -23,7 +23,6 @@ from tracediff.runs.system_calls import call
 _COPIED_BYTES = 1 << 30
 _CACHES = ("TRITON_CACHE_DIR", "HF_DATASETS_CACHE")
 """These libraries stop if they cannot write to their caches in the home folder."""
-_DEVICES = tuple(map(Path, ("/dev", "/proc", "/sys")))
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38
 _WRITES_BY_VERSION = (0x1FF2, 0x3FF2, 0x7FF2)
@@ -36,9 +35,9 @@ def enter(files: Path, work: Path, writable: Sequence[Path]) -> None:
     Besides that, only `work` and `writable` can be written to.
     """
     here, temporary = Path.cwd(), Path(tempfile.gettempdir())
-    if any(map(here.is_relative_to, _DEVICES)):
+    if any(map(here.is_relative_to, system_calls.DEVICES)):
         raise OSError(f"{here} cannot be made read-only")
-    _forbid_writes_outside([files, work, *writable, *filter(Path.exists, _DEVICES)])
+    _forbid_writes_outside([files, work, *writable, *filter(Path.exists, system_calls.DEVICES)])
     copy = files / here.relative_to(here.anchor)
     if not copy.exists():  # Or else an earlier rerun has left it.
         _copy(here, copy, left_out={files.parent, *writable})

@@ -18,6 +18,8 @@ Setting = bool | int | float | str | None | list[Any]
 Settings = Mapping[str, Setting]
 CASE, LAUNCH = "case.", "launch."
 """The prefixes of the settings that label a call's case, and that say how a kernel was run."""
+ARGUMENT = "argument."
+"""The prefix of the settings that were arguments of the call."""
 RAN_ON = f"{LAUNCH}on"
 """The setting that tells a simulator from a device."""
 QUANTIZES = "quantizes."

@@ -8,7 +8,7 @@ from itertools import product, zip_longest
 
 from tracediff.align.calls.windows import Window
 from tracediff.align.hand_rules import HandRules
-from tracediff.align.model import Parting, Shortfall
+from tracediff.align.model import Shortfall, TokenMismatch
 from tracediff.align.names import without_numbers
 from tracediff.align.padding import real_in_call
 from tracediff.align.runs.histories import Histories
@@ -55,7 +55,7 @@ class RootMatcher:
         sampler: Sampler,
     ) -> None:
         self._sampler = sampler
-        self.partings: list[Parting] = []
+        self.token_mismatches: list[TokenMismatch] = []
         self.shortfalls: list[Shortfall] = []
         self.spare_runs: set[Call] = set()
         self._sides = reference, candidate
@@ -177,10 +177,10 @@ class RootMatcher:
         has_loss = ref[0].step in self._steps_with_a_loss
         a, b = self._runs(0, ref), self._runs(1, cand)
         matches = match_runs(a, b, self._sampler, has_loss=has_loss)
-        self.partings += matches.partings
+        self.token_mismatches += matches.token_mismatches
         self.shortfalls += matches.shortfalls
         windows = windows_of(matches, has_loss=has_loss)
-        if not (matches.partings or matches.shortfalls):
+        if not (matches.token_mismatches or matches.shortfalls):
             self.spare_runs |= set(ref) - {run.call for run, _, _ in windows}
         parts: Counter[ModelRun] = Counter()
         for run, other, window in windows:

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from tracediff.align.model import Parting, Shortfall
+from tracediff.align.model import Shortfall, TokenMismatch
 from tracediff.align.padding import Padding
 from tracediff.align.runs.histories import Histories, Token
 from tracediff.align.runs.model import ModelRun, Row, RowLink, RunMatches
@@ -62,12 +62,14 @@ class _Matching:
             if same := next((t for t in others if t.value == token.value), None):
                 self._partners[token] = same  # One side has mixed its beams up, which will show.
             elif token.before and (rival := rival or next(iter(others), None)):
-                found.partings.append(_parting(token, rival, has_same_past=rival in siblings))
+                found.token_mismatches.append(
+                    _mismatch(token, rival, has_same_past=rival in siblings)
+                )
             elif missing := self._missing_from(token):
                 lacking = f"the last {counted(len(missing), 'token')}"
                 found.shortfalls[:] = [Shortfall(missing[-1].row.run.call, lacking)]
         found.links = list(self._links())
-        found.partings.sort(key=lambda parting: parting.position)
+        found.token_mismatches.sort(key=lambda mismatch: mismatch.position)
         return found
 
     def _best(self, token: Token, rivals: Sequence[Token]) -> Token:
@@ -134,7 +136,7 @@ def _texts(sides: Sequence[Histories], contexts: Mapping[Row, int] | None) -> di
     return found
 
 
-def _parting(ref: Token, cand: Token, *, has_same_past: bool) -> Parting:
+def _mismatch(ref: Token, cand: Token, *, has_same_past: bool) -> TokenMismatch:
     assert ref.before and cand.before
     chosen, run = (ref.value, cand.value), ref.before.row.run
     a, b = ref.before.scores(), cand.before.scores()
@@ -145,4 +147,4 @@ def _parting(ref: Token, cand: Token, *, has_same_past: bool) -> Parting:
             noise = float(np.abs(a - b)[list(chosen)].max())
     place = run.call.step, ref.depth, ref.row.index
     tokens = ref.view, cand.view
-    return Parting(*place, *chosen, margin, noise, run.call.brief, tokens, run.output)
+    return TokenMismatch(*place, *chosen, margin, noise, run.call.brief, tokens, run.output)

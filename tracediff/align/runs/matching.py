@@ -74,7 +74,7 @@ def match_runs(
 def _is_clean(generation: RunMatches) -> bool:
     """Or else separate texts, one of which begins like another, may have been taken for one."""
     tokens = ((link, link.places or range(0)) for link in generation.links)
-    return not (generation.partings or generation.shortfalls) and all(
+    return not (generation.token_mismatches or generation.shortfalls) and all(
         np.array_equal(link.ref.tokens[places], link.cand.tokens[np.add(places, link.shift)])
         for link, places in tokens
     )

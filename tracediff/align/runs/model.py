@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tracediff.align.model import Parting, Shortfall
+from tracediff.align.model import Shortfall, TokenMismatch
 from tracediff.align.padding import is_mask
 from tracediff.align.side import Side
 from tracediff.measure.layouts import Slice
@@ -148,6 +148,6 @@ class RunMatches:
     links: list[RowLink] = field(default_factory=list)
     whole_runs: list[tuple[ModelRun, ModelRun]] = field(default_factory=list)
     """Those that pair as they are."""
-    partings: list[Parting] = field(default_factory=list)
+    token_mismatches: list[TokenMismatch] = field(default_factory=list)
     shortfalls: list[Shortfall] = field(default_factory=list)
     is_generation: bool = False

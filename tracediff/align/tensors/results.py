@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from tracediff.align.model import Pair, PairKind, Parting
+from tracediff.align.model import Pair, PairKind, TokenMismatch
 from tracediff.align.padding import real_in, spread_mask
 from tracediff.align.sampling import UNRELATED, Sampler, as_plain_floats
 from tracediff.align.side import Side
@@ -94,32 +94,32 @@ class ResultPairer:
         for side, (own, others) in enumerate(((ref, cand), (cand, ref))):
             yield from self._with_outputs(side, [r for r in own if r not in taken], others)
 
-    def chosen_tokens(self, parting: Parting) -> Pair | None:
+    def chosen_tokens(self, mismatch: TokenMismatch) -> Pair | None:
         """The tensors that hold two different choices, if the same draws went into both."""
-        if parting.tokens is None:
+        if mismatch.tokens is None:
             return None
-        a, b = map(self._result, self._sides, (view.entry for view in parting.tokens))
+        a, b = map(self._result, self._sides, (view.entry for view in mismatch.tokens))
         if a.sources and b.sources:
             return (
-                Pair(*parting.tokens, _CHOSEN_TOKENS, kind=PairKind.CHOSEN_TOKENS)
+                Pair(*mismatch.tokens, _CHOSEN_TOKENS, kind=PairKind.CHOSEN_TOKENS)
                 if _draw_alike(a, b)
                 else None
             )
-        ref, cand = (self._choices(side, parting) for side in (0, 1))
+        ref, cand = (self._choices(side, mismatch) for side in (0, 1))
         for x, y in product(ref[-1:], cand[-1:]):
             if _draw_alike(x, y) and x.entry.size == y.entry.size and not self._are_equal(x, y):
                 views = (View(z.entry).then(Reshape((z.entry.size,))) for z in (x, y))
                 return Pair(next(views), next(views), _CHOSEN_TOKENS, kind=PairKind.CHOSEN_TOKENS)
         return None
 
-    def _choices(self, side: int, parting: Parting) -> list[_Result]:
+    def _choices(self, side: int, mismatch: TokenMismatch) -> list[_Result]:
         """A token that is fed back as a Python number has left the tensor that chose it behind."""
-        assert parting.tokens is not None
-        fed, token = parting.tokens[side].entry, parting.tokens[side].read().item()
+        assert mismatch.tokens is not None
+        fed, token = mismatch.tokens[side].entry, mismatch.tokens[side].read().item()
         chosen = (e for e in self._sides[side].trace if e.role is Role.RESULT)
         alike = (e for e in chosen if e.size == fed.shape[0] and token in e.read())
         results = (self._result(self._sides[side], entry) for entry in (fed, *alike))
-        return [r for r in results if parting.scores in r.sources and r.entry.size == fed.shape[0]]
+        return [r for r in results if mismatch.scores in r.sources and r.entry.size == fed.shape[0]]
 
     def _counterparts(
         self, ref: Sequence[_Result], cand: Sequence[_Result]

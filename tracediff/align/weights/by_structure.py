@@ -45,6 +45,7 @@ def link_by_position(links: Links) -> None:
                     _link_within_module(links, unit.weights, other.weights, evidence)
                     matched |= {unit, other}
         ref, cand = ([unit for unit in units if unit not in matched] for units in (ref, cand))
+    ref, cand = _link_tied(links, ref, cand)
     _note_ambiguities(links, "reference", ref, cand)
     _note_ambiguities(links, "candidate", cand, ref)
 
@@ -89,6 +90,11 @@ class _Unit:
     @property
     def size(self) -> int:
         return max(view.size for view in self.weights)
+
+    @property
+    def checksum(self) -> str | None:
+        """That of its largest weight, which modules that are tied have in common."""
+        return max(self.weights, key=lambda view: view.size).entry.checksum
 
 
 class _Places:
@@ -159,6 +165,20 @@ def _link_within_module(
         for a, b in matches:
             if sum(a is x or b is y for x, y in matches) == 1:
                 links.add(a, b, evidence)
+
+
+def _link_tied(
+    links: Links, ref: list[_Unit], cand: list[_Unit]
+) -> tuple[list[_Unit], list[_Unit]]:
+    """Link the modules of one size, if on each side they share one weight. Returns the rest."""
+    others = grouped(cand, lambda unit: unit.size)
+    for size, units in grouped(ref, lambda unit: unit.size).items():
+        sides = units, others.get(size, [])
+        is_matrix = any(len(view.shape) > 1 for view in units[0].weights)
+        if is_matrix and all(len({unit.checksum for unit in side}) == 1 for side in sides):
+            _link_within_module(links, units[0].weights, sides[1][0].weights, "the one tied weight")
+            ref, cand = ([unit for unit in side if unit.size != size] for side in (ref, cand))
+    return ref, cand
 
 
 def _unlinked_modules(links: Links, side: Side) -> list[_Unit]:

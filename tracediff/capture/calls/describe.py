@@ -15,8 +15,6 @@ from typing import Any
 from tracediff.capture.objects import elements_of, is_a
 from tracediff.trace.model import Setting
 
-ARGUMENT = "argument."
-"""What a setting's name begins with if it was an argument of the call."""
 COPIED_ROOT = "TRACEDIFF_COPIED_ROOT"
 """The environment variable that names the folder that stands for `/` in a rerun's copied files."""
 _LONGEST_LIST = 8

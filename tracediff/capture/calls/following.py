@@ -12,7 +12,6 @@ from tracediff.capture.arithmetic import Arithmetic
 from tracediff.capture.calls import copies, direct_calls
 from tracediff.capture.calls.call_log import CallLog, Site
 from tracediff.capture.calls.describe import (
-    ARGUMENT,
     call_positions,
     calling_line,
     labels,
@@ -28,7 +27,7 @@ from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves, replace_
 from tracediff.capture.tensors.plain import as_array, is_plain
 from tracediff.text import dotted
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import CASE, QUANTIZES, Call, Role, Settings
+from tracediff.trace.model import ARGUMENT, CASE, QUANTIZES, Call, Role, Settings
 
 
 @dataclass

@@ -5,13 +5,12 @@ A model's token ids are also its embedding's input, and any tensor may be an ope
 
 from collections.abc import Container, Sequence
 
-from tracediff.capture.calls.describe import ARGUMENT
 from tracediff.capture.operations.operation_log import Sent
 from tracediff.capture.options import Options
 from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Role, Settings
+from tracediff.trace.model import ARGUMENT, Role, Settings
 from tracediff.trace.operation_names import MOVES
 from tracediff.trace.stages import Stage
 

@@ -8,7 +8,7 @@ from tracediff.align.names import without_numbers
 from tracediff.explain.context import Cause, FaultContext
 from tracediff.explain.wording import check_text
 from tracediff.judge.model import Quantity
-from tracediff.trace.model import LAUNCH, Call, Setting, Trace
+from tracediff.trace.model import ARGUMENT, LAUNCH, Call, Setting, Trace
 
 _FEWEST_PEERS = 2
 
@@ -86,7 +86,7 @@ def _oddities(trace: Trace, call: Call) -> Iterator[tuple[str, Setting, str]]:
         for key, value in inner.settings.items():
             usual = Counter(str(settings.get(key)) for settings in peers.values())
             is_odd = len(usual) == 1 and len(peers) >= _FEWEST_PEERS and str(value) not in usual
-            if is_odd and "None" not in usual and not key.startswith("argument."):
+            if is_odd and "None" not in usual and not key.startswith(ARGUMENT):
                 yield (
                     f"{inner.path.removeprefix(call.path)}.{key}".lstrip("."),
                     value,

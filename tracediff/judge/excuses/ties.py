@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracediff.align.model import Pair, Parting
+from tracediff.align.model import Pair, TokenMismatch
 from tracediff.judge import margins, tuning
 from tracediff.judge.checks import is_discrete
 from tracediff.judge.context import PairContext
@@ -161,13 +161,13 @@ def noisy_result(context: PairContext, allowance: Allowance) -> Excuse | None:
     return Excuse.of_whole(Reason.NOISY_RESULT, context.entry)
 
 
-def is_at_near_tie(parting: Parting) -> bool:
+def is_at_near_tie(mismatch: TokenMismatch) -> bool:
     """Whether two generations chose different tokens whose scores nearly tie."""
-    if parting.margin is None or parting.noise is None:
+    if mismatch.margin is None or mismatch.noise is None:
         return False
-    return bool(margins.is_near_tie(parting.margin, parting.noise))
+    return bool(margins.is_near_tie(mismatch.margin, mismatch.noise))
 
 
-def is_by_chance(parting: Parting) -> bool:
+def is_by_chance(mismatch: TokenMismatch) -> bool:
     """Whether rounding, or the drift of a training, accounts for two different tokens."""
-    return is_at_near_tie(parting) or parting.is_after_training
+    return is_at_near_tie(mismatch) or mismatch.is_after_training

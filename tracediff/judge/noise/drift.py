@@ -23,18 +23,18 @@ from tracediff.trace.stages import Stage
 _ErrorsIn = Callable[[History, int], Iterable[float]]
 
 
-def of_loss(history: History, step: int) -> float:
+def allowed_in_loss(history: History, step: int) -> float:
     """The relative error that a step's loss may have."""
     if not step:
         return 0.0
-    seen = _seen_before(history, step, _loss_errors)
+    seen = _seen_before(history, step, _errors_that_move_the_loss)
     # It may grow by as much as the reference's own loss differs from one batch to the next.
     losses = [ref for ref, _ in _recent_losses(history)]
     most = seen + max([tuning.MOST_ADDED_LOSS_DRIFT, *(_gap(*two) for two in pairwise(losses))])
     return min(max(tuning.DRIFT_GROWTH_GAIN * seen, tuning.LEAST_LOSS_DRIFT), most)
 
 
-def of_outputs(history: History, step: int, *, is_evaluation: bool) -> float:
+def allowed_in_outputs(history: History, step: int, *, is_evaluation: bool) -> float:
     """The relative error that a model's outputs may have in a step."""
     seen, least = seen_in_outputs(history, step), tuning.LEAST_OUTPUT_DRIFT
     if is_evaluation:
@@ -102,7 +102,7 @@ def _output_errors(history: History, step: int) -> Iterator[float]:
     return (r.measurement.typical_row for r in history.agreeing_floats(step, Stage.LOGITS))
 
 
-def _loss_errors(history: History, step: int) -> Iterator[float]:
+def _errors_that_move_the_loss(history: History, step: int) -> Iterator[float]:
     first, last = (bisect_left(history.losses, n, key=_step_of) for n in (step, step + 1))
     for ruling in history.losses[first:last]:
         error = ruling.measurement.relative_error

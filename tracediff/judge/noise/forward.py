@@ -251,8 +251,8 @@ def of_brief_tensor(context: PairContext) -> Allowance:
     is_data = entry.stage is Stage.INPUTS and run is side.roots(entry.step)[0]
     if is_data and not _takes_results(entry, history):
         return _as_copied(context.pair)
-    drifted = drift.of_outputs(history, entry.step, is_evaluation=side.is_evaluation(run))
-    return term(TermName.DRIFT, tuning.DRIFT_GAIN * drifted).at_least(
+    drifted = drift.allowed_in_outputs(history, entry.step, is_evaluation=side.is_evaluation(run))
+    return term(TermName.DRIFT, tuning.DRIFT_IN_ROWS_GAIN * drifted).at_least(
         after_whole_model(context.eps)
     )
 
@@ -278,7 +278,7 @@ def of_named_tensor(context: PairContext) -> Allowance:
         given = term(TermName.INPUT_ERROR, context.upstream.carried.noise)
         allowed = allowed.at_least(after_one_call(given, eps))
     if trains:
-        drifted = tuning.DRIFT_GAIN * drift.of_loss(history, entry.step)
+        drifted = tuning.DRIFT_IN_ROWS_GAIN * drift.allowed_in_loss(history, entry.step)
         allowed = allowed.at_least(term(TermName.DRIFT, drifted))
     return allowed
 

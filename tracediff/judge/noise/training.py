@@ -40,7 +40,7 @@ def of_loss(context: PairContext) -> Allowance:
     given = max((ruling.measurement.typical_row for ruling in forward), default=0.0)
     allowed = after_one_call(term(TermName.FORWARD_ERROR, given), eps)
     allowed = allowed.at_least(after_whole_model(eps))
-    allowed = allowed.at_least(term(TermName.DRIFT, drift.of_loss(history, step)))
+    allowed = allowed.at_least(term(TermName.DRIFT, drift.allowed_in_loss(history, step)))
     return allowed.times(TermName.FALLEN_LOSS, drift.fall_of(history, context.pair))
 
 

@@ -21,9 +21,10 @@ def left_in_half(alignment: Alignment) -> dict[Entry, float]:
     fed = {e for pair in alignment.pairs if pair.candidate.entry.fed for e in pair.entries}
     paired = {entry for pair in alignment.pairs for entry in pair.entries}
     found: dict[Entry, float] = {}
-    for side in map(Side, filter(is_upcast, alignment.traces)):
+    for side in map(Side, alignment.traces):
         weights = (e for e in side.trace if e.stage is Stage.PARAMETERS and not e.step)
-        rounded = {entry: eps for entry in weights if is_low(eps := _eps_of_weight(entry))}
+        widened = weights if is_upcast(side.trace) else ()
+        rounded = {entry: eps for entry in widened if is_low(eps := _eps_of_weight(entry))}
         kept = {side.user_of(weight_key(e)): eps for e, eps in rounded.items() if e not in fed}
         found |= rounded | _after_half_operations(side, paired)
         for call in side.trace.calls.values():
@@ -57,7 +58,7 @@ def _after_half_operations(side: Side, paired: Set[Entry]) -> dict[Entry, float]
             behind[operation.id] = eps
     found = {entry: behind[entry.made_by] for entry in side.trace if entry.made_by in behind}
     # Up to 0.2.0, an upcast gave a model's outputs back their type before the loss was computed.
-    cast_back = side.trace.environment["replay"].get("results", ())
+    cast_back = side.trace.environment.get("replay", {}).get("results", ())
     if is_low(eps := max((dtype_named(str(name)).eps for name in cast_back), default=0.0)):
         found |= {entry: eps for entry in side.trace if entry.role is Role.LOSS}
     return found

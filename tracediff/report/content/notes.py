@@ -14,7 +14,7 @@ from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
 from tracediff.report.content.wording import (
     excuse_text,
-    parting_text,
+    mismatch_text,
     reason_text,
     unpaired_reasons,
 )
@@ -44,7 +44,7 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     ambiguous = (item for item in judgement.unpaired if item.kind is UnpairedKind.AMBIGUOUS)
     if first := next(ambiguous, None):
         yield f"{first.entry.name} is {first.reason}; pair it in the config"
-    yield from map(parting_text, islice(filter(is_by_chance, alignment.partings), 2))
+    yield from map(mismatch_text, islice(filter(is_by_chance, alignment.token_mismatches), 2))
     yield from _logic_or_precision(judgement)
     yield from _lone_results(judgement)
     yield from _lone_losses(judgement)

@@ -2,7 +2,7 @@
 
 import shlex
 
-from tracediff.align.model import Parting, Unpaired
+from tracediff.align.model import TokenMismatch, Unpaired
 from tracediff.explain.wording import check_text, draw_text, figure
 from tracediff.judge.excuses.ties import is_at_near_tie
 from tracediff.judge.model import (
@@ -156,7 +156,7 @@ PROBLEMS = {
         "the candidate was replayed with --isolate, so only its activations show a fault. "
         "Add --stage activations"
     ),
-    Problem.OTHER_TOKENS: "{parting}. Check how each side chooses a token",
+    Problem.OTHER_TOKENS: "{mismatch}. Check how each side chooses a token",
     Problem.OTHER_ROW_ORDER: (
         "{name} holds its rows in another order, that of each side's batches. "
         "Put them back in order or, if that is meant, leave it out: --tol {ignore}"
@@ -284,8 +284,8 @@ def _about_facts(gap: Gap) -> dict[str, object]:
     facts["for_case"] = f" for {facts['case']}" if facts.get("case") else ""
     if gap.broken_rule:
         facts["check"] = check_text(gap.broken_rule)
-    if isinstance(parting := facts.get("parting"), Parting):
-        facts["parting"] = parting_text(parting)
+    if isinstance(mismatch := facts.get("mismatch"), TokenMismatch):
+        facts["mismatch"] = mismatch_text(mismatch)
     if isinstance(asked := facts.get("asked"), list):
         facts["asked"] = " and ".join(asked)
     if "file" in facts:
@@ -297,15 +297,15 @@ def _owned_name(entry: Entry) -> str:
     return entry.name if entry.path or not entry.root else f"{entry.root}'s {entry.name}"
 
 
-def parting_text(parting: Parting) -> str:
+def mismatch_text(mismatch: TokenMismatch) -> str:
     """Where two generations chose different tokens, and whether that was a near tie."""
-    where = f"position {parting.position}" + (f" of row {parting.row}" if parting.row else "")
-    tokens = f"{parting.reference_token} against {parting.candidate_token}"
+    where = f"position {mismatch.position}" + (f" of row {mismatch.row}" if mismatch.row else "")
+    tokens = f"{mismatch.reference_token} against {mismatch.candidate_token}"
     text = f"the tokens part at {where} ({tokens}), and nothing after that is compared there"
-    if parting.margin is None or parting.noise is None:
+    if mismatch.margin is None or mismatch.noise is None:
         return text
-    tie = "a near tie" if is_at_near_tie(parting) else "not a near tie"
-    scores = f"the scores are {parting.margin:.2g} apart, and off by {parting.noise:.2g}"
+    tie = "a near tie" if is_at_near_tie(mismatch) else "not a near tie"
+    scores = f"the scores are {mismatch.margin:.2g} apart, and off by {mismatch.noise:.2g}"
     return f"{text}; {tie}: {scores}"
 
 
