@@ -308,3 +308,48 @@ def test_half_precision_that_the_reference_has_too_is_meant(tmp_path):
         (scores.to(HALF).float() - stored.float()).square().mean().backward()
 
     assert steps_of(check(tmp_path, program, dtype=HALF))[1] == ("replay", "pass")
+
+
+class Attention(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.qkv, self.out, self.scale = nn.Linear(32, 96), nn.Linear(32, 32), scale
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, scale=self.scale)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def attending(dtype=torch.float32, factor=1.0):
+    torch.manual_seed(0)
+    Attention(factor / 8**0.5).to(dtype)(torch.randn(2, 16, 32).to(dtype))
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.007, "pass"), (1.02, "fail"), (0.98, "fail")])
+def test_scores_may_be_off_by_two_rounded_constants_but_no_more(tmp_path, factor, verdict):
+    assert compared(tmp_path, attending, dtype=HALF, factor=factor).verdict == verdict
+
+
+def summing(is_mixed=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    with torch.autocast("cpu", enabled=is_mixed):
+        result = model(torch.randn(4000, 16))
+    (result.float() - 1).square().mean().backward()
+
+
+def test_a_gradient_that_the_frameworks_own_kernel_sums_in_half_precision(tmp_path):
+    assert compared(tmp_path, summing, is_mixed=True).verdict != "fail"
+    assert check(tmp_path, summing, is_mixed=True).passed
+
+
+def test_a_doubt_about_one_gradient_hides_no_fault_in_another(tmp_path):
+    def program(dtype=torch.float32, gain=1.0):
+        torch.manual_seed(0)
+        model = nn.Linear(16, 16).to(dtype)
+        for weight in model.parameters():
+            weight.register_hook(lambda gradient: gain * gradient)
+        nn.Sequential(model)(torch.randn(400, 16).to(dtype)).float().square().mean().backward()
+
+    assert compared(tmp_path, program, dtype=HALF, gain=2.0).verdict == "fail"

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tracediff.runs.system_calls import call
+from tracediff.runs.system_calls import DEVICES, call
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
@@ -48,7 +48,7 @@ def enter(files: Path, work: Path, writable: Sequence[Path]) -> None:
     _set_read_only(_ROOT, True, _AT_RECURSIVE)
     for folder in (*overlaid, *writable):
         _set_read_only(folder, False)
-    for point in (x for x in points if any(map(x.is_relative_to, system_calls.DEVICES))):
+    for point in (x for x in points if any(map(x.is_relative_to, DEVICES))):
         with suppress(OSError):  # It was read-only before.
             _set_read_only(point, False)
     os.chdir(here)
@@ -80,7 +80,7 @@ def _mount_points() -> set[Path]:
 def _without_mounts(folder: Path, with_mounts: Collection[Path]) -> Iterator[Path]:
     """The outermost writable folders in this one that hold no mount point."""
     with suppress(OSError):  # What we may not look into, the program may not write to.
-        if folder in system_calls.DEVICES or folder.is_symlink() or not folder.is_dir():
+        if folder in DEVICES or folder.is_symlink() or not folder.is_dir():
             return
         if folder in with_mounts:
             for inner in sorted(folder.iterdir()):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tracediff.capture.calls.describe import COPIED_ROOT
 from tracediff.runs.listing import listing_of
-from tracediff.runs.system_calls import call
+from tracediff.runs.system_calls import DEVICES, call
 
 _COPIED_BYTES = 1 << 30
 _CACHES = ("TRITON_CACHE_DIR", "HF_DATASETS_CACHE")
@@ -35,9 +35,9 @@ def enter(files: Path, work: Path, writable: Sequence[Path]) -> None:
     Besides that, only `work` and `writable` can be written to.
     """
     here, temporary = Path.cwd(), Path(tempfile.gettempdir())
-    if any(map(here.is_relative_to, system_calls.DEVICES)):
+    if any(map(here.is_relative_to, DEVICES)):
         raise OSError(f"{here} cannot be made read-only")
-    _forbid_writes_outside([files, work, *writable, *filter(Path.exists, system_calls.DEVICES)])
+    _forbid_writes_outside([files, work, *writable, *filter(Path.exists, DEVICES)])
     copy = files / here.relative_to(here.anchor)
     if not copy.exists():  # Or else an earlier rerun has left it.
         _copy(here, copy, left_out={files.parent, *writable})
