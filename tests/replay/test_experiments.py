@@ -350,6 +350,6 @@ def test_a_doubt_about_one_gradient_hides_no_fault_in_another(tmp_path):
         model = nn.Linear(16, 16).to(dtype)
         for weight in model.parameters():
             weight.register_hook(lambda gradient: gain * gradient)
-        nn.Sequential(model)(torch.randn(400, 16).to(dtype)).float().square().mean().backward()
+        model(torch.randn(400, 16).to(dtype)).float().square().mean().backward()
 
     assert compared(tmp_path, program, dtype=HALF, gain=2.0).verdict == "fail"

@@ -80,13 +80,16 @@ def _in_scores(context: PairContext, ref: Operation, cand: Operation) -> InnerDi
     allowance = allowance.at_least(term(TermName.INNER_VALUE, tuning.LEAST_SCORE_ERROR))
     observed = float(np.quantile(errors, tuning.SCORE_QUANTILE * real))
     check = Check.within(allowance, Quantity.SCORES, observed)
-    if check.holds:
+    if may_be_shuffled or check.holds:
         check = _check_of_scale(context, rows, others)
-    return None if may_be_shuffled or check.holds else InnerDifference(check, (a, b))
+    return None if check.holds else InnerDifference(check, (a, b))
 
 
 def _check_of_scale(context: PairContext, ref: Array, cand: Array) -> Check:
-    """The factor between two sides' scores. Rounding has almost none, so this is far sharper."""
+    """The factor between two sides' scores. Rounding has almost none, so this is far sharper.
+
+    Rows in another order have so much other error that they allow any likely factor.
+    """
     factor = float(np.median(np.linalg.norm(cand, axis=-1) / np.linalg.norm(ref, axis=-1)))
     rest = float(np.median(row_errors(ref * factor, cand)))
     allowance = term(TermName.ROUNDING, tuning.SCORE_SCALE_ROUNDING * context.eps)

@@ -239,10 +239,10 @@ LEAST_SCORE_ERROR = 0.15
 Control: none yet. Without it, a correct port could fail."""
 SCORE_SCALE_ROUNDING = 0.75
 """The factor on all scores, in eps, that rounding their scale to half precision can leave.
-Control: none yet. Without it, a correct port could fail."""
+Control: replay/test_experiments.py::test_scores_may_be_off_by_two_rounded_constants_but_no_more"""
 SCORE_SCALE_SHARE = 0.5
 """The share of the scores' other error that may pass for a factor, since rows share their keys.
-Control: qwen2-gradients/correct/bfloat16"""
+Control: none yet. Without it, a correct port could fail."""
 SHUFFLED_SCORES = 3
 """Rows that match in another order within this many roundings were shuffled.
 Control: operations/test_inner_values.py::test_scores_may_be_computed_in_any_way"""
@@ -612,7 +612,7 @@ Control: replay/test_experiments.py
 ::TestMagnifiedRounding::test_the_same_code_is_open_until_its_noise_is_measured"""
 LEAST_BIAS_SHARE = 0.8
 """If this share of an error is in the norm, it is a factor, and no rounding.
-Control: none yet. Without it, a correct port could fail."""
+Control: replay/test_experiments.py::TestATippedChoice::test_it_is_open_and_a_replay_settles_it"""
 
 # Blame
 
