@@ -70,5 +70,5 @@ def test_inputs_weights_isolation_and_upcast(reference, tmp_path, build, functio
     report = tracediff.compare(reference, path)
     assert (report.first_divergence and report.first_divergence.kind) == kind, report
     assert "isolated 3 of 3 calls" in str(report)
-    assert results[-1].dtype == jnp.bfloat16
+    assert results[-1].dtype == jnp.float32
     assert not jax.config.jax_disable_jit

@@ -593,6 +593,9 @@ HALF_NOISE_GAIN = Noise(3, 4, 4)
 Control: judge/test_controls.py::test_a_baseline_allows_a_little_more_than_it_showed"""
 FLOAT32_NOISE_GAIN = Noise(16, 24, 16)
 """The same in float32, where kernels round in each term of a sum, and differ more.
+Control: none yet. Without it, a correct port could fail."""
+OTHER_KERNEL_GAIN = Noise(4, 6, 1.5)
+"""On one rounding, for a half-precision port whose kernels round more often than the reference's.
 Control: judge/test_controls.py::test_a_baseline_leaves_room_for_other_kernels"""
 LEAST_CALL_GAIN = Noise(2, 3, 1.5)
 """What any call may make of the error that it is given, however little noise was measured.

@@ -56,8 +56,10 @@ def least_of_call_tensor(context: PairContext) -> Allowance:
     if not is_low(eps):
         return of_call_tensor(context)
     given = _own_sources(context).at_least(term(TermName.INPUT_ERROR, upstream.carried.noise))
-    given = given.at_least(term(TermName.ROUNDING, least_noise(eps)))
-    allowed = given.times(TermName.ONE_CALL, tuning.LEAST_CALL_GAIN)
+    own = term(TermName.ROUNDING, least_noise(eps)).times(
+        TermName.ONE_CALL, tuning.OTHER_KERNEL_GAIN
+    )
+    allowed = given.times(TermName.ONE_CALL, tuning.LEAST_CALL_GAIN).at_least(own)
     if upstream.frame.call is not None and upstream.frame.call.is_kernel:
         return allowed.at_least(after_one_kernel(eps))
     return allowed
