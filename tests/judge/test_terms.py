@@ -95,7 +95,7 @@ def test_a_baseline_is_another_source_of_the_same_terms(tmp_path):
     tensors = tracediff.compare(reference, candidate, baseline=baseline).to_dict()["tensors"]
     [check] = [tensor["check"] for tensor in tensors if tensor["reference"] == "head:output"]
     assert [own["name"] for own in check["terms"]] == ["measured", "sources_share", "noise_margin"]
-    assert check["allowed"] == pytest.approx(4 * check["observed"])
+    assert check["allowed"] == pytest.approx(3 * check["observed"])
 
 
 def test_a_given_tolerance_has_no_terms(tmp_path):
