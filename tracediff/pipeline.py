@@ -11,7 +11,7 @@ from tracediff.baseline import noise_shown_by
 from tracediff.config.settings import Config, load_config
 from tracediff.errors import TracediffError
 from tracediff.judge.judging import judge
-from tracediff.judge.noise.measured import Experiments, MeasuredNoise
+from tracediff.judge.noise.measured import Experiments, MeasuredNoise, ValueKey
 from tracediff.judge.pairs import reviewed
 from tracediff.measure.verification import verify
 from tracediff.peers import judge_peers
@@ -73,7 +73,7 @@ def result_of(
     stages: Iterable[str] = (),
     strict: bool | None = None,
     baseline: Source | None = None,
-    replayed_steps: Collection[int] = (),
+    replayed: Collection[ValueKey] = (),
 ) -> Result:
     if not candidates:
         raise TracediffError("there is nothing to compare. Give a candidate after the reference.")
@@ -83,7 +83,7 @@ def result_of(
     given = None if baseline is None else noise_shown_by(theirs.pop(), ours, settings, selected)
     alignments = [align(ours, candidate, settings) for candidate in theirs]
     noise = given or MeasuredNoise.stored_in(alignments[0].reference)
-    experiments = Experiments(noise, replayed_steps)
+    experiments = Experiments(noise, replayed)
     judgements = [judge(alignment, settings, selected, experiments) for alignment in alignments]
     alignments = [judgement.alignment for judgement in judgements]
     return Result(

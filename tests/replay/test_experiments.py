@@ -353,3 +353,14 @@ def test_a_doubt_about_one_gradient_hides_no_fault_in_another(tmp_path):
         model(torch.randn(400, 16).to(dtype)).float().square().mean().backward()
 
     assert compared(tmp_path, program, dtype=HALF, gain=2.0).verdict == "fail"
+
+
+def test_a_replay_does_not_vouch_for_an_input_that_it_replaced(tmp_path):
+    def program(dtype=torch.float32, choose=torch.argmax):
+        torch.manual_seed(0)
+        scorer, table = nn.Linear(8, 12).to(dtype), nn.Embedding(12, 8).to(dtype)
+        table(choose(scorer(torch.randn(16, 8).to(dtype)), -1))
+
+    report = check(tmp_path, program, dtype=HALF, choose=torch.argmin)
+    assert not report.passed
+    assert report.first_divergence.kind != "precision"

@@ -17,6 +17,7 @@ from tracediff.check.planning import (
 )
 from tracediff.errors import TracediffError
 from tracediff.judge.model import Judgement, Verdict
+from tracediff.judge.noise.measured import ValueKey, value_key
 from tracediff.judge.noise.precision import coarsest_eps, is_low
 from tracediff.replay import passes, processes
 from tracediff.replay.mode import Mode
@@ -87,18 +88,23 @@ class Checker:
     def _settled(self, found: Findings) -> Findings:
         """The findings of a replay that shows a fault. Or else of the first runs, judged anew."""
         replayed = self._replayed(found.judgement) if needs_replay(found.judgement) else None
-        steps: set[int] = set()
         if replayed and replayed.verdict is Verdict.FAIL:
             return replayed
-        if replayed and replayed.verdict is Verdict.PASS:
-            steps = {ruling.entry.step for ruling in replayed.judgement.rulings}
-        if steps and found.verdict is not Verdict.PASS:
-            found = self._compared(_REFERENCE, _CANDIDATE, replayed_steps=steps)
-        return self._with_noise(found, steps) if needs_noise(found) else found
+        right = (
+            _right_in_float32(replayed.judgement, self._follows(found.judgement))
+            if replayed
+            else set()
+        )
+        if right and found.verdict is not Verdict.PASS:
+            found = self._compared(_REFERENCE, _CANDIDATE, replayed=right)
+        return self._with_noise(found, right) if needs_noise(found) else found
+
+    def _follows(self, first: Judgement) -> bool:
+        return self.isolates and needs_following(first)
 
     def _replayed(self, first: Judgement) -> Findings | None:
         """The comparison with a replay. None if there can be none."""
-        is_followed = self.isolates and needs_following(first)
+        is_followed = self._follows(first)
         try:
             found = self._followed() if is_followed else self._upcast(first)
             _check_same_start(found)
@@ -124,7 +130,8 @@ class Checker:
         source = _REFERENCE
         if is_low(coarsest_eps(reference)):
             warn("rounding hides small faults, so replaying the reference in float32")
-            self._replay(self.reference, source, source := _UPCAST, Mode(weights=True, upcast=True))
+            self._replay(self.reference, _REFERENCE, _UPCAST, Mode(weights=True, upcast=True))
+            source = _UPCAST
         warn("replaying the candidate in float32, with the reference's inputs")
         self._replay(self.candidate, source, _REPLAY, Mode(isolate=self.isolates, upcast=True))
         found = self._compared(source, _REPLAY, baseline=None)
@@ -134,13 +141,13 @@ class Checker:
                 return self._compared(source, _REPLAY, baseline=None)
         return found
 
-    def _with_noise(self, found: Findings, replayed_steps: Collection[int]) -> Findings:
+    def _with_noise(self, found: Findings, replayed: Collection[ValueKey]) -> Findings:
         try:
             self._add_noise(found.judgement)
         except (TracediffError, OSError) as error:
             self._could_not_run("noise", f"it was not measured: {self._shown(error)}")
             return found
-        found = self._compared(_REFERENCE, _CANDIDATE, replayed_steps=replayed_steps)
+        found = self._compared(_REFERENCE, _CANDIDATE, replayed=replayed)
         self._log.append(experiments.of_noise(found))
         return found
 
@@ -192,6 +199,15 @@ class Checker:
 
 class _UnsettledError(Exception):
     """Why a replay tells no more than the first runs."""
+
+
+def _right_in_float32(replayed: Judgement, is_followed: bool) -> set[ValueKey]:
+    """The reference's values that a replay vouches for. Its inputs are fed unseen, so not those."""
+    if replayed.verdict is not Verdict.PASS:
+        return set()
+    keys = {ruling: value_key(ruling.pair.entries[is_followed]) for ruling in replayed.rulings}
+    unproven = (r for r in keys if is_low(r.eps) or r.entry.stage is Stage.INPUTS)
+    return set(keys.values()) - {keys[ruling] for ruling in unproven}
 
 
 def _check_same_start(replayed: Findings) -> None:

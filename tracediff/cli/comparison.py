@@ -16,6 +16,7 @@ from tracediff.errors import TracediffError
 from tracediff.report.formats import FORMATS
 
 if TYPE_CHECKING:
+    from tracediff.judge.noise.measured import ValueKey
     from tracediff.pipeline import Source
     from tracediff.report.result import Result
 
@@ -57,8 +58,8 @@ class Comparison:
     verbose: bool
     files: Mapping[str, Path]
     """Where each format is to be written."""
-    replayed_steps: Collection[int] = ()
-    """The steps in which `check` has seen a float32 replay agree."""
+    replayed: "Collection[ValueKey]" = ()
+    """The values that `check` has seen a float32 replay get right."""
 
     @classmethod
     def take(cls, given: dict[str, Any]) -> "Comparison":
@@ -89,7 +90,7 @@ class Comparison:
 
         settings = self.config, self.tol, self.stages, self.strict, self.baseline
         with nullcontext() if self.scheduler is None else on_cluster(self.scheduler):
-            return result_of(reference, candidates, *settings, self.replayed_steps)
+            return result_of(reference, candidates, *settings, self.replayed)
 
     def report(self, result: "Result") -> int:
         """Returns the exit status."""

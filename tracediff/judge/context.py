@@ -16,6 +16,7 @@ from tracediff.judge.dataflow import Dataflow, Upstream
 from tracediff.judge.history import History, first_difference, remembered
 from tracediff.judge.model import Ruling
 from tracediff.judge.noise.allowance import Noise
+from tracediff.judge.noise.measured import value_key
 from tracediff.judge.quantized.formats import part_name
 from tracediff.trace.model import Call, Entry, Role
 from tracediff.trace.operations import Graph, Operation
@@ -81,7 +82,7 @@ class PairContext:
         self.measured = history.measured[pair]
         self.eps = history.precisions.of(pair)
         self.kind = self._kind()
-        self.is_replayed = self.entry.step in history.replayed_steps
+        self.is_replayed = bool(history.replayed) and value_key(self.entry) in history.replayed
 
     @cached_property
     def upstream(self) -> Upstream:

@@ -39,10 +39,8 @@ _COMPUTED = (*_OF_FORWARD_CODE, ValueKind.GRADIENT, ValueKind.BRIEF)
 def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
     """Why a pair that is beyond its allowance may still be right, if it may."""
     failed = [check for check in ruling.checks if not check.holds]
-    if (
-        not (is_low(context.source_eps) and context.kind in _COMPUTED)
-        or ruling.tolerance.is_explicit
-    ):
+    is_rounded = is_low(context.source_eps) and context.kind in _COMPUTED
+    if not is_rounded or ruling.tolerance.is_explicit:
         return None
     if any(check.quantity not in _BY_ALLOWANCE for check in failed) or _is_data(context):
         return None
@@ -122,9 +120,8 @@ def _may_have_tipped(context: PairContext) -> bool:
         return False
     ref, cand = (_choices(context, side) for side in (0, 1))
     given = term(TermName.INPUT_ERROR, context.upstream.carried.noise)
-    rounding = after_one_call(given, context.source_eps).at_least(
-        after_whole_model(context.source_eps)
-    )
+    eps = context.source_eps
+    rounding = after_one_call(given, eps).at_least(after_whole_model(eps))
     return any(
         _gap_of_scores(context, own, other) <= rounding.limit.typical
         for own in ref

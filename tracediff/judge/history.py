@@ -40,7 +40,7 @@ class History:
         experiments: Experiments,
     ) -> None:
         self.alignment = alignment
-        self.noise, self.replayed_steps = experiments.noise, experiments.replayed_steps
+        self.noise, self.replayed = experiments.noise, experiments.replayed
         self.measured = measured
         self.reference = reference
         self.precisions = Precisions(alignment, left_in_half(alignment))

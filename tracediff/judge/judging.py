@@ -155,7 +155,6 @@ def judge_measured(
         ignored=pairs.ignored + len(alone) - len(unpaired),
         config_path=str(config.found_at) if config.found_at else None,
         idle_tolerances=list(_idle_tolerances(alignment, config)),
-        replayed_steps=experiments.replayed_steps,
         is_noise_measured=any(ruling.noise for ruling in history.rulings),
     )
 

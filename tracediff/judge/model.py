@@ -4,7 +4,7 @@ None of it holds a sentence. `explain/wording.py` and `report/content/wording.py
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from functools import cached_property
@@ -294,6 +294,8 @@ class Ruling(Frozen, frozen=True, eq=False):
     """The coarsest precision that went into it."""
     noise: Noise | None = None
     """How far rounding moves the reference's own value, if that was measured."""
+    is_replayed: bool = False
+    """Whether a float32 replay got it right, so that its logic is known to be."""
     too_noisy: Problem | None = None
     """Why its PASS proves nothing."""
     inner: tuple[Operation, Operation] | None = None
@@ -432,8 +434,6 @@ class Judgement:
     """The config that applied without being asked for."""
     idle_tolerances: Sequence[ToleranceRule]
     """Those that match no tensor."""
-    replayed_steps: Collection[int]
-    """The steps in which a float32 replay found no fault."""
     is_noise_measured: bool
 
     @property

@@ -157,6 +157,7 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
         estimated.hold,
         eps=context.eps,
         noise=context.noise,
+        is_replayed=context.is_replayed,
     )
     if not found.hold:
         return _differing(ruling, context, found.excuse)

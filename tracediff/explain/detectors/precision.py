@@ -38,7 +38,7 @@ def non_finite(context: FaultContext) -> Cause | None:
 def lost_in_half_precision(context: FaultContext) -> Cause | None:
     """The same code agrees in float32, so its logic is right."""
     ruling = context.ruling
-    if ruling.entry.step not in context.judgement.replayed_steps or ruling.doubt:
+    if not ruling.is_replayed or ruling.doubt:
         return None
     evidence = "it agrees in a float32 replay"
     if ruling.noise and ruling.noise.typical:

@@ -11,7 +11,10 @@ from tracediff.judge.noise.allowance import Noise
 from tracediff.judge.noise.precision import is_low
 from tracediff.measure.measurement import Measurement
 from tracediff.trace.model import Entry, Trace
+from tracediff.trace.stages import Stage
 
+ValueKey = tuple[int, Stage, str, str]
+"""What finds a value again in another run of its program."""
 NoiseTable = Mapping[int, Noise]
 """By an entry's id, its error in units of the eps that caused it."""
 
@@ -54,8 +57,12 @@ class Experiments:
     """What other runs of the two programs have shown."""
 
     noise: MeasuredNoise = field(default_factory=MeasuredNoise)
-    replayed_steps: Collection[int] = ()
-    """The steps in which a float32 replay of the candidate found no fault."""
+    replayed: Collection[ValueKey] = frozenset()
+    """The reference's values that a replay of the candidate computed in float32, and got right."""
+
+
+def value_key(entry: Entry) -> ValueKey:
+    return entry.step, entry.stage, entry.root, entry.label
 
 
 def largest_errors(seen: Iterable[tuple[Pair, Measurement, float]]) -> NoiseTable:

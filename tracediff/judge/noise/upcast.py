@@ -54,7 +54,7 @@ def _after_half_operations(side: Side, paired: Set[Entry]) -> dict[Entry, float]
     for operation in side.graph:
         operands = (behind.get(id, 0.0) for id in operation.operands if id not in compared)
         own = 0.0 if operation.id in compared else dtype_named(operation.dtype).eps
-        if is_low(eps := max([own, *operands])):
+        if operation.is_float and is_low(eps := max([own, *operands])):
             behind[operation.id] = eps
     found = {entry: behind[entry.made_by] for entry in side.trace if entry.made_by in behind}
     # Up to 0.2.0, an upcast gave a model's outputs back their type before the loss was computed.
