@@ -88,8 +88,8 @@ def test_a_port_that_trains_and_saves(folder, tmp_path):
     for side in sides:
         subprocess.run([sys.executable, *side.split()], cwd=plain, input=b"7\n", check=True)
     done = check(*sides, status=0, input="7\n")
-    assert "the logic agrees in float32" in done.stdout
-    assert done.stderr.index("network call") < done.stderr.index("running the program")
+    assert "replay    PASS" in done.stdout
+    assert done.stderr.index("network call") < done.stderr.index("in traces/check/replay")
     assert files_in(folder) == files_in(plain)
 
 
@@ -106,12 +106,14 @@ def test_a_replay_of_a_program_that_saves_with_orbax_and_exports(folder):
 
 def test_the_candidate_is_replayed_on_what_the_references_replay_saved():
     done = check("in_mlx.py save", "in_mlx.py load", status=0)
-    assert "the logic agrees in float32" in done.stdout
+    assert "replay    PASS" in done.stdout
 
 
 def test_a_replay_that_fails_is_in_the_report():
     done = check("in_mlx.py save", "in_mlx.py load once", "--json", "-", status=0, may_raise=True)
-    assert "the candidate did not run in the replay" in json.loads(done.stdout)["notes"][0]
+    replay = json.loads(done.stdout)["experiments"][1]
+    assert replay["verdict"] is None
+    assert "the candidate did not run in the replay" in replay["summary"]
 
 
 def test_a_program_that_resumes_from_a_file_that_it_changed_is_no_fault():
