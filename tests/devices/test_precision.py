@@ -150,7 +150,7 @@ def test_only_a_weight_that_may_be_a_filter_is_taken_to_go_to_cudnn(monkeypatch,
 def test_an_upcast_is_still_allowed_the_tf32_that_it_could_not_turn_off(tmp_path, monkeypatch):
     def build():
         model = net()
-        after(model.head, lambda y: y.half().float())
+        after(model.head, lambda y: (y.view(torch.int32) & ~0x1FFF).view(torch.float32))
         return Port(model, lambda: model(tokens()))
 
     reference = run(tmp_path / "a", net())

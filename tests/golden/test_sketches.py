@@ -318,7 +318,7 @@ class TestStoredBaseline:
         for path in (golden, archived(golden, tmp_path / "again.zip", "--anonymous")):
             report = tracediff.compare(path, candidate)
             assert report.first_divergence.reference == "blocks.2"
-            assert "holds the noise of a baseline" in str(report)
+            assert "the reference's measured noise" in str(report)
         for dtype in (torch.bfloat16, torch.float16, torch.float64):
             correct = toys.run(tmp_path / str(dtype), toys.net().to(dtype))
             assert tracediff.compare(golden, correct).passed

@@ -364,3 +364,13 @@ def test_a_replay_does_not_vouch_for_an_input_that_it_replaced(tmp_path):
     report = check(tmp_path, program, dtype=HALF, choose=torch.argmin)
     assert not report.passed
     assert report.first_divergence.kind != "precision"
+
+
+def test_no_estimated_gain_covers_a_plain_factor(tmp_path):
+    def program(gain=1.0):
+        torch.manual_seed(0)
+        layer = nn.Linear(32, 32)
+        layer.register_forward_hook(lambda _, __, result: gain * result)
+        layer(torch.randn(32) + 1e-5 * torch.randn(16, 32))
+
+    assert compared(tmp_path, program, gain=1.01).verdict == "fail"

@@ -113,12 +113,11 @@ class Dataflow:
         carried, difference = frame.carried_to(entry) | of_weights, frame.difference
         if frame.call is not None:
             carried |= self._kept[module_key(frame.call)]
-            if entry.role is Role.OUTPUT and self._has_hidden_inputs(pair):
+            is_output = entry.role is Role.OUTPUT
+            if self._has_hidden_inputs(pair) if is_output else self._began_unseen(frame):
                 outer = self._around(frame.call)
                 carried |= outer.carried_to(entry)
                 difference = difference or outer.difference
-            elif self._history.differences:
-                difference = difference or self._doubt_around(frame.call)
         if frame.call in self._history.quantizing or is_quantized(pair):
             carried = carried.replace(is_quantized=True)
         difference = difference or first_difference(weights)
@@ -175,11 +174,10 @@ class Dataflow:
     def _around(self, call: Call) -> Frame:
         return self._scripts[call.case_text] if call.case else self._enclosing(call.parent)
 
-    def _doubt_around(self, call: Call) -> Ruling | None:
-        """A doubt in its caller, which an input that was not compared may have brought in."""
-        outer = self._around(call).difference
-        is_hidden = not self._history.compared.issuperset(self._side.tensors(call, Role.INPUT))
-        return outer if is_hidden and outer and outer.status is Status.INCONCLUSIVE else None
+    def _began_unseen(self, frame: Frame) -> bool:
+        """Whether a call took inputs, and nothing that it has had in hand was compared."""
+        assert frame.call is not None
+        return not frame.rulings and bool(self._side.tensors(frame.call, Role.INPUT))
 
     def _find_weights(self, call: Call | None) -> tuple[list[Ruling], Carried]:
         """The weights of a call's module and of uncompared modules inside it, and their error."""

@@ -29,6 +29,7 @@ _BY_ALLOWANCE = (
     Quantity.WORST_ROW,
     Quantity.SCALE,
     Quantity.DRIFT,
+    Quantity.SCORES,
     Quantity.UNEQUAL_ELEMENTS,
 )
 _STEPWISE = {"round", "floor", "ceil", "trunc", "sign", "floordiv", "floor_divide"}
@@ -49,14 +50,15 @@ def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
         return Doubt.TIPPED_CHOICE
     if context.is_replayed and share <= tuning.SAME_LOGIC_GAIN:
         return Doubt.NEAR_MISS
-    if context.noise is None and _may_have_stalled(context):
+    is_measured = context.noise is not None and ruling.inner is None
+    if not is_measured and _may_have_stalled(context):
         return Doubt.LONG_SUM
     if _is_biased(context):
-        is_near = context.noise is None and share <= tuning.SAME_LOGIC_GAIN
+        is_near = not is_measured and share <= tuning.SAME_LOGIC_GAIN
         return Doubt.MAGNIFIED if is_near and _has_same_code(context) else None
     if _may_have_tipped(context):
         return Doubt.TIPPED_CHOICE
-    if context.noise is not None or context.upstream.carried.is_quantized:
+    if is_measured or context.upstream.carried.is_quantized:
         return None
     if share <= tuning.NEAR_MISS_GAIN or _is_nearly_unjudged(ruling):
         return Doubt.NEAR_MISS

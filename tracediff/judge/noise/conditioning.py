@@ -16,7 +16,7 @@ from tracediff.judge import tuning
 from tracediff.judge.context import PairContext
 from tracediff.judge.dataflow import Upstream
 from tracediff.judge.model import Ruling
-from tracediff.judge.noise.allowance import Noise
+from tracediff.judge.noise.allowance import Noise, scale_error
 from tracediff.judge.noise.rounding import error_of_sum
 from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.layouts import Shape
@@ -39,6 +39,9 @@ def gain(context: PairContext) -> float:
         return 1.0
     if pair.reference.entry.checksum in {ruling.entry.checksum for ruling in operands} - {None}:
         return 1.0  # It was only handed on.
+    is_large = measured.elements >= tuning.LEAST_ELEMENTS_FOR_SCALE
+    if is_large and scale_error(measured) > tuning.LEAST_FACTOR_SHARE * measured.relative_error:
+        return 1.0  # Magnified rounding differs from element to element, and this is one factor.
     alike = [r for r in operands if r.pair.reference.shape == pair.reference.shape][
         -tuning.MOST_OPERANDS :
     ]
