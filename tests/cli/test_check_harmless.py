@@ -61,8 +61,8 @@ if "change" in sys.argv:
     model.apply(lambda weight: 2 * weight)
 if "save" in sys.argv:
     model.save_weights("weights.npz")
-model.set_dtype(mx.bfloat16)
-if model(mx.random.normal((16, 32)).astype(mx.bfloat16)).size and "once" in sys.argv:
+model.set_dtype(dtype := mx.float32 if "wide" in sys.argv else mx.bfloat16)
+if model(mx.random.normal((16, 32)).astype(dtype)).size and "once" in sys.argv:
     assert model.layers[0].weight.dtype == mx.bfloat16
 """
 
@@ -118,7 +118,7 @@ def test_a_replay_that_fails_is_in_the_report():
 
 def test_a_program_that_resumes_from_a_file_that_it_changed_is_no_fault():
     subprocess.run([sys.executable, "in_mlx.py", "save"], check=True)
-    done = check("in_mlx.py load change", "in_mlx.py load change save", "--depth=9", status=0)
+    done = check("in_mlx.py load change wide", "in_mlx.py load change save", status=0)
     assert "began with other weights" in done.stdout
 
 

@@ -130,7 +130,7 @@ class Checker:
         source = _REFERENCE
         if is_low(coarsest_eps(reference)):
             warn("rounding hides small faults, so replaying the reference in float32")
-            self._replay(self.reference, _REFERENCE, _UPCAST, Mode(weights=True, upcast=True))
+            self._replay(self.reference, _REFERENCE, _UPCAST, Mode(upcast=True))
             source = _UPCAST
         warn("replaying the candidate in float32, with the reference's inputs")
         self._replay(self.candidate, source, _REPLAY, Mode(isolate=self.isolates, upcast=True))

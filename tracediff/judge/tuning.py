@@ -122,8 +122,7 @@ COVERED_GAIN = 2
 Control: none yet. Without it, a fault could pass."""
 LEAST_FACTOR_SHARE = 0.99
 """An error with this share in its norm is one factor, for which no gain is estimated.
-Control: judge/test_allowances.py
-::test_code_that_cancels_may_lose_precision_but_not_be_grossly_wrong"""
+Control: none yet. Without it, a correct port could fail."""
 MOST_CONDITIONING = 1000
 """The largest gain that an estimate may claim.
 Control: none yet. Without it, a fault could pass."""
