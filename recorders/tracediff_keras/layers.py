@@ -1,6 +1,7 @@
 """How to look inside a keras.Layer."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -50,6 +51,11 @@ class KerasLayers(Modules):
 
     def replica(self, module: Any) -> Callable[..., Any]:
         raise TracediffError("a Keras layer cannot be stressed. Replay without --stress.")
+
+    def full_precision(self) -> AbstractContextManager[object]:
+        raise TracediffError(
+            "Keras casts by its dtype policy. Set that to float32, and replay without --upcast."
+        )
 
     def forward(self, module: Any) -> Callable[..., Any]:
         call: Callable[..., Any] = type(module).call
