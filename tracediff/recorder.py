@@ -17,6 +17,7 @@ from tracediff.capture.objects import is_a
 from tracediff.capture.programs.launcher import check_script
 from tracediff.capture.programs.pretrained import Forward, PretrainedRun, checked_prompt
 from tracediff.capture.recorder import Modules, Recorder, Tensors, UnreadableError
+from tracediff.capture.results.outlets import hook_saver
 from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
 from tracediff.capture.tensors.products import measured_products, rounding_note
@@ -81,6 +82,7 @@ __all__ = [
     "dtype_named",
     "find_leaves",
     "frames",
+    "hook_saver",
     "hook_subclasses",
     "install_command",
     "is_a",

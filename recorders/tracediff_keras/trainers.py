@@ -12,15 +12,15 @@ def hook_trainers(session: Session, trainer: type) -> None:
     def evaluated(original: Callable[..., Any], callbacks: Any, logs: Any = None) -> Any:
         metrics = dict(logs or {})
         losses = {key: metrics.pop(key) for key in list(metrics) if key.endswith("loss")}
-        session.summaries.add(losses)
-        session.summaries.add(metrics, may_count=True)
+        session.results.summed_up(losses)
+        session.results.summed_up(metrics, may_count=True)
         return original(callbacks, logs)
 
     def predict(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
         # Otherwise it is only the model's outputs again.
         if type(model).predict_step is not keras.Model.predict_step:
-            session.summaries.add({"predictions": result})
+            session.results.summed_up({"predictions": result})
         return result
 
     def measure(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -6,11 +6,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from tracediff.recorder import FORMATS, Session, dtype_named
+from tracediff.recorder import FORMATS, Session, dtype_named, hook_saver
 from tracediff_mlx.compiled import hook_compile
 from tracediff_mlx.gradients import hook_gradients
 from tracediff_mlx.operations import hook_operations
 from tracediff_mlx.tensors import MlxTensors, is_on_gpu
+
+_SAVERS = {"save": ["arr"], "save_safetensors": ["arrays"], "savez": [], "savez_compressed": []}
 
 
 def install(session: Session) -> None:
@@ -20,6 +22,8 @@ def install(session: Session) -> None:
     hook_gradients(session)
     if session.operations.are_recorded or session.arithmetic.is_changed:
         hook_operations(session, tensors)
+    for name, saved in _SAVERS.items():
+        hook_saver(session.patches, session.results, mx, name, "file", *saved)
     session.patches.wrap(mx, "quantize", partial(_quantize, session))
     session.patches.wrap(mx.fast, "rope", partial(_rope, session))
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tracediff.recorder import Session
+from tracediff.recorder import Session, hook_saver
 from tracediff_torch.arithmetic import hook_arithmetic
 from tracediff_torch.compiled import CompiledEvents
 from tracediff_torch.dropout import disable_dropout
@@ -38,6 +38,7 @@ def install(session: Session) -> None:
     if session.ranks > 1 and torch.distributed.is_available():
         Reductions(session, tensors).install()
     hook_optimizers(session, watcher)
+    hook_saver(session.patches, session.results, torch, "save", "obj", "file")
     if session.arithmetic.is_changed:
         hook_arithmetic(session, tensors)
     if session.options.no_dropout:

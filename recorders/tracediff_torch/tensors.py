@@ -119,6 +119,9 @@ class TorchTensors(Tensors):
     def is_trained_in_place(self, tensor: Any) -> bool:
         return bool(tensor.is_leaf and tensor.requires_grad)
 
+    def input_gradient(self, tensor: Any) -> Any:
+        return tensor.grad if type(tensor) is torch.Tensor and tensor.is_leaf else None
+
     def write_into(self, tensor: Any, values: Any) -> None:
         tensor.data.copy_(values)
 

@@ -77,7 +77,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     pairs += named.settle(list(named.namesakes(rest[0], rest[1], name_prefixes)))
     pairs += [*copies(ref.trace, cand.trace, pairs), *totals]
     results = ResultPairer((ref, cand), pairs, sampler)
-    pairs += results.pairs()
+    pairs += results.pairs(has_parted=bool(roots.token_mismatches))
     lone = leftovers(links, pairs, calls, absorbed(cand, folded), roots.token_mismatches)
 
     return Alignment(

@@ -24,6 +24,8 @@ class PairKind(Enum):
     """The tokens that two generations chose from the same scores."""
     LOSS_TOTALS = auto()
     """The sums or means of a step's losses, where the sides have different micro-batches."""
+    NAMESAKES = auto()
+    """Two results with one name, key, file or label."""
     OTHER_ROW_ORDER = auto()
     """Two results of one name, each with its rows in the order of its own batches."""
     REORDERED_CHANNELS = auto()

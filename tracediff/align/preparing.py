@@ -11,12 +11,13 @@ from dataclasses import replace
 from tracediff.align.ranks.assembly import assembled
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side
+from tracediff.align.updates import with_sampled_updates
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import name_matches
 from tracediff.grouping import grouped
 from tracediff.measure.values import in_like_summaries
 from tracediff.measure.view import View
-from tracediff.trace.model import WRAPPER, Entry, Role, Trace
+from tracediff.trace.model import WRAPPER, Descends, Entry, Role, Trace
 from tracediff.trace.old_formats import in_common_format
 from tracediff.trace.operation_names import MOVES
 from tracediff.trace.stages import Stage
@@ -33,6 +34,9 @@ def prepared(reference: Trace, candidate: Trace, config: Config) -> tuple[Trace,
         ref, cand = step(ref, cand), step(cand, ref)
     ref, cand = in_common_format(ref, _without_originals(ref, cand))
     ref, cand = _with_like_summaries(_recorded_by_both(ref, cand), _recorded_by_both(cand, ref))
+    ref, cand = with_sampled_updates(
+        _without_false_caches(ref, cand), _without_false_caches(cand, ref)
+    )
     return _restaged(ref, config), _restaged(cand, config)
 
 
@@ -57,7 +61,8 @@ def _recorded_by_both(trace: Trace, other: Trace) -> Trace:
 
     def is_lost(entry: Entry) -> bool:
         if entry.role is Role.RESULT:
-            return not (trace.operation_blocks and other.operation_blocks)
+            has_both = trace.operation_blocks and other.operation_blocks
+            return entry.descends is Descends.NO or not has_both
         return entry.call in lost and entry.role is not Role.NAMED
 
     if not (lost or any(map(is_lost, trace))):
@@ -69,6 +74,22 @@ def _recorded_by_both(trace: Trace, other: Trace) -> Trace:
         calls={id: call for id, call in trace.calls.items() if id not in lost},
         notes=[*trace.notes, note] if lost else trace.notes,
     )
+
+
+def _without_false_caches(trace: Trace, other: Trace) -> Trace:
+    """A graph's output that is only called a cache is none, if the other model returns as many."""
+    if not trace.runs_graphs:
+        return trace
+    own, others = (
+        [side.tensors_of(c, Role.OUTPUT) for c in side.calls.values() if c.parent is None]
+        for side in (trace, other)
+    )
+    counts = {len(outputs) for outputs in others if not any(e.cached for e in outputs)}
+    false = {e for outputs in own if len(outputs) in counts for e in outputs if e.cached}
+    if not false or any(e.cached and e.role is Role.INPUT for e in _at_roots(trace)):
+        return trace
+    entries = [e.replace(cached=False, stage=Stage.LOGITS) if e in false else e for e in trace]
+    return replace(trace, entries=entries)
 
 
 def _with_like_summaries(*traces: Trace) -> tuple[Trace, Trace]:

@@ -1,5 +1,6 @@
 """Carries tensors from a running program, traced or not, to the trace."""
 
+import mmap
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -58,6 +59,7 @@ class Channel:
         self._numpy = NumpyTensors()
         self._process = os.getpid()
         self._lock = threading.RLock()
+        self._shared_with_children = mmap.mmap(-1, 1)
 
     @property
     def is_open(self) -> bool:
@@ -69,6 +71,14 @@ class Channel:
     def is_forked(self) -> bool:
         """Whether this is a child's copy, as in a data loader's worker."""
         return os.getpid() != self._process
+
+    @property
+    def has_run_in_child(self) -> bool:
+        """Whether a forked child has run a model, which nothing records."""
+        return bool(self._shared_with_children[0])
+
+    def notice_run_in_child(self) -> None:
+        self._shared_with_children[0] = 1
 
     def add_framework(self, tensors: Tensors) -> None:
         self.frameworks.append(tensors)

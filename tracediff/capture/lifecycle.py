@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
+from tracediff.capture.hooks.clocks import skew_clocks
 from tracediff.capture.hooks.guard import reason_for
 from tracediff.capture.hooks.imports import ImportWatcher
 from tracediff.capture.hooks.signals import hook_signals
@@ -15,6 +16,7 @@ from tracediff.capture.options import Options
 from tracediff.capture.programs.environment import library_versions, machine_facts
 from tracediff.capture.programs.own_rank import own_rank_info
 from tracediff.capture.recorder import Recorder, installed_recorders
+from tracediff.capture.results.outlets import hook_outlets
 from tracediff.capture.session import Session
 from tracediff.errors import TracediffError
 from tracediff.streams import warn
@@ -52,8 +54,12 @@ def _start(session: Session) -> None:
         session.steps.writer.add_environment({"no_dropout": True})
         session.steps.writer.add_note("dropout was turned off for this recording")
     hook_signals(session.patches, session.guard)
+    if session.options.skews_clocks:
+        skew_clocks(session.patches)
     watcher = ImportWatcher()
     session.patches.on_undo(watcher.stop)
+    if session.results.are_recorded:
+        hook_outlets(session.patches, watcher, session.results)
     for recorder in installed_recorders().values():
         unfit: list[str] = []
         for module in recorder.hooks:

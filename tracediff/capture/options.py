@@ -38,6 +38,7 @@ class Options:
     """Whether that holds from its start, and not only from its first call of a model."""
     rounding: Rounding | None = None
     """Makes this a perturbed run."""
+    skews_clocks: bool = False
 
     @classmethod
     def parse(

@@ -144,6 +144,10 @@ class Tensors(ABC):
         """Whether it is a weight that holds its own gradient, and stays the same object."""
         return False
 
+    def input_gradient(self, tensor: Any) -> Any:
+        """The gradient that a tensor holds, if it holds one and is no weight."""
+        return None
+
     def is_traced(self, tensor: Any) -> bool:
         """Whether it is a tracing compiler's placeholder."""
         return False

@@ -16,15 +16,15 @@ from tracediff.capture.functions.following import Functions
 from tracediff.capture.graphs.following import Graphs
 from tracediff.capture.operations.following import Operations
 from tracediff.capture.operations.operation_log import Sent
-from tracediff.capture.operations.summaries import Summaries
 from tracediff.capture.options import Options
+from tracediff.capture.results.collecting import Results
 from tracediff.capture.tensors.leaves import Leaf, find_leaves
 from tracediff.capture.tensors.plain import as_array, is_plain
 from tracediff.capture.training import Training
 from tracediff.errors import TracediffError
 from tracediff.text import dotted
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import PRODUCTS, Role
+from tracediff.trace.model import PRODUCTS, RAN_IN_CHILD, Role
 from tracediff.trace.stages import Stage
 from tracediff.trace.writer import TraceWriter
 
@@ -40,7 +40,7 @@ class Session(Channel):
         self.functions = Functions(self, self.calls, self.operations)
         self.training = Training(self, self.calls.log, self.operations, self.functions)
         self.functional = FunctionalGradients(self, self.calls, self.functions, self.training)
-        self.summaries = Summaries(self, self.operations)
+        self.results = Results(self, self.operations, self.calls)
         self.injector = options.injector(self) if options.injector else None
         self.before_finish: list[Callable[[], object]] = []
         """For a recorder that holds something back."""
@@ -54,7 +54,10 @@ class Session(Channel):
         self.functions.settle()
         scopes = self.operations.scopes.at_the_end()
         self.deliver(partial(self.calls.log.finish, scopes), self.calls.models.weights())
-        self.operations.finish(scopes)
+        self.results.finish(scopes)
+        self.deliver(self.steps.operations.flush)
+        if self.has_run_in_child:
+            self.add_environment({RAN_IN_CHILD: True})
 
     def begin_step(self) -> None:
         with self.guard:

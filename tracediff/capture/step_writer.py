@@ -11,7 +11,7 @@ from tracediff.capture.operations.node import Node
 from tracediff.capture.operations.operation_log import OperationLog, Sent
 from tracediff.capture.options import Options
 from tracediff.capture.recorder import UnreadableError
-from tracediff.capture.sketched_weights import WeightSketches
+from tracediff.capture.sketches import Sketches
 from tracediff.streams import warn
 from tracediff.text import byte_size
 from tracediff.trace import arrays, fingerprints
@@ -118,7 +118,7 @@ class StepWriter:
         """While this is a list, each new entry is added to it."""
         self.entry_listeners: list[Callable[[Entry], None]] = []
         self.retracted: set[int] = set()
-        self._sketches = WeightSketches(writer) if options.sketch_weights else None
+        self._sketches = Sketches(writer, of_weights=options.sketch_weights)
         self._withdrawn = 0
         self._to_host = to_host
         self._next_disk_check = 0.0
@@ -193,8 +193,7 @@ class StepWriter:
             about["occurrence"] = self.step.count(stage, about.get("root"), name)
         if snapshot is None:
             return self.writer.add_entry(None, dtype="", shape=(), **about)
-        sketches = self._sketches
-        entry = sketches.add(snapshot.tensor, snapshot.checksum, about) if sketches else None
+        entry = self._sketches.add(snapshot.tensor, snapshot.checksum, about)
         if entry is None:
             self._check_disk(snapshot.tensor.bits.nbytes)
             entry = self.writer.add_entry(snapshot.tensor, snapshot.checksum, **about)
@@ -215,19 +214,19 @@ class StepWriter:
         if earlier is None or earlier.checksum != (snapshot and snapshot.checksum):
             self.step.latest[key] = self.add(name, stage, snapshot, occurrence=0, **about)
             if earlier is not None:
-                self._withdraw(earlier)
+                self.take_back(earlier)
 
     def withdraw(self, stage: Stage) -> None:
         """Take back all that this step has of a stage's weights."""
         for key, entry in list(self.step.latest.items()):
             if entry.stage is stage:
-                self._withdraw(self.step.latest.pop(key))
+                self.take_back(self.step.latest.pop(key))
 
     def retract(self, entries: Sequence[Entry]) -> None:
         """Take back the only run that a model has had in this step, as if it had had none."""
         step, roots = self.step, {entry.root for entry in entries}
         for entry in entries:
-            self._withdraw(entry)
+            self.take_back(entry)
             self.retracted.add(entry.id)
             step.occurrences.pop((entry.stage, entry.root or None, entry.name), None)
             step.occurrences.pop((entry.root, entry.path), None)
@@ -237,7 +236,7 @@ class StepWriter:
             for key in [key for key in held if key[0] in roots]:
                 del held[key]
 
-    def _withdraw(self, entry: Entry) -> None:
+    def take_back(self, entry: Entry) -> None:
         self.writer.withdraw(entry)
         self._withdrawn += 1
 

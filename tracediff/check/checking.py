@@ -1,8 +1,9 @@
 """The steps of a check, each of which says what it is doing."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,7 @@ from tracediff.check.planning import (
     needs_following,
     needs_noise,
     needs_replay,
+    needs_text_test,
     obstacle_to_replay,
     precision_of,
 )
@@ -20,6 +22,7 @@ from tracediff.judge.model import Judgement, Verdict
 from tracediff.judge.noise.measured import ValueKey, value_key
 from tracediff.judge.noise.precision import coarsest_eps, is_low
 from tracediff.replay import passes, processes
+from tracediff.replay.descent import DescentTest
 from tracediff.replay.mode import Mode
 from tracediff.replay.noise import add_noise
 from tracediff.report.content.summary import headline
@@ -79,7 +82,8 @@ class Checker:
         self._record(self.reference, _REFERENCE)
         self._record(self.candidate, _CANDIDATE)
         found = self._compared(_REFERENCE, _CANDIDATE)
-        if not (self.reruns and (needs_replay(found.judgement) or needs_noise(found))):
+        needs = needs_text_test(found) or needs_replay(found.judgement) or needs_noise(found)
+        if not (self.reruns and needs):
             return found
         warn(f"{found.verdict.upper()} so far: {headline(found)}")
         self._log.append(experiments.of_first_runs(found))
@@ -87,24 +91,21 @@ class Checker:
 
     def _settled(self, found: Findings) -> Findings:
         """The findings of a replay that shows a fault. Or else of the first runs, judged anew."""
-        replayed = self._replayed(found.judgement) if needs_replay(found.judgement) else None
+        anew = partial(self._compared, _REFERENCE, _CANDIDATE)
+        found = self._with_text_tested(found, _REFERENCE, anew)
+        is_followed = self.isolates and needs_following(found.judgement)
+        needs = needs_replay(found.judgement)
+        replayed = self._replayed(found.judgement, is_followed=is_followed) if needs else None
         if replayed and replayed.verdict is Verdict.FAIL:
             return replayed
-        right = (
-            _right_in_float32(replayed.judgement, self._follows(found.judgement))
-            if replayed
-            else set()
-        )
-        if right and found.verdict is not Verdict.PASS:
-            found = self._compared(_REFERENCE, _CANDIDATE, replayed=right)
-        return self._with_noise(found, right) if needs_noise(found) else found
+        right = _right_in_float32(replayed.judgement, is_followed) if replayed else set()
+        anew = partial(anew, replayed=right)
+        if (right and found.verdict is not Verdict.PASS) or self._has_run("noise"):
+            found = anew()
+        return self._with_noise(found, precision_of(found.judgement), anew)
 
-    def _follows(self, first: Judgement) -> bool:
-        return self.isolates and needs_following(first)
-
-    def _replayed(self, first: Judgement) -> Findings | None:
+    def _replayed(self, first: Judgement, *, is_followed: bool) -> Findings | None:
         """The comparison with a replay. None if there can be none."""
-        is_followed = self._follows(first)
         try:
             found = self._followed() if is_followed else self._upcast(first)
             _check_same_start(found)
@@ -134,26 +135,46 @@ class Checker:
             source = _UPCAST
         warn("replaying the candidate in float32, with the reference's inputs")
         self._replay(self.candidate, source, _REPLAY, Mode(isolate=self.isolates, upcast=True))
-        found = self._compared(source, _REPLAY, baseline=None)
-        if needs_noise(found) and source == _REFERENCE:
-            with suppress(TracediffError, OSError):
-                self._add_noise(found.judgement)
-                return self._compared(source, _REPLAY, baseline=None)
-        return found
+        anew = partial(self._compared, source, _REPLAY, baseline=None)
+        found = self._with_text_tested(anew(), source, anew)
+        return self._with_noise(found, precision_of(first), anew) if source == _REFERENCE else found
 
-    def _with_noise(self, found: Findings, replayed: Collection[ValueKey]) -> Findings:
+    def _with_noise(self, found: Findings, eps: float, anew: Callable[[], Findings]) -> Findings:
+        """Measured once, if it is needed, for candidates whose precision is `eps` or finer."""
+        if self._has_run("noise") or not needs_noise(found):
+            return found
         try:
-            self._add_noise(found.judgement)
+            add_noise(self.runner, self.reference, self._plain_trace, self.recorded, eps)
         except (TracediffError, OSError) as error:
             self._could_not_run("noise", f"it was not measured: {self._shown(error)}")
             return found
-        found = self._compared(_REFERENCE, _CANDIDATE, replayed=replayed)
-        self._log.append(experiments.of_noise(found))
+        self._log.append(experiments.of_noise(found := anew()))
         return found
 
-    def _add_noise(self, judgement: Judgement) -> None:
-        path, eps = self.runner.traces / _REFERENCE, precision_of(judgement)
-        add_noise(self.runner, self.reference, path, self.recorded, eps)
+    def _with_text_tested(
+        self, found: Findings, source: str, anew: Callable[[], Findings]
+    ) -> Findings:
+        if not needs_text_test(found) or any(x.name == "text" and not x.verdict for x in self._log):
+            return found
+        slots = {entry.slot for entry in found.unproven}
+        try:
+            self._descent_test.settle(slots, self.runner.traces / source)
+        except (TracediffError, OSError) as error:
+            self._could_not_run("text", f"what differs was not tested: {self._shown(error)}")
+            return found
+        self._log.append(experiments.of_text(found := anew(), slots))
+        return found
+
+    @cached_property
+    def _descent_test(self) -> DescentTest:
+        return DescentTest(self.runner, self.reference, self._plain_trace, self.recorded)
+
+    @property
+    def _plain_trace(self) -> Path:
+        return self.runner.traces / _REFERENCE
+
+    def _has_run(self, experiment: str) -> bool:
+        return any(done.name == experiment for done in self._log)
 
     def _record(self, program: Program, name: str) -> None:
         warn(f"recording the {name}")
@@ -188,7 +209,7 @@ class Checker:
         )
         return self.compare(*traces, **changes)
 
-    def _could_not_run(self, name: Literal["replay", "noise"], why: str) -> None:
+    def _could_not_run(self, name: Literal["replay", "noise", "text"], why: str) -> None:
         warn(f"{name}: {why}")
         self._log.append(Experiment(name, None, why))
 

@@ -1,9 +1,12 @@
 """Says what each run of a check showed, for the one report that it ends with."""
 
+from collections.abc import Collection
+
 from tracediff.judge.model import Verdict
 from tracediff.judge.noise.precision import BFLOAT16_EPS, coarsest_type, is_low
 from tracediff.report.content.summary import headline
 from tracediff.report.findings import Experiment, Findings
+from tracediff.text import counted
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.stages import COMPUTED, Stage
 
@@ -38,3 +41,9 @@ def of_replay(found: Findings, *, is_followed: bool) -> Experiment:
 
 def of_noise(found: Findings) -> Experiment:
     return Experiment("noise", found.verdict, _AFTER_NOISE[found.verdict])
+
+
+def of_text(found: Findings, tested: Collection[str]) -> Experiment:
+    following = sum(entry.slot in tested for entry in found.judgement.alignment.reference)
+    differ = f"of {counted(len(tested), 'value')} in which the sides differ"
+    return Experiment("text", found.verdict, f"{differ}, {following or 'none'} came of the model")

@@ -1,7 +1,7 @@
 """Decides which experiments a comparison needs, and whether they can run."""
 
 from tracediff.judge.context import GIVEN
-from tracediff.judge.model import Judgement, Quantity, Ruling, Status, Verdict
+from tracediff.judge.model import Judgement, Problem, Quantity, Ruling, Status, Verdict
 from tracediff.judge.noise.allowance import TermName
 from tracediff.judge.noise.precision import BFLOAT16_EPS, coarsest_eps, is_low
 from tracediff.report.figures.predictions import differs_in_quantization
@@ -33,6 +33,11 @@ def needs_replay(judgement: Judgement) -> bool:
     return is_half or differs_in_quantization(judgement)
 
 
+def needs_text_test(findings: Findings) -> bool:
+    """Whether texts or numbers differ that would fail, if they followed from the model."""
+    return bool(findings.unproven) and findings.verdict is not Verdict.FAIL
+
+
 def needs_noise(findings: Findings) -> bool:
     """Whether measured noise could account for a difference, or must vouch for an estimated gain.
 
@@ -43,6 +48,8 @@ def needs_noise(findings: Findings) -> bool:
         return False
     if judgement.verdict is Verdict.PASS:
         return any(map(_passes_by_a_gain, judgement.rulings))
+    if judgement.verdict is Verdict.INCONCLUSIVE and _is_open_for_an_estimate(judgement):
+        return True
     if not _may_all_be_rounding(judgement):
         return False
     if any(divergence.ruling.draw for divergence in judgement.divergences):
@@ -53,6 +60,11 @@ def needs_noise(findings: Findings) -> bool:
         found.cause is None and place.ruling.measurement.typical_row < BFLOAT16_EPS**2
         for place, found in findings.faults
     )
+
+
+def _is_open_for_an_estimate(judgement: Judgement) -> bool:
+    is_estimated = any(gap.problem is Problem.ONLY_ESTIMATED for gap in judgement.gaps)
+    return is_estimated or any(divergence.ruling.doubt for divergence in judgement.divergences)
 
 
 def _passes_by_a_gain(ruling: Ruling) -> bool:

@@ -37,6 +37,7 @@ from tracediff.trace.stores.zipped import Zipped
 from tracediff.trace.writer import TraceWriter
 
 _EVERYTHING = Selection()
+_NEED_ALL = (Role.RESULT, Role.WEIGHT_SAMPLE)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def write_archive(
             )
         # Operations hold values of every module, and only they say what a result came from.
         blocks = [] if sketch or len(kept) < len(trace) else trace.operation_blocks
-        kept = [entry for entry in kept if blocks or entry.role is not Role.RESULT]
+        kept = [entry for entry in kept if blocks or entry.role not in _NEED_ALL]
         sketched = dict.fromkeys(filter(is_sketchable, kept) if sketch else ())
         with delivered(destination, force=force) as draft:
             noise = None if baseline is None else _noise_of(baseline, trace)

@@ -19,6 +19,7 @@ from tracediff.judge.noise.allowance import Noise
 from tracediff.judge.noise.measured import value_key
 from tracediff.judge.quantized.formats import part_name
 from tracediff.trace.model import Call, Entry, Role
+from tracediff.trace.operation_names import NUMPY
 from tracediff.trace.operations import Graph, Operation
 from tracediff.trace.stages import FORWARD, Stage
 
@@ -54,9 +55,15 @@ class ValueKind(Enum):
     """A buffer or untrained weight after one step, such as a batch norm's running mean."""
     DRIFTED = auto()
     """A weight after updates that were not recorded."""
+    SAMPLED_UPDATE = auto()
+    """What such updates did to a few elements of each matrix."""
 
 
-_BY_ROLE = {Role.STRESS: ValueKind.STRESS, Role.SETTING: ValueKind.SETTING}
+_BY_ROLE = {
+    Role.STRESS: ValueKind.STRESS,
+    Role.SETTING: ValueKind.SETTING,
+    Role.WEIGHT_SAMPLE: ValueKind.SAMPLED_UPDATE,
+}
 _BY_STAGE = {
     Stage.LOSS: ValueKind.LOSS,
     Stage.GRADIENTS: ValueKind.GRADIENT,
@@ -120,7 +127,13 @@ class PairContext:
                 inside = self.calls_within
                 return next((r for r in history.differences if r.entry.call in inside), None)
             case ValueKind.RESULT:
-                return first_difference(self.recipe.sources.values())
+                earlier = (r for r in history.differences if not r.pair.is_of_results)
+                unseen = next(earlier, None) if self.recipe.is_unwatched else None
+                return (
+                    first_difference(self.recipe.sources.values())
+                    or unseen
+                    or self._earlier_result()
+                )
             case ValueKind.NAMED | ValueKind.NAMED_GRADIENT:
                 return self._difference_before_named()
             case ValueKind.LOSS:
@@ -136,7 +149,7 @@ class PairContext:
                 return own or self._difference_in_gradients(self.update_step)
             case ValueKind.UNCHANGED:
                 return first_difference([self.earlier])
-            case ValueKind.SETTING | ValueKind.DRIFTED:
+            case ValueKind.SETTING | ValueKind.DRIFTED | ValueKind.SAMPLED_UPDATE:
                 return history.difference_before(entry)
             case ValueKind.LOADED:
                 return None
@@ -230,6 +243,11 @@ class PairContext:
             default=None,
         )
 
+    def _earlier_result(self) -> Ruling | None:
+        """A variable that differs, and that this result was computed from."""
+        names = set(self.entry.computed_from) - {self.entry.slot}
+        return next((r for r in self.history.differences if r.entry.slot in names), None)
+
     def _difference_before_named(self) -> Ruling | None:
         """No order is known among named tensors, except that inputs and weights come first."""
         first = self.history.difference_before(self.entry)
@@ -269,6 +287,8 @@ class Recipe:
         self.last = graph.maker(result)
         self.operations: list[Operation] = graph.behind(self.last, judged) if self.last else []
         self.sources = {x: judged[x.id] for x in self.operations if x.id in judged}
+        self.is_unwatched = any(x.name == NUMPY for x in self.operations)
+        """Whether some of it ran where no operation is seen, as in NumPy."""
 
 
 def have_same_shape(a: Pair, b: Pair) -> bool:

@@ -1,4 +1,4 @@
-"""Says when rounding may explain a failure in half precision, so that only an experiment can tell.
+"""Says when rounding may explain a failure, so that only an experiment can tell.
 
 An allowance covers ordinary code. It cannot foresee a choice that tips, or code that magnifies
 error far more than its shapes and sizes suggest.
@@ -18,6 +18,7 @@ from tracediff.judge.context import PairContext, ValueKind
 from tracediff.judge.model import Doubt, Excuse, Quantity, Reason, Ruling
 from tracediff.judge.noise.allowance import Allowance, TermName, scale_error, term
 from tracediff.judge.noise.precision import is_low
+from tracediff.judge.noise.results import estimate
 from tracediff.judge.noise.rounding import after_one_call, after_whole_model
 from tracediff.judge.noise.training import crossed_kinks
 from tracediff.trace.operation_names import CALL, COPIES, GIVEN
@@ -40,6 +41,8 @@ _COMPUTED = (*_OF_FORWARD_CODE, ValueKind.GRADIENT, ValueKind.BRIEF)
 def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
     """Why a pair that is beyond its allowance may still be right, if it may."""
     failed = [check for check in ruling.checks if not check.holds]
+    if not ruling.tolerance.is_explicit and (doubt := _at_any_precision(ruling, context)):
+        return doubt
     is_rounded = is_low(context.source_eps) and context.kind in _COMPUTED
     if not is_rounded or ruling.tolerance.is_explicit:
         return None
@@ -64,6 +67,19 @@ def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
         return Doubt.NEAR_MISS
     is_same_code = share <= tuning.SAME_CODE_GAIN and _has_same_code(context)
     return Doubt.MAGNIFIED if is_same_code else None
+
+
+def _at_any_precision(ruling: Ruling, context: PairContext) -> Doubt | None:
+    """An error that an estimate allows beyond its ceiling, or that one crossed ReLU may cause."""
+    error = ruling.checks[0].observed
+    if context.kind is ValueKind.SAMPLED_UPDATE:
+        most = tuning.MOST_DRIFT_OF_ONE_KINK if context.history.has_error else 0.0
+        is_one_row = context.measured.worst_row > tuning.MOST_JUDGED_ERROR + most
+        return Doubt.DRIFT if error <= most and not is_one_row else None
+    if context.kind is not ValueKind.RESULT or is_discrete(ruling.pair) or context.noise:
+        return None
+    unseen = tuning.LEAST_RESULT_CEILING if context.recipe.is_unwatched else 0.0
+    return Doubt.ESTIMATE if error <= max(estimate(context).limit.typical, unseen) else None
 
 
 def tipped_as_measured(context: PairContext, allowance: Allowance) -> Excuse | None:

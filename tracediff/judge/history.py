@@ -51,6 +51,8 @@ class History:
         """The rulings that do not agree."""
         self.losses: list[Ruling] = []
         """The losses that agree by their allowance, and not only by a given tolerance."""
+        self.has_error = False
+        """Whether any value so far has differed at all. If none has, no training can have drifted."""
         self.answers: dict[Hashable, Any] = {}
         """What the `remembered` functions have returned."""
         self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)
@@ -69,6 +71,7 @@ class History:
         self.rulings.append(made)
         if continued is None:
             return
+        self.has_error |= bool(made.measurement.error_size) and not made.pair.is_of_results
         if not made.status.agrees:
             self.differences.append(made)
         elif is_loss(made.pair) and (made.is_within_allowance or made.excuse):

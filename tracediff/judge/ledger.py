@@ -25,7 +25,7 @@ from tracediff.judge.model import (
     Status,
     Verdict,
 )
-from tracediff.trace.model import CHANGED, Call, Entry, Role, Trace
+from tracediff.trace.model import CHANGED, RAN_IN_CHILD, Call, Descends, Entry, Role, Trace
 from tracediff.trace.stages import FORWARD, Stage
 
 SANITY_RULES = ("finite", "nonzero")
@@ -193,7 +193,8 @@ class _LoneValues:
     def _read(self) -> set[int]:
         """The operations behind the results that nothing was compared with."""
         graph, outputs = self._side.graph, self._side.outputs_by_maker
-        makers = filter(None, map(graph.maker, self._lone_results))
+        made = filter(None, map(graph.maker, self._lone_results))
+        makers = (maker for maker in made if maker.id not in outputs)
         return {operation.id for maker in makers for operation in graph.behind(maker, outputs)}
 
     def _find_weights(self, call: Call) -> bool:
@@ -249,7 +250,17 @@ def _missing(evidence: Evidence) -> list[Gap]:
         found.append(_doubt(Problem.REPLACED_UNPAIRED, replaced))
     if config.strict is not False and (keyed := list(filter(config.keeps_key, extra))):
         found.append(_fails(Problem.EXTRA_VALUES, keyed))
+    found += _unrecorded_children(alignment, pairs)
     return [*found, *_other_tokens(alignment), *_other_orders(pairs), *_unrecorded(evidence)]
+
+
+def _unrecorded_children(alignment: Alignment, pairs: Sequence[Pair]) -> Iterator[Gap]:
+    """A model ran in a child process, and no result was compared that could answer for it."""
+    results = (pair for pair in pairs if pair.kind is PairKind.NAMESAKES)
+    if not any(pair.reference.entry.descends is Descends.SURELY for pair in results):
+        sides = zip(SIDES, alignment.traces, strict=True)
+        ran = (side for side, trace in sides if trace.environment.get(RAN_IN_CHILD))
+        yield from (_doubt(Problem.CHILD_PROCESS, side=side) for side in ran)
 
 
 def _stopped_early(alignment: Alignment) -> Iterator[Gap]:

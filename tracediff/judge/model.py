@@ -157,7 +157,7 @@ class Reason(StrEnum):
     # Values that are nothing but rounding, or that nothing reads
     ZERO_GRADIENT = auto()
     UNUSED_GRADIENT = auto()
-    NOISY_RESULT = auto()
+    ZERO_RESULT = auto()
     # The same mathematics in another form
     FOLDED_NORM = auto()
     OTHER_FORM = auto()
@@ -173,6 +173,8 @@ class Reason(StrEnum):
     # Two tensors that are not the same quantity
     MASK_ENCODING = auto()
     OTHER_RESULT = auto()
+    OTHER_MEANING = auto()
+    UNPROVEN = auto()
     OTHER_TOTAL = auto()
     OTHER_SHAPE = auto()
     DISPATCH_ORDER = auto()
@@ -229,6 +231,8 @@ class Doubt(StrEnum):
     NEAR_MISS = auto()
     MAGNIFIED = auto()
     LONG_SUM = auto()
+    ESTIMATE = auto()
+    DRIFT = auto()
 
 
 class Problem(Enum):
@@ -256,6 +260,7 @@ class Problem(Enum):
     ISOLATED = auto()
     OTHER_TOKENS = auto()
     OTHER_ROW_ORDER = auto()
+    CHILD_PROCESS = auto()
     # A value has no partner, and no other evidence
     LOSS_NOT_COMPARED = auto()
     USED_RESULT = auto()
@@ -264,6 +269,7 @@ class Problem(Enum):
     NO_EVIDENCE = auto()
     # A value passed, but so would a fault
     ERROR_HAS_GROWN = auto()
+    ONLY_ESTIMATED = auto()
     QUANTIZATION_NOISE = auto()
     DRIFTED_APART = auto()
     # A summary is too little

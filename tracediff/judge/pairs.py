@@ -24,6 +24,7 @@ from tracediff.judge import tuning
 from tracediff.judge.checks import closeness_for, replicas_of
 from tracediff.judge.excuses.boundaries import other_quantities
 from tracediff.judge.excuses.forms import unlike_loss_totals
+from tracediff.judge.excuses.results import other_results
 from tracediff.judge.excuses.ties import is_by_chance
 from tracediff.judge.model import Excuse
 from tracediff.judge.quantized.formats import QuantizedPair
@@ -50,7 +51,7 @@ def reviewed(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
     A pair leaves if its tensors are not the same quantity, and so does one that was inferred from
     it. Two tokens join if no chance can have parted them.
     """
-    excused = other_quantities(alignment) | unlike_loss_totals(alignment)
+    excused = other_quantities(alignment) | unlike_loss_totals(alignment) | other_results(alignment)
     kept = [p for p in alignment.pairs if not any(x in excused for x in (p, *p.basis))]
     chosen = [x.choices for x in alignment.token_mismatches if x.choices and _must_be_equal(x)]
     if not (excused or chosen):
@@ -159,7 +160,12 @@ def in_order_of_cause(pairs: Iterable[Pair], reference: Side) -> list[Pair]:
             stage = Stage.INPUTS if is_given else Stage.ACTIVATIONS
         return entry.step, _PLACES[stage], within, entry.id, pair.candidate.entry.id
 
-    return sorted(pairs, key=lambda pair: (pair.is_of_results, place(pair)))
+    def turn(pair: Pair) -> int:
+        """A result is computed from all that its own sources were computed from, and more."""
+        entry = pair.reference.entry
+        return pair.is_of_results and 1 + len(set(entry.computed_from) - {entry.slot})
+
+    return sorted(pairs, key=lambda pair: (turn(pair), place(pair)))
 
 
 def unmeasurable(pairs: Iterable[Pair]) -> dict[Pair, Obstacle]:

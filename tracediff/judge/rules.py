@@ -16,7 +16,7 @@ from tracediff.frozen import Frozen
 from tracediff.judge import checks, settings
 from tracediff.judge.context import PairContext, ValueKind
 from tracediff.judge.doubts import doubt_about, tipped_as_measured
-from tracediff.judge.excuses import experts, forms, gradients, ties
+from tracediff.judge.excuses import experts, forms, gradients, results, ties
 from tracediff.judge.excuses.draws import draw_before
 from tracediff.judge.inner_values import inner_difference
 from tracediff.judge.model import Check, Doubt, Excuse, Problem, Quantity, Reason, Ruling, Status
@@ -30,6 +30,7 @@ from tracediff.judge.updates import update_checks
 from tracediff.trace.stages import Stage
 
 _OF_A_MODULE = (Quantity.EPS, Quantity.DROPOUT)
+_SETTLED_BY_REPLAY = (Doubt.TIPPED_CHOICE, Doubt.ESTIMATE, Doubt.DRIFT)
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ def _by_drift(context: PairContext, allowance: Allowance) -> list[Check]:
     return [Check.within(allowance, Quantity.DRIFT, context.measured.relative_error)]
 
 
+def _by_drift_in_rows(context: PairContext, allowance: Allowance) -> list[Check]:
+    worst = Check.within(allowance, Quantity.WORST_ROW, context.measured.worst_row)
+    return [Check.within(allowance, Quantity.DRIFT, context.measured.typical_row), worst]
+
+
 def _as_a_setting(context: PairContext, allowance: Allowance) -> list[Check]:
     return [settings.optimizer_setting_check(context.pair)]
 
@@ -108,7 +114,7 @@ RULES: Mapping[ValueKind, Rule] = {
     ValueKind.BRIEF: Rule(_by_rows, _TIPPED_CHOICES, may_be_drawn=True),
     ValueKind.STRESS: Rule(_by_rows_or_size),
     ValueKind.NAMED: Rule(_by_rows_and_channels, may_be_drawn=True),
-    ValueKind.RESULT: Rule(_as_a_whole, [ties.tipped_result, ties.noisy_result]),
+    ValueKind.RESULT: Rule(_as_a_whole, [ties.tipped_result, results.zero_result]),
     ValueKind.LOSS: Rule(
         _as_a_whole, [forms.divided_loss], may_be_drawn=True, too_noisy=drift.too_noisy
     ),
@@ -123,6 +129,7 @@ RULES: Mapping[ValueKind, Rule] = {
     ValueKind.UPDATE: Rule(update_checks, [gradients.update_by_zero_gradient]),
     ValueKind.STATISTIC: Rule(_as_a_whole),
     ValueKind.DRIFTED: Rule(_by_drift),
+    ValueKind.SAMPLED_UPDATE: Rule(_by_drift_in_rows),
 }
 
 
@@ -144,8 +151,12 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
         tolerance = replace(tolerance, exact=False, mismatch_fraction=None)
     disputes = list(checks.replica_checks(pair, tolerance))
     if blatant := checks.blatant_fault(pair, measured, tolerance):
-        status = Status.after(context.difference)
-        return Ruling(pair, measured, status, [blatant, *disputes], tolerance, eps=context.eps)
+        excuse = None if tolerance.is_explicit else results.unproven(pair)
+        status = Status.EXCUSED if excuse else Status.after(context.difference)
+        found_checks = [blatant, *disputes]
+        return Ruling(
+            pair, measured, status, found_checks, tolerance, excuse=excuse, eps=context.eps
+        )
     estimated = _against_allowance(context, noise.allowance(context))
     found = _with_disputes(_against_exact_limits(context, tolerance, estimated), disputes)
     ruling = Ruling(
@@ -221,7 +232,9 @@ def _with_disputes(found: _Findings, disputes: Sequence[Check]) -> _Findings:
 
 def _differing(ruling: Ruling, context: PairContext, excuse: Excuse | None) -> Ruling:
     """The ruling on a pair that fails a check: excused, inherited, inconclusive, or a fault."""
-    if excuse:
+    if excuse := excuse or (
+        None if ruling.tolerance.is_explicit else results.unproven(ruling.pair)
+    ):
         return ruling.replace(status=Status.EXCUSED, excuse=excuse)
     earlier = context.difference
     # Gradients do not follow from each other, so a doubt about one hides no fault in the next.
@@ -233,7 +246,7 @@ def _differing(ruling: Ruling, context: PairContext, excuse: Excuse | None) -> R
     if not (draw or doubt):
         return ruling.replace(status=Status.FAIL)
     # One seed draws other numbers in another type. A loss of precision needs noise to be judged.
-    is_settled = draw or doubt is Doubt.TIPPED_CHOICE or bool(context.history.noise)
+    is_settled = draw or doubt in _SETTLED_BY_REPLAY or bool(context.history.noise)
     if context.is_replayed and is_settled:
         excuse = Excuse.of_whole(Reason.REPLAYED, context.entry)
         return ruling.replace(status=Status.EXCUSED, excuse=excuse)

@@ -101,6 +101,7 @@ def differing_optimizer_settings(reference: Trace, candidate: Trace) -> Iterator
         max(_values(reference.optimizer_runs, "lr"), default=0.0),
         tuning.SETTING_ROUNDING,
     )
+    in_schedule = tuning.SCHEDULE_ROUNDING if _only_warms_up(reference) else rounding
     # An id beyond all others puts a setting after the updates of its step, which show its effect.
     id = max((entry.id for entry in reference), default=0) + 1 if ref else 0
     for (step, kind), runs in ref.items():
@@ -109,11 +110,18 @@ def differing_optimizer_settings(reference: Trace, candidate: Trace) -> Iterator
             if key == "weight_decay" and any(a) and any(b):  # A mask spares weights as a 0 does.
                 a, b = a - {0}, b - {0}
             is_rate = key == "lr"
-            close = (tuning.SCHEDULE_ROUNDING, rounding * abs(peak)) if is_rate else (rounding, 0.0)
+            close = (in_schedule, rounding * abs(peak)) if is_rate else (rounding, 0.0)
             lone_a, lone_b = _without(a, b, *close), _without(b, a, *close)
             if a and b and (lone_a or lone_b):
                 views = [_as_view(id, key, step, min(x)) for x in (lone_a or a, lone_b or b)]
                 yield Pair(views[0], views[1], "same name")
+
+
+def _only_warms_up(trace: Trace) -> bool:
+    """Whether the rate still rises in the last step, so that its peak and its rounding are unknown."""
+    steps = grouped(trace.optimizer_runs, lambda run: run.step).values()
+    rates = [max(_values(runs, "lr"), default=0.0) for runs in steps]
+    return len(rates) > 1 and rates[-1] > max(rates[:-1])
 
 
 def optimizer_setting_check(pair: Pair) -> Check:

@@ -126,6 +126,9 @@ Control: none yet. Without it, a correct port could fail."""
 MOST_CONDITIONING = 1000
 """The largest gain that an estimate may claim.
 Control: none yet. Without it, a fault could pass."""
+ESTIMATE_CEILING = 32
+"""An error of more eps than this is open if only such a gain allows it.
+Control: none yet. Without it, a correct port could fail."""
 MOST_MAGNIFIED = Noise(0.5, 2, 0.1)
 """The largest allowance that such a gain may lead to.
 Control: judge/test_allowances.py::test_a_relu_that_lets_little_through_hides_no_wrong_scale"""
@@ -213,6 +216,12 @@ Control: none yet. Without it, a correct port could fail."""
 LEAST_RESULT_CEILING = 1e-3
 """Up to this error, a result has the larger gain of one call.
 Control: none yet. Without it, a correct port could fail."""
+ORDINARY_RESULT_GAIN = 16
+"""On its sources' error. More than this is open, whatever is estimated.
+Control: operations/test_results.py::test_a_result_is_judged_at_any_precision"""
+MOST_ZERO_RESULT_SIZE = 1e-5
+"""The share of its sources' size below which a result has cancelled to zero.
+Control: none yet. Without it, a fault could pass."""
 UNSEEN_OPERAND_SHARE = 1 / 16
 """The share of a whole model's error in an operand that each side made for itself.
 Control: none yet. Without it, a correct port could fail."""
@@ -331,6 +340,9 @@ Control: judge/test_controls.py::test_a_logged_gradient_may_be_noise_only_if_it_
 NOISY_STEPS = 4
 """How many full steps such a gradient may move its weight.
 Control: none yet. Without it, a correct port could fail."""
+LEAST_REVERSED_COSINE = 0.9
+"""A gradient that is this nearly the other side's, negated, is no noise.
+Control: none yet. Without it, a correct port could fail."""
 
 # The optimizer's state
 
@@ -437,8 +449,17 @@ MOST_JUDGED_LOSS_DRIFT = 0.25
 """Trainings whose mean losses are further apart cannot be judged.
 Control: judge/test_allowances.py
 ::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
+LEAST_UPDATE_DRIFT = 1e-2
+"""What an update may drift by, once any value has differed.
+Control: none yet. Without it, a correct port could fail."""
+LEAST_UPDATE_DRIFT_IF_EQUAL = 1e-3
+"""The same while all have been equal to the bit, for code that first runs in a later step.
+Control: none yet. Without it, a correct port could fail."""
+MOST_DRIFT_OF_ONE_KINK = 0.2
+"""What one ReLU that crosses zero may do to the update of a small net.
+Control: none yet. Without it, a fault could pass."""
 UNRECORDED_DRIFT = 0.5
-"""The share of its module's size that a weight may drift by in steps that were not kept.
+"""The largest share of its module's size that a weight may drift by in steps that were not kept.
 Control: judge/test_later_steps.py::test_a_wrong_evaluation_fails"""
 WEIGHT_DRIFT_PER_OUTPUT = 3
 """More for the outputs' drift, since like outputs may come of weights that are far apart.

@@ -14,7 +14,6 @@ from tracediff.align.aligner import align
 from tracediff.capture.options import Options
 from tracediff.capture.rounding import Rounding
 from tracediff.config.settings import Config
-from tracediff.drafts import drafted
 from tracediff.errors import TracediffError
 from tracediff.judge.judging import measure_pairs
 from tracediff.judge.noise.allowance import Noise
@@ -28,7 +27,7 @@ from tracediff.runs.runner import Program, Runner
 from tracediff.scratch import scratch_folder
 from tracediff.streams import warn
 from tracediff.trace.destination import check_claim, move_in
-from tracediff.trace.journal import copy_with_fields, journal_path, journals
+from tracediff.trace.journal import add_fields, journals
 from tracediff.trace.model import Entry, Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.sketch import sketch_of
@@ -89,9 +88,7 @@ def add_noise(
             "no noise could be measured. The program must repeat itself, so give it a seed, and "
             "must run its model in PyTorch, MLX or JAX."
         )
-    journal = journal_path(path, 0)
-    with drafted(journal) as draft, journal.open("rb") as source, draft.open("wb", 0) as target:
-        copy_with_fields(source, target, fields)
+    add_fields(path, fields)
 
 
 @dataclass(frozen=True)
@@ -136,7 +133,7 @@ class _Runs:
     def _can_be_fed(self) -> bool:
         calls = self.trace.calls.values()
         has_modules = any(not (call.is_function or call.is_kernel) for call in calls)
-        return has_modules and not any(map(sketch_of, self.trace))
+        return has_modules and not any(sketch_of(e) for e in self.trace if not e.outlet)
 
     def _errors(self, rounding: Rounding | None, mode: Mode) -> NoiseTable:
         """Makes one run, and measures its values against the trace's."""

@@ -117,7 +117,7 @@ def check(final: Pass) -> None:
         )
     mode = final.mode
     feeds_more = mode.weights or mode.isolate or mode.upcast
-    for entry in reference:
+    for entry in (entry for entry in reference if entry.role is not Role.RESULT):
         if (sketch := sketch_of(entry)) and (feeds_more or entry.stage is Stage.INPUTS):
             raise sketch.refusal()
     if reference.ranks > 1 or own_rank_info().ranks > 1:

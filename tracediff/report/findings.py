@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from tracediff.judge.model import Judgement, Ruling, Status, Verdict
+from tracediff.judge.model import Judgement, Reason, Ruling, Status, Verdict
 from tracediff.report.content.advice import next_command
 from tracediff.report.content.notes import notes_on
 from tracediff.report.content.wording import gap_text
@@ -20,6 +20,7 @@ from tracediff.report.figures.predictions import (
     predictions_of,
 )
 from tracediff.report.figures.sensitivity import Sensitivity, sensitivity_of
+from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
 UNPAIRED = "unpaired"
@@ -49,7 +50,7 @@ class StageSummary:
 class Experiment:
     """What one step of a check showed, as JSON has it."""
 
-    name: Literal["first runs", "replay", "noise"]
+    name: Literal["first runs", "replay", "noise", "text"]
     verdict: Verdict | None
     """That of the comparison which followed it. None if it could not run."""
     summary: str
@@ -130,6 +131,11 @@ class Findings:
         """The passing pair that used the most of its allowance."""
         passed = (r for r in self.judgement.rulings if r.status is Status.PASS and r.check.share)
         return max(passed, key=lambda ruling: ruling.check.share, default=None)
+
+    @cached_property
+    def unproven(self) -> Sequence[Entry]:
+        """The reference's results that differ, but that may not follow from the model."""
+        return [r.entry for r in self.judgement.rulings if r.is_excused_as(Reason.UNPROVEN)]
 
     @cached_property
     def kernels_ran_on(self) -> Mapping[str, Sequence[str]]:

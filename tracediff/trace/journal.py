@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from xxhash import xxh3_64_intdigest
 
+from tracediff.drafts import drafted
 from tracediff.trace import limits
 
 Record = tuple[str, dict[str, Any]]
@@ -64,15 +65,14 @@ class JournalWriter:
             raise
 
 
-def copy_with_fields(
-    source: IO[bytes], target: IO[bytes], fields: Mapping[int, Mapping[str, Any]]
-) -> None:
-    """Copies a journal, and adds fields to the entries that have these ids."""
-    writer = JournalWriter(target)
-    for kind, record in read_journal(source):
-        writer.append(
-            kind, {**record, **fields.get(record["id"], {})} if kind == "entry" else record
-        )
+def add_fields(folder: Path, fields: Mapping[int, Mapping[str, Any]]) -> None:
+    """Rewrites the journal of a trace of one rank, with fields added to the entries of these ids."""
+    path = journal_path(folder, 0)
+    with drafted(path) as draft, path.open("rb") as source, draft.open("wb", 0) as target:
+        writer = JournalWriter(target)
+        for kind, record in read_journal(source):
+            added = fields.get(record["id"], {}) if kind == "entry" else {}
+            writer.append(kind, {**record, **added})
 
 
 def read_journal(file: IO[bytes]) -> Iterator[Record]:

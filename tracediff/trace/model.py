@@ -30,11 +30,16 @@ WRAPPER = "(wrapper)"
 """The slot of what the function around a plain function's run was given, or returned."""
 CHANGED = "changed."
 """The prefix of the slot of an argument that its call changed."""
+PRINTED, UNLABELLED = "print:", "print:@"
+"""The prefixes of the slot of a printed result, and of one that has no words beside it."""
 
 PRODUCTS = "products"
 """The fact that gives `Call.products` for code in no call."""
 EXTRACTS_TO = "extracts_to"
 """The fact that gives the suffix of the files that `extract` can cut from a graph."""
+
+RAN_IN_CHILD = "ran_in_child"
+"""The fact that a forked process ran a model, which was not recorded."""
 
 UNSEEN_UPDATE = (
     "the weights after an update were not captured, because the program applies the "
@@ -57,8 +62,28 @@ class Role(StrEnum):
     STRESS = "stress"
     NAMED = "named"
     RESULT = "result"
+    WEIGHT_SAMPLE = "weight_sample"
+    """A few elements of each of a model's matrices. A comparison turns two into their change."""
     SETTING = "setting"
     """An optimizer's. Only a comparison makes entries of these."""
+
+
+class Outlet(StrEnum):
+    """How a result left its program."""
+
+    VARIABLE = "variable"
+    LOOP = "loop"
+    """It is, or is printed of, what a loop's last turn left behind. That states no intent."""
+    PRINT = "print"
+    FILE = "file"
+
+
+class Descends(StrEnum):
+    """Whether a result follows from a model, and not from a clock or a setting."""
+
+    SURELY = "surely"
+    PERHAPS = "perhaps"
+    NO = "no"
 
 
 class Data(Protocol):
@@ -99,6 +124,11 @@ class Entry(Frozen, frozen=True, eq=False, kw_only=True):
     fingerprint_of: tuple[int, ...] | None = None
     noise: tuple[float, float, float] | None = None
     fine_noise: tuple[float, float, float] | None = None
+    outlet: Outlet | None = None
+    descends: Descends = Descends.SURELY
+    code: int = 0
+    computed_from: tuple[str, ...] = ()
+    resolution: float = 0.0
     checksum: str | None = None
     data: Data | None = None
 

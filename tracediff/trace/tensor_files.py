@@ -33,6 +33,10 @@ class TensorFiles:
         self._users[location.chunk] += 1
         return location
 
+    def holds(self, digest: str) -> bool:
+        found = (self._known.get((digest, is_packed)) for is_packed in (False, True))
+        return any(location and location.chunk in self._users for location in found)
+
     def release(self, chunk: str) -> None:
         """A pack's room comes free with the last of its tensors."""
         self._users[chunk] -= 1

@@ -78,6 +78,10 @@ class TraceWriter:
         location = self._keep(HostTensor(raw, "uint8"), digest, about)
         return self._add_entry(about, {"sketch": location.fields | {"checksum": digest}}, location)
 
+    def holds(self, checksum: str) -> bool:
+        """Whether a tensor with these bits is stored, so that another takes no room."""
+        return self._files.holds(checksum)
+
     def withdraw(self, entry: Entry) -> None:
         """Take back an entry that a later one supersedes, and free its space."""
         self._append("withdraw", {"id": entry.id})

@@ -1,7 +1,7 @@
 """Pairs what two programs make of their models' outputs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate, product
 from statistics import fmean
@@ -12,11 +12,13 @@ from tracediff.align.model import Pair, PairKind, TokenMismatch
 from tracediff.align.padding import real_in, spread_mask
 from tracediff.align.sampling import UNRELATED, Sampler, as_plain_floats
 from tracediff.align.side import Side
+from tracediff.align.tensors.result_layouts import ResultLayouts
+from tracediff.align.tensors.result_names import have_like_runs, is_printed, namesakes
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Reshape, Slice
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Entry, Role
+from tracediff.trace.model import Descends, Entry, Outlet, Role
 from tracediff.trace.operation_names import MOVES, NUMPY
 from tracediff.trace.operations import DRAW, Operation
 from tracediff.trace.stages import Stage
@@ -57,6 +59,10 @@ class _Result:
         return is_plain or dtype_named(self.entry.dtype).is_exact
 
     @property
+    def is_copy(self) -> bool:
+        return all(operation.name in MOVES for operation in self.recipe[-1:])
+
+    @property
     def is_gathered(self) -> bool:
         """Whether its rows may have been put in an order of their own."""
         last = self.recipe[-1] if self.recipe else None
@@ -70,19 +76,54 @@ class _Result:
 
 
 class ResultPairer:
-    """Pairs the two scripts' results, by their sources and then their values or names."""
+    """Pairs the two scripts' results: by their names, and the rest by their sources."""
 
     def __init__(self, sides: tuple[Side, Side], pairs: Sequence[Pair], sampler: Sampler) -> None:
         self._sides, self._sampler = sides, sampler
+        self._layouts = ResultLayouts(sides, pairs, sampler)
         firm = (pair for pair in pairs if not self._is_by_place_alone(pair))
         self._paired = {entry for pair in firm for entry in pair.entries}
         self._outputs = [p for p in pairs if p.reference.entry.role is Role.OUTPUT]
+        self._named_sources: set[frozenset[Entry]] = set()
         self._partners: dict[Entry, set[Entry]] = defaultdict(set)
         for pair in self._outputs:
             self._partners[pair.candidate.entry].add(pair.reference.entry)
 
-    def pairs(self) -> Iterator[Pair]:
-        ref, cand = map(self._results, self._sides)
+    def pairs(self, *, has_parted: bool) -> Iterator[Pair]:
+        """`has_parted` if two generations chose different tokens, so that names prove nothing."""
+        settled: set[Entry] = set()
+        for a, b, why in () if has_parted else self._namesakes():
+            settled.update((a.entry, b.entry))
+            self._named_sources.update([] if a.is_excerpt else [a.sources])
+            if not self._layouts.is_compared(a.entry, b.entry):
+                yield from self._as_meant(a, b, why)
+        yield from self._by_sources(settled)
+
+    def _namesakes(self) -> Iterator[tuple[_Result, _Result, str]]:
+        """Not what each side drew for itself, nor a cache, whose form is each side's own."""
+        named = []
+        for side in self._sides:
+            caches = {entry.checksum for entry in side.trace if entry.cached}
+            named.append([e for e in side.trace if e.outlet and e.checksum not in caches])
+        for ref, cand, why in namesakes(*named, runs_alike=have_like_runs(*self._sides)):
+            a, b = map(self._result, self._sides, (ref, cand))
+            if _draw_alike(a, b):
+                yield a, b, why
+
+    def _as_meant(self, a: _Result, b: _Result, why: str) -> Iterator[Pair]:
+        """Whatever their shapes. Only the candidate may have rows to spare, and neither moved."""
+        outputs = self._outputs_behind(a.sources)
+        real = next((real_in(pair.keep) for pair in outputs), None) if len(a.sources) == 1 else None
+        ref, cand = self._layouts.views(a.entry, b.entry, real)
+        found = [Pair(ref, cand, why, spread_mask(real, ref.shape))]
+        parts = list(_like_their_sources((a.entry, b.entry), outputs, why))
+        is_in_order = all(part.kind is PairKind.PLAIN and part.is_measurable for part in parts)
+        if parts and is_in_order and _has_all_rows(parts) and self._distance(found) > _EQUAL:
+            found = min(found, parts, key=self._distance)
+        return (pair.replace(kind=PairKind.NAMESAKES) for pair in found)
+
+    def _by_sources(self, settled: Set[Entry]) -> Iterator[Pair]:
+        ref, cand = (self._last_results(side, settled) for side in self._sides)
         found = list(self._counterparts(ref, cand))
         taken = {result for a, b, _ in found for result in (a, b)}
         for a, b, why in found:
@@ -116,7 +157,7 @@ class ResultPairer:
         """A token that is fed back as a Python number has left the tensor that chose it behind."""
         assert mismatch.tokens is not None
         fed, token = mismatch.tokens[side].entry, mismatch.tokens[side].read().item()
-        chosen = (e for e in self._sides[side].trace if e.role is Role.RESULT)
+        chosen = filter(_may_pair_by_sources, self._sides[side].trace)
         alike = (e for e in chosen if e.size == fed.shape[0] and token in e.read())
         results = (self._result(self._sides[side], entry) for entry in (fed, *alike))
         return [r for r in results if mismatch.scores in r.sources and r.entry.size == fed.shape[0]]
@@ -134,7 +175,7 @@ class ResultPairer:
                     taken.update((a, b))
                     yield a, b, f"results with {why}"
         # Beside a result that both scripts make, whatever else they leave is their own affair.
-        settled = {result.sources for result in taken if not result.is_excerpt}
+        settled = self._named_sources | {x.sources for x in taken if not x.is_excerpt}
         for group in groups:
             own, others = ([r for r in side if not r.is_unwatched] or side for side in group)
             if len(own) == len(others) == 1 and own[0].sources not in settled:
@@ -205,10 +246,26 @@ class ResultPairer:
         best = min(fits, key=lambda fit: fit.distance).candidate if fits else View(cand)
         return Pair(View(ref), best, why, spread_mask(real, ref.shape))
 
-    def _results(self, side: Side) -> list[_Result]:
-        """Of several with the same bits, the one that has a name."""
-        entries = sorted((e for e in side.trace if e.role is Role.RESULT), key=lambda e: not e.slot)
-        results = (self._result(side, entry) for entry in entries if entry.size)
+    def _last_results(self, side: Side, settled: Set[Entry]) -> list[_Result]:
+        """Those that nothing more is made of. Of several with the same bits, one with a name."""
+        entries = sorted(filter(_may_pair_by_sources, side.trace), key=lambda e: not e.slot)
+        every = [self._result(side, entry) for entry in entries]
+        later = [result for result in every if result.entry.size > 1 or not result.is_excerpt]
+        used = {x.id for result in later if not result.is_copy for x in result.recipe[:-1]}
+        read = {
+            n
+            for r in every
+            for n in r.entry.computed_from
+            if n != r.entry.slot and r.is_unwatched and not r.is_copy
+        }
+        bits = {entry.checksum for entry in (*settled, *side.model_outputs)}
+        results = (
+            result
+            for result in every
+            if result.entry.checksum not in bits and result.entry.slot not in read
+            if not (result.entry.outlet and result.entry.made_by in used)
+            if not (result.is_unwatched and result.entry.outlet is Outlet.LOOP)
+        )
         whole = (r for r in results if r.sources and not any(map(side.graph.is_cut, r.recipe)))
         alike = grouped(whole, lambda result: (result.sources, result.entry.checksum))
         found = [first for first, *_ in alike.values()]
@@ -225,6 +282,16 @@ class ResultPairer:
         ends = side.root_tensors_by_maker.keys() - {maker.id} | outputs.keys()
         recipe = [x for x in side.graph.behind(maker, ends) if x.id not in ends]
         return _Result(entry, sources, recipe)
+
+
+def _may_pair_by_sources(entry: Entry) -> bool:
+    is_sure = entry.descends is Descends.SURELY and not (is_printed(entry) or entry.resolution)
+    return entry.role is Role.RESULT and bool(entry.size) and is_sure
+
+
+def _has_all_rows(parts: Sequence[Pair]) -> bool:
+    """Whether each of the reference's rows is in one of the parts."""
+    return sum(part.reference.shape[0] for part in parts) >= parts[0].reference.entry.shape[0]
 
 
 def _is_symmetric(entry: Entry) -> bool:

@@ -10,10 +10,10 @@ from tracediff.capture.calls.kept import KeptResults
 from tracediff.capture.calls.left_out import LeftOut
 from tracediff.capture.calls.scopes import Scope
 from tracediff.capture.calls.weight_log import WeightLog
-from tracediff.capture.channel import Nesting
+from tracediff.capture.channel import Channel, Nesting
 from tracediff.capture.operations.node import Position
 from tracediff.capture.operations.operation_log import Sent
-from tracediff.capture.step_writer import Snapshot, StepWriter
+from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.text import dotted, listed
 from tracediff.trace.model import CHANGED, WRAPPER, Call, Entry, Role, Settings
@@ -53,9 +53,10 @@ class _OpenCall:
 
 
 class CallLog:
-    def __init__(self, steps: StepWriter) -> None:
+    def __init__(self, channel: Channel) -> None:
+        steps = channel.steps
         self.paths_seen: dict[str, None] = {}
-        self.weights = WeightLog(steps)
+        self.weights = WeightLog(channel)
         self.passed_over = Nesting()
         """Within `with`, this thread runs a call inside a brief one, and nothing follows it."""
         self._steps = steps
@@ -112,6 +113,7 @@ class CallLog:
         if not (stack or steps.backward_passes):
             self.weights.notice_update(weights)
             steps.begin_step_if_updated()
+            self.weights.add_sample(site.root, site.path, weights)
             steps.step.has_calls = True
             self._drew = drew = False
             self._has_modules |= site.kind != "kernel"

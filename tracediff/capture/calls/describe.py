@@ -12,6 +12,7 @@ from numbers import Integral, Real
 from types import CodeType, FrameType
 from typing import Any
 
+from tracediff.capture.hooks.patches import LIBRARIES
 from tracediff.capture.objects import elements_of, is_a
 from tracediff.trace.model import Setting
 
@@ -105,6 +106,26 @@ def program_frames() -> Iterator[FrameType]:
 
 def is_of_program(frame: FrameType) -> bool:
     return _owner(frame.f_globals.get("__name__")) is _Owner.PROGRAM
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame is of the program, and not of a library that it has installed."""
+    return is_of_program(frame) and not frame.f_code.co_filename.startswith(LIBRARIES)
+
+
+def is_called_by_user(*, directly: bool = False) -> bool:
+    """Whether the running hook was called by the user's code, or else through the standard library."""
+    for frame in frames():
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        is_standard = package in sys.stdlib_module_names and package != "__main__"
+        if package != "tracediff" and (directly or not is_standard):
+            return is_users(frame)
+    return False
+
+
+def is_of_framework(module: str) -> bool:
+    """Whether a module belongs to a framework, to the standard library or to tracediff."""
+    return _owner(module) is not _Owner.PROGRAM
 
 
 def called_from(

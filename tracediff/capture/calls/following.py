@@ -54,7 +54,7 @@ class Calls:
     def __init__(self, channel: Channel, operations: Operations, arithmetic: Arithmetic) -> None:
         self._operations, self._arithmetic = operations, arithmetic
         self.models = Models()
-        self.log = CallLog(channel.steps)
+        self.log = CallLog(channel)
         self.weight_listeners: list[Callable[[Sequence[Weight]], None]] = []
         self.before_joining: Callable[[], None] = lambda: None
         """Called before a model's running method is watched, which takes the profiler's slot."""
@@ -66,6 +66,10 @@ class Calls:
         """Let a library's modules hold those of a library that is built on it, and the reverse."""
         self._kinds.insert(0 if kind.is_built_on_others else len(self._kinds), kind)
         kind.peers = self._kinds
+
+    def kind_of(self, value: object) -> Modules | None:
+        """The library that a module is of. None for any other object."""
+        return next((kind for kind in self._kinds if kind.is_module(value)), None)
 
     @property
     def innermost(self) -> Any | None:
@@ -118,6 +122,8 @@ class Calls:
         """
         channel = self._channel
         if not channel.is_open or (channel.injector and channel.injector.is_running_a_copy):
+            if channel.is_forked and next(iter(kind.weights(module)), None):
+                channel.notice_run_in_child()
             return forward(*args, **kwargs)
         if kind.is_eager and self.is_in_brief_call:
             with self.log.passed_over:

@@ -8,22 +8,21 @@ import builtins
 import dis
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from tracediff.capture.calls.describe import frames_in_command, is_of_program, program_frames
-from tracediff.capture.hooks.patches import LIBRARIES
+from tracediff.capture.calls.describe import frames_in_command, is_users, program_frames
 from tracediff.capture.objects import is_a
 
-SCRIPT = "<module>"
 _MORE_WORK = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_NAME", "YIELD_VALUE")
 
 
 class Scope(NamedTuple):
     file: str
-    function: str
+    function: int
+    """Its first line, or 0 for the script."""
     variables: Mapping[str, Any]
 
 
@@ -32,6 +31,8 @@ class Scopes:
         self._start = next(program_frames(), None)
         """The function with the `with` block. None under the command."""
         self._start_line = self._start.f_lineno if self._start else 0
+        self.start = self._start.f_code.co_filename if self._start else "", self._start_line
+        """The file and line of that block."""
         self._thread = threading.get_ident()
         self._held: list[FrameType] = []
         self._is_last: dict[tuple[CodeType, int], bool] = {}
@@ -44,13 +45,23 @@ class Scopes:
     def clear(self) -> None:
         self._start, self._held = None, []
 
+    def inside(self, frames: Iterable[FrameType]) -> Iterator[FrameType]:
+        """The frames up to the one in which recording began, which is the last."""
+        for frame in frames:
+            yield frame
+            if frame is self._start:
+                return
+
     def at_the_end(self) -> list[Scope]:
         """Innermost first."""
         script = vars(sys.modules["__main__"])
-        found: dict[tuple[str, str], Mapping[str, Any]] = {}
-        for frame in (*reversed(self._held), *program_frames()):
-            found.setdefault((frame.f_code.co_filename, frame.f_code.co_name), frame.f_locals)
-        found.setdefault((str(script.get("__file__")), SCRIPT), script)
+        found: dict[tuple[str, int], Mapping[str, Any]] = {}
+        for frame in (*reversed(self._held), *self.inside(program_frames())):
+            code = frame.f_code
+            function = 0 if code.co_name == "<module>" else code.co_firstlineno
+            found.setdefault((code.co_filename, function), frame.f_locals)
+        if self._start is None:
+            found.setdefault((str(script.get("__file__")), 0), script)
         return [
             Scope(*place, {name: x for name, x in list(own.items()) if name != "_"})
             for place, own in found.items()
@@ -63,7 +74,7 @@ class Scopes:
         for frame in reversed(inner):
             if str(frame.f_globals.get("__name__")).startswith("jax."):
                 return  # From here on the variables are tracers, which must not outlive it.
-            if is_of_program(frame) and not frame.f_code.co_filename.startswith(LIBRARIES):
+            if is_users(frame):
                 yield frame
                 if not self._is_in_last_call(frame):
                     return

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tracediff.capture.step_writer import Snapshot, StepWriter
+from tracediff.capture.channel import Channel
+from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Weight
-from tracediff.trace.dtypes import Array, as_values
+from tracediff.trace import weight_samples
+from tracediff.trace.dtypes import Array, HostTensor, as_values, dtype_named
 from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
@@ -36,8 +39,9 @@ class _Version:
 
 
 class WeightLog:
-    def __init__(self, steps: StepWriter) -> None:
-        self._steps = steps
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._steps = channel, channel.steps
+        self._shapes: set[tuple[int, ...]] = set()
         self._seen: dict[_Key, _Version] = {}
         """Each weight as it was when it was last looked at."""
         self._trained: set[_Key] = set()
@@ -52,6 +56,38 @@ class WeightLog:
             if snapshot.checksum not in known:
                 known.add(snapshot.checksum)
                 steps.add(weight.name, Stage.PARAMETERS, snapshot, weight.node, **_about(weight))
+
+    def has_shape(self, shape: Sequence[int]) -> bool:
+        """Whether some model has a weight of this shape, in any layout."""
+        return bool(shape) and tuple(sorted(shape)) in self._shapes
+
+    def add_sample(self, root: str, path: str, weights: Sequence[Weight]) -> None:
+        """As a model begins a run: a few elements of each matrix, if its updates are not kept."""
+        steps, number = self._steps, self._steps.step.number
+        if not weight_samples.is_due(number) or steps.step.count("sample", root, path):
+            return
+        self._shapes.update(tuple(sorted(getattr(w.value, "shape", ()))) for w in weights)
+        is_kept = steps.options.keeps_step(number) and steps.options.keeps_step(number - 1)
+        if is_kept or steps.last_update is None or not steps.wants(Stage.UPDATES, briefly=True):
+            return
+        kept = (w for w in weights if w.role is Role.PARAMETER and steps.options.keeps_path(w.name))
+        if rows := [row for weight in kept if (row := self._diagonal(weight.value)) is not None]:
+            coarsest = max((row.dtype for row in rows), key=lambda x: dtype_named(x.name).eps)
+            sample = Snapshot.of(HostTensor.of(np.array([row.astype(coarsest) for row in rows])))
+            about = {"root": root, "path": path, "role": Role.WEIGHT_SAMPLE, "optional": True}
+            steps.add(weight_samples.NAME, Stage.UPDATES, sample, **about)
+
+    def _diagonal(self, weight: Any) -> Array | None:
+        tensors = self._channel.framework_of(weight)
+        if tensors is None or (grid := weight_samples.grid(weight.shape)) is None:
+            return None
+        is_on_host = type(weight) is np.ndarray
+        if dtype_named(tensors.dtype(weight)).kind != "float" or not (
+            is_on_host or tensors.can_sample(weight)
+        ):
+            return None
+        part = self._steps.snapshot(weight[grid] if is_on_host else tensors.part(weight, grid))
+        return None if part is None else weight_samples.diagonal(part.tensor.values())
 
     def notice_update(self, weights: Sequence[Weight]) -> None:
         """With no optimizer, parameters that have changed since a backward pass end the step."""
@@ -104,14 +140,20 @@ class WeightLog:
         return is_calibrating and step.count("calibration", root) >= _FULL_CALIBRATION_RUNS
 
     def add_last(self, weights: Sequence[Weight]) -> None:
-        """When the program ends: its last update by hand, or what training left of the weights."""
+        """When the program ends: its last update by hand, or the weights that it ends with."""
         steps = self._steps
         self.notice_update(weights)
-        is_late = steps.last_update is not None and not steps.options.keeps_step(steps.last_update)
-        if is_late and steps.keeps_briefs and Stage.UPDATES in steps.options.stages:
-            for weight, snapshot in self._snapshots(weights):
-                about = _about(weight) | {"step": steps.last_update, "optional": True}
-                steps.add(weight.name, Stage.UPDATES, snapshot, **about)
+        if not (steps.keeps_briefs and Stage.UPDATES in steps.options.stages):
+            return
+        step = steps.step.number if steps.last_update is None else steps.last_update
+        is_late = steps.last_update is not None and not steps.options.keeps_step(step)
+        trains = steps.last_update is not None or steps.step.losses
+        # With no training, a parameter may still have been changed after its last use.
+        merged = (w for w in weights if w.role is Role.PARAMETER and _key(w) in self._seen)
+        last = weights if is_late else () if trains else filter(self._change_in, merged)
+        for weight, snapshot in self._snapshots(last):
+            about = _about(weight) | {"step": step, "optional": True}
+            steps.add(weight.name, Stage.UPDATES, snapshot, **about)
 
     def _change_in(self, weight: Weight) -> tuple[_Version, _Version] | None:
         if (snapshot := self._steps.snapshot(weight.value)) is None:

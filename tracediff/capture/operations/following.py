@@ -9,19 +9,17 @@ from math import prod
 from typing import Any, TypeVar
 
 from tracediff.capture.calls.describe import program_positions, simple_settings
-from tracediff.capture.calls.scopes import Scope, Scopes
+from tracediff.capture.calls.scopes import Scopes
 from tracediff.capture.channel import Channel
 from tracediff.capture.objects import is_a
-from tracediff.capture.operations import results
-from tracediff.capture.operations.leftovers import Leftovers
+from tracediff.capture.operations.last_values import LastValues
 from tracediff.capture.operations.node import Makers, Node, Position
 from tracediff.capture.operations.operation_log import Sent, sent
-from tracediff.capture.operations.results import Result, Results
 from tracediff.capture.recorder import Tensors, UnreadableError
 from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.trace.dtypes import HostTensor, dtype_named
-from tracediff.trace.model import Role, Settings
+from tracediff.trace.model import Settings
 from tracediff.trace.operation_names import CALL, GIVEN, MOVES, shared_name
 from tracediff.trace.operations import DRAW, sample_index
 from tracediff.trace.stages import Stage
@@ -55,9 +53,13 @@ class Operations:
         self.are_in_function = False
         """Whether a function is running that may turn out to be a model."""
         self._channel, self._steps = channel, channel.steps
-        self._makers, self._results, self._thread = Makers(), Results(), _Thread()
+        self.run_listeners: list[Callable[[Sequence[Node]], None]] = []
+        """Each is given the outputs of each run of a model."""
+        self.draw_listeners: list[Callable[[str], None]] = []
+        """Each is told which numbers were drawn outside a call, or else by which function."""
+        self.last_values = LastValues()
+        self._makers, self._thread, self._has_run = Makers(), _Thread(), False
         self._spare_samples = _SAMPLES_BETWEEN_RUNS
-        self._leftovers = Leftovers(channel, self._makers)
         self.scopes = Scopes()
         channel.patches.on_undo(self.scopes.clear)
         channel.patches.on_undo(self._makers.clear)
@@ -89,7 +91,10 @@ class Operations:
             operands, scalars = _arguments(tensors, args, kwargs)
             if self.listener and not self.is_inside:
                 self.listener(shared_name(name), [*operands, *args], draw)
-            scalars |= {} if draw is None else {DRAW: draw}
+            if draw is not None:
+                scalars[DRAW] = draw
+                for listener in () if self.is_inside else self.draw_listeners:
+                    listener(draw or name)
             self._add(tensors, shared_name(name), operands, scalars, made)
 
     def forget(self, *tensors: Any) -> None:
@@ -108,7 +113,7 @@ class Operations:
 
     def use(self, leaves: Iterable[Leaf]) -> None:
         """These are compared in their own right, and so are no results."""
-        self._results.use(leaf.node for leaf in leaves)
+        self.last_values.use(leaf.node for leaf in leaves)
 
     def marked(self, name: str, operands: Sequence[Leaf] = ()) -> Leaf:
         """A step of training that makes no one tensor, at the line that is running."""
@@ -119,7 +124,7 @@ class Operations:
     def begin_call(self, inputs: Sequence[Leaf]) -> None:
         if not self._thread.calls:
             self.use(inputs)
-            self._results.release(self._copy_on_host)
+            self.last_values.release(self.on_host)
         self._thread.calls.append(False)
 
     def watch_call(self, is_watched: bool) -> None:
@@ -140,9 +145,10 @@ class Operations:
         made = [leaf.node for leaf in traced if leaf.node and not leaf.cached]
         thread.latest = made[0] if made and thread.calls else None
         if not thread.calls:
-            self._spare_samples = _SAMPLES_BETWEEN_RUNS
-            self._leftovers.notice_run(made)
-            self._results.use(made)
+            self._spare_samples, self._has_run = _SAMPLES_BETWEEN_RUNS, True
+            for listener in self.run_listeners:
+                listener(made)
+            self.last_values.use(made)
             for node in made:
                 node.follows_model = True
         return traced
@@ -159,14 +165,17 @@ class Operations:
             thread.placeholders.clear()
         return [x if self._is_readable(x.value) else replace(x, value=None) for x in found]
 
-    def finish(self, scopes: Sequence[Scope]) -> None:
-        if Stage.RESULTS in self._channel.options.stages:
-            found = self._results.at_the_end(self._makers, scopes, self._copy_on_host)
-            self._leftovers.add_to(found, scopes, self._copy_on_host)
-            for result in found:
-                behind = sent([result.node], _MOST_BEHIND)
-                self._channel.deliver(partial(self._add_result, result, result.value), behind)
-        self._channel.deliver(self._steps.operations.flush)
+    def maker_of(self, tensor: Any) -> Node | None:
+        return self._makers.get(tensor)
+
+    def on_host(self, tensor: Any) -> HostTensor | None:
+        """A copy of a tensor's values, if it has any."""
+        tensors = self._channel.framework_of(tensor)
+        with suppress(UnreadableError), self._channel.unobserved:
+            if not (tensors and tensors.is_traced(tensor)):
+                host = self._channel.to_host(tensor)
+                return replace(host, bits=host.bits.copy())
+        return None
 
     @property
     def is_inside(self) -> bool:
@@ -190,7 +199,7 @@ class Operations:
             self.forget(*made)
             return
         if follows and name not in MOVES:
-            self._results.use(nodes)
+            self.last_values.use(nodes)
         depth = 1 + max((node.depth for node in nodes), default=0)
         longest = _LONGEST_IN_FUNCTION if self.are_in_function else _LONGEST_CHAIN
         kept = nodes if depth < longest else [n if n.is_sent else None for n in nodes]
@@ -198,8 +207,9 @@ class Operations:
             node = Node(name, kept, scalars, positions, depth=depth * (depth < longest))
             node.follows_model = follows
             self._thread.latest = self._describe(node, tensors, tensor)
-            if follows and prod(node.shape) <= results.LARGEST and not tensors.is_traced(tensor):
-                self._results.add(Result(node, self._steps.step.number, tensors.part(tensor, ())))
+            if follows and not tensors.is_traced(tensor):
+                value = partial(tensors.part, tensor, ())
+                self.last_values.add(node, self._steps.step.number, value)
 
     def _operand(self, tensors: Tensors, tensor: Any, positions: Sequence[Position]) -> Node:
         if node := self._makers.get(tensor) or self._output_with_bits_of(tensors, tensor):
@@ -212,11 +222,11 @@ class Operations:
 
     def _output_with_bits_of(self, tensors: Tensors, tensor: Any) -> Node | None:
         """What comes out of jit or grad is another object than the one that the model returned."""
-        if self.is_inside or tensors.is_traced(tensor) or not self._leftovers.last_outputs:
+        if self.is_inside or tensors.is_traced(tensor) or not self._has_run:
             return None
         self._channel.deliver(lambda: None)  # Compiled code may still be handing its values over.
         outputs = self._steps.step.outputs.get(shape := tuple(tensor.shape))
-        host = self._copy_on_host(tensor) if outputs else None
+        host = self.on_host(tensor) if outputs else None
         if not (outputs and host) or (id := outputs.get(Snapshot.of(host).checksum)) is None:
             return None
         node = Node(CALL, (), shape=shape, follows_model=True, is_sent=True, id=id)
@@ -258,18 +268,6 @@ class Operations:
 
     def _is_readable(self, sample: Any) -> bool:
         return not any(tensors.is_stale(sample) for tensors in self._channel.frameworks)
-
-    def _copy_on_host(self, tensor: Any) -> HostTensor | None:
-        with suppress(UnreadableError), self._channel.unobserved:
-            host = self._channel.to_host(tensor)
-            return replace(host, bits=host.bits.copy())
-        return None
-
-    def _add_result(self, result: Result, value: HostTensor, behind: Sequence[Sent]) -> None:
-        self._steps.operations.add(behind)
-        about = {"role": Role.RESULT, "step": result.step, "slot": result.name, "optional": True}
-        name = result.name or result.node.name
-        self._steps.add(name, Stage.RESULTS, Snapshot.of(value), result.node, **about)
 
 
 def _arguments(

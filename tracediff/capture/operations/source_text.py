@@ -28,6 +28,7 @@ class _Statement:
 
 class SourceFile:
     def __init__(self, path: str) -> None:
+        self._path = path
         self._lines = [line.encode(errors="replace") for line in linecache.getlines(path)]
 
     def text(self, line: int) -> str:
@@ -76,10 +77,7 @@ class SourceFile:
 
     @cached_property
     def _statements(self) -> list[_Statement]:
-        try:
-            module = ast.parse(b"".join(self._lines).decode())
-        except (SyntaxError, ValueError):  # It was edited since, or is a notebook's cell.
-            return []
+        module = parsed(self._path)
         return sorted(_statements_in(module, None, None), key=lambda found: _start(found.node))
 
     @cached_property
@@ -90,6 +88,14 @@ class SourceFile:
                 if _name(node) and isinstance(node.ctx, ast.Store):
                     found.setdefault((_scope(statement, node), _name(node)), []).append(node.lineno)
         return found
+
+
+def parsed(path: str) -> ast.Module:
+    """Empty if the file was edited since it was run, or is a notebook's cell."""
+    try:
+        return ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
 
 
 def _statements_in(

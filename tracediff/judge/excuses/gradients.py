@@ -7,7 +7,7 @@ from tracediff.judge import tuning
 from tracediff.judge.context import PairContext
 from tracediff.judge.history import History, remembered
 from tracediff.judge.model import Excuse, Reason
-from tracediff.judge.noise.allowance import Allowance
+from tracediff.judge.noise.allowance import Allowance, scale_error
 from tracediff.judge.noise.precision import FLOAT32_EPS, underflow
 from tracediff.judge.noise.training import forward_error
 from tracediff.measure.values import change_between
@@ -27,8 +27,15 @@ def zero_gradient(context: PairContext, allowance: Allowance) -> Excuse | None:
         nearby = max(history.module_size(pair), reach * _usual_gradient(history, entry.step))
         share = tuning.ZERO_GRADIENT_GAIN * max(noise, tuning.ARITHMETIC_ROUNDING * FLOAT32_EPS)
         rounding += min(share, tuning.MOST_ZERO_GRADIENT_SHARE) * nearby
-    is_zero = context.measured.error_size <= rounding
+    is_zero = context.measured.error_size <= rounding and not _is_negated(context)
     return Excuse.of_whole(Reason.ZERO_GRADIENT, entry) if is_zero else None
+
+
+def _is_negated(context: PairContext) -> bool:
+    """Noise has no direction that both sides would find, nor one size."""
+    measured, least = context.measured, tuning.LEAST_REVERSED_COSINE
+    is_opposite = (measured.cosine or 0) < -least and scale_error(measured) < 1 - least
+    return is_opposite and measured.elements >= tuning.LEAST_ELEMENTS_FOR_SCALE
 
 
 @remembered

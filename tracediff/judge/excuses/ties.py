@@ -147,18 +147,12 @@ def tipped_result(context: PairContext, allowance: Allowance) -> Excuse | None:
     share = min(allowance.limit.typical / TIPPED_ERROR, 1.0) ** 2
     if measured.outside > math.ceil(share * measured.elements):
         return None
+    if measured.elements == 1 and measured.relative_error > allowance.limit.typical:
+        return None  # A count may be off by the choices that tipped, and no more.
     if not is_readable(pair):
         return Excuse.of_whole(Reason.TIPPED_RESULT, context.entry)
     ref, cand = as_rows(pair, 1)
     return Excuse.of(Reason.TIPPED_RESULT, Unit.ELEMENTS, np.flatnonzero(ref != cand))
-
-
-def noisy_result(context: PairContext, allowance: Allowance) -> Excuse | None:
-    """A result that the rounding in its sources could have moved anywhere."""
-    is_noisy = allowance.limit.typical >= tuning.MOST_JUDGED_ERROR
-    if context.difference or is_discrete(context.pair) or not is_noisy:
-        return None
-    return Excuse.of_whole(Reason.NOISY_RESULT, context.entry)
 
 
 def is_at_near_tie(mismatch: TokenMismatch) -> bool:

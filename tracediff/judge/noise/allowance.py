@@ -106,6 +106,8 @@ class TermName(StrEnum):
     OUTLIERS = auto()
     INNER_VALUE = auto()
     RESULT_ERROR = auto()
+    ORDINARY_RESULT = auto()
+    DIGITS = auto()
     # Training
     LOGITS_ERROR = auto()
     LOSS = auto()
@@ -122,6 +124,7 @@ class TermName(StrEnum):
     EARLIER_VALUE = auto()
     STATISTIC = auto()
     DRIFT = auto()
+    ROWS = auto()
     NOISY_STEPS = auto()
     SCALE_SHARE = auto()
     # Quantisation

@@ -5,8 +5,8 @@ Training is chaotic, so a step is allowed a multiple of the drift that was seen 
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, count, pairwise, takewhile
 from statistics import pstdev
 
 from tracediff.align.model import Pair, weight_key
@@ -25,7 +25,7 @@ _ErrorsIn = Callable[[History, int], Iterable[float]]
 
 def allowed_in_loss(history: History, step: int) -> float:
     """The relative error that a step's loss may have."""
-    if not step:
+    if not (step and history.has_error):
         return 0.0
     seen = _seen_before(history, step, _errors_that_move_the_loss)
     # It may grow by as much as the reference's own loss differs from one batch to the next.
@@ -36,6 +36,8 @@ def allowed_in_loss(history: History, step: int) -> float:
 
 def allowed_in_outputs(history: History, step: int, *, is_evaluation: bool) -> float:
     """The relative error that a model's outputs may have in a step."""
+    if not history.has_error:
+        return 0.0
     seen, least = seen_in_outputs(history, step), tuning.LEAST_OUTPUT_DRIFT
     if is_evaluation:
         least = max(least, tuning.EVALUATION_DRIFT * _weight_error(history))
@@ -45,6 +47,63 @@ def allowed_in_outputs(history: History, step: int, *, is_evaluation: bool) -> f
 def seen_in_outputs(history: History, step: int) -> float:
     """The largest error of a model's outputs up to a few steps before this one."""
     return _seen_before(history, step, _output_errors)
+
+
+def allowed_in_updates(history: History, step: int) -> float:
+    """The share of its updates that a weight may be off by, up to a step.
+
+    An error e in the outputs takes a share e of the ReLUs across zero, which moves a gradient by
+    its root.
+    """
+    if not history.has_error:
+        return tuning.LEAST_UPDATE_DRIFT_IF_EQUAL
+    seen = max(seen_in_updates(history, step), math.sqrt(seen_in_outputs(history, step)))
+    return max(tuning.DRIFT_GROWTH_GAIN * seen, tuning.LEAST_UPDATE_DRIFT)
+
+
+def seen_in_updates(history: History, step: int) -> float:
+    """The largest error of a matrix's update, in the full steps and up to a few before this one."""
+    return max(_error_of_first_updates(history), _seen_before(history, step, _update_errors))
+
+
+def seen_by_the_end(history: History) -> float:
+    """The largest error of a model's outputs in all of a training. Results are judged last."""
+    return seen_in_outputs(history, last_step(history))
+
+
+def last_step(history: History) -> int:
+    """One so late that all the steps have been seen before it."""
+    return _last_step(history) + tuning.DRIFT_LAG
+
+
+@remembered
+def _last_step(history: History) -> int:
+    return max(pair.reference.entry.step for pair in history.measured)
+
+
+def _update_errors(history: History, step: int) -> Iterator[float]:
+    for ruling in history.agreeing_floats(step, Stage.UPDATES):
+        if ruling.entry.role is Role.WEIGHT_SAMPLE:
+            yield ruling.measurement.typical_row
+        elif len(ruling.entry.shape) > 1:
+            yield ruling.checks[0].error or 0.0
+
+
+@remembered
+def _error_of_first_updates(history: History) -> float:
+    """Of those in the unbroken run of full steps that the training begins with."""
+    steps = takewhile(lambda step: history.of_stage(step, Stage.GRADIENTS), count())
+    return max((error for step in steps for error in _update_errors(history, step)), default=0.0)
+
+
+def walk_by_noise(history: History, gradients: Sequence[Ruling] | None) -> float:
+    """How far noise alone moves a bias with these gradients, a full step at a time."""
+    if gradients is None or not history.has_error:
+        return 0.0
+    rates = {run.step: run.settings.get("lr") for run in history.reference.trace.optimizer_runs}
+    steps = [rate for rate in rates.values() if isinstance(rate, float)]
+    is_noise = any(ruling.is_excused_as(Reason.ZERO_GRADIENT) for ruling in gradients)
+    return sum(steps) if is_noise else tuning.NOISY_STEPS * math.hypot(*steps)
 
 
 def fall_of(history: History, pair: Pair) -> float:

@@ -231,8 +231,10 @@ def _accounted_with(ruling: Ruling, context: PairContext) -> Noise:
 
 
 def too_noisy(ruling: Ruling, context: PairContext) -> Problem | None:
-    """Why a model's output that passed could hide any fault, if it could."""
+    """Why a tensor that passed could hide any fault, if it could."""
     measured = context.measured
+    if context.noise is None and _is_beyond_ceiling(ruling, context):
+        return Problem.ONLY_ESTIMATED
     is_output = context.entry.stage is Stage.LOGITS
     if not is_output or measured.elements < tuning.LEAST_FOR_PATTERN:
         return None
@@ -243,6 +245,16 @@ def too_noisy(ruling: Ruling, context: PairContext) -> Problem | None:
     accounted = _accounted_with(ruling, context).typical
     most = max(min(tuning.MOST_GROWTH * accounted, tuning.MOST_JUDGED_ERROR), 2 * accounted)
     return Problem.ERROR_HAS_GROWN if measured.typical_row > most else None
+
+
+def _is_beyond_ceiling(ruling: Ruling, context: PairContext) -> bool:
+    """Whether an error is far above its type's rounding, and only an estimated gain allows it."""
+    check, eps = ruling.checks[0], context.source_eps
+    ceiling = max(tuning.LEAST_RESULT_CEILING, tuning.ESTIMATE_CEILING * eps)
+    if check.observed <= ceiling or context.measured.elements < tuning.LEAST_FOR_PATTERN:
+        return False
+    gains = (term.value for term in check.terms if term.name is TermName.CONDITIONING)
+    return not context.upstream.carried.is_quantized and check.share * max(gains, default=1) > 1
 
 
 def of_brief_tensor(context: PairContext) -> Allowance:

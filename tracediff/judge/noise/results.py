@@ -1,33 +1,56 @@
 """Estimates the error of a result, by carrying its sources' error through its operations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracediff.grouping import grouped
 from tracediff.judge import margins, tuning
 from tracediff.judge.checks import is_discrete
 from tracediff.judge.context import PairContext
-from tracediff.judge.model import Ruling
+from tracediff.judge.history import History, remembered
+from tracediff.judge.model import Reason, Ruling
+from tracediff.judge.noise import drift
 from tracediff.judge.noise.allowance import Allowance, TermName, term
 from tracediff.judge.noise.precision import FLOAT32_EPS
 from tracediff.judge.noise.rounding import after_one_call, after_whole_model
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.operation_names import MOVES
+from tracediff.trace.model import Role
+from tracediff.trace.operation_names import MOVES, NUMPY
 from tracediff.trace.operations import Operation
+from tracediff.trace.stages import Stage
 
 _KEEP_RELATIVE_ERROR = {"mul", "div", "normalize", "norm", "sqrt", "rsqrt", "abs", "neg"}
 _EXPONENTIALS = {"exp", "softmax", "sigmoid"}
 _ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 _RANKINGS = {"sort", "argsort", "topk", "top_k", "argpartition"}
+_OF_WEIGHTS = (Role.PARAMETER, Role.BUFFER, Role.GRADIENT)
 TIPPED_ERROR = 2
 """The relative error of a choice that went the other way, which is the most that any can be."""
 
 
 def of_result(context: PairContext) -> Allowance:
-    """For a result: a gain on the error that its operations can make of their sources'."""
-    eps = max(FLOAT32_EPS, context.eps, *_eps_on_the_way(context))
+    """For a result: its `estimate`, up to a ceiling beyond which only an experiment can tell."""
+    if is_discrete(context.pair):
+        return estimate(context)
+    return _with_known_errors(estimate(context).at_most(_ceiling(context)), context)
+
+
+def least_of_result(context: PairContext) -> Allowance:
+    """The floor under measured noise: what one call may make of its sources' error."""
+    if is_discrete(context.pair):
+        return estimate(context)
+    errors = (source.measurement.typical_row for source in context.recipe.sources.values())
+    given = term(TermName.INPUT_ERROR, max(errors, default=0.0))
+    ordinary = after_one_call(given, _eps_of(context))
+    return _with_known_errors(estimate(context).at_most(ordinary), context)
+
+
+def estimate(context: PairContext) -> Allowance:
+    """A gain on the error that a result's operations can make of their sources'."""
+    eps = _eps_of(context)
     carried = term(TermName.RESULT_ERROR, _carried_error(context, eps))
     if is_discrete(context.pair):
         return carried
@@ -38,13 +61,62 @@ def of_result(context: PairContext) -> Allowance:
     return allowed.at_most(term(TermName.CEILING, tuning.MOST_JUDGED_ERROR))
 
 
-def least_of_result(context: PairContext) -> Allowance:
-    """The floor under measured noise: what one call may make of its sources' error."""
-    eps = max(FLOAT32_EPS, context.eps, *_eps_on_the_way(context))
-    errors = (source.measurement.typical_row for source in context.recipe.sources.values())
-    ordinary = after_one_call(term(TermName.INPUT_ERROR, max(errors, default=0.0)), eps)
-    estimated = of_result(context)
-    return estimated if is_discrete(context.pair) else estimated.at_most(ordinary)
+def _ceiling(context: PairContext) -> Allowance:
+    errors = (source.measurement.worst_row for source in context.recipe.sources.values())
+    given = term(TermName.INPUT_ERROR, max([_eps_of(context) / 2, *errors]))
+    ordinary = given.times(TermName.ORDINARY_RESULT, tuning.ORDINARY_RESULT_GAIN)
+    return ordinary.at_least(term(TermName.CEILING, tuning.LEAST_RESULT_CEILING))
+
+
+def _with_known_errors(allowed: Allowance, context: PairContext) -> Allowance:
+    """With what no operation shows: a training's drift, the gradients' error, and lost digits."""
+    size = context.measured.size or 1.0
+    if context.recipe.is_unwatched:
+        allowed = allowed.at_least(after_whole_model(FLOAT32_EPS))
+        in_gradients = term(TermName.GRADIENT_ERROR, _gradient_error(context.history))
+        allowed = allowed.at_least(in_gradients.times(TermName.ONE_CALL, tuning.RESULT_GAIN))
+        drifted = term(TermName.DRIFT, _drift_in(context) if _trains(context.history) else 0.0)
+        allowed = allowed.at_least(drifted)
+    resolution = max(entry.resolution for entry in context.pair.entries)
+    return allowed.plus(TermName.DIGITS, resolution / size)
+
+
+@remembered
+def _trains(history: History) -> bool:
+    return any(ruling.entry.stage is Stage.UPDATES for ruling in history.rulings)
+
+
+@remembered
+def _gradient_error(history: History) -> float:
+    """The largest in a program that does not train, whose results may be made of gradients."""
+    gradients = (r for r in history.rulings if r.entry.stage is Stage.GRADIENTS and r.is_rounding)
+    errors = (ruling.measurement.relative_error for ruling in gradients)
+    return 0.0 if _trains(history) else max(errors, default=0.0)
+
+
+def _drift_in(context: PairContext) -> float:
+    """A result of a weight's size may be made of weights, or of their updates."""
+    history, size = context.history, context.measured.size or 1.0
+    in_outputs = tuning.RESULT_GAIN * drift.seen_by_the_end(history)
+    if not (alike := _weights_by_size(history).get(context.entry.size)) or context.entry.size == 1:
+        return in_outputs
+    weights = [ruling for ruling in alike if ruling.entry.stage is not Stage.GRADIENTS]
+    moved = tuning.RESULT_GAIN * max((r.measurement.error_size for r in weights), default=0.0)
+    if any(ruling.is_excused_as(Reason.ZERO_GRADIENT) for ruling in alike):
+        moved += drift.walk_by_noise(history, alike)
+    in_updates = tuning.RESULT_GAIN * drift.seen_in_updates(history, drift.last_step(history))
+    return max(in_outputs, in_updates, moved / size)
+
+
+@remembered
+def _weights_by_size(history: History) -> Mapping[int, list[Ruling]]:
+    """The rulings that agree on weights and their gradients."""
+    rulings = (r for r in history.rulings if r.status.agrees and r.entry.role in _OF_WEIGHTS)
+    return grouped(rulings, lambda ruling: ruling.entry.size)
+
+
+def _eps_of(context: PairContext) -> float:
+    return max(FLOAT32_EPS, context.eps, *_eps_on_the_way(context))
 
 
 def _eps_on_the_way(context: PairContext) -> list[float]:
@@ -126,6 +198,8 @@ def _error_of_choices(operation: Operation, scores: Sequence[_Value], error: flo
     spacing = 1.0 if is_rounded else max(operand.spread or 0.0 for operand in scores)
     if operation.name in _RANKINGS and operation.shape:
         spacing /= operation.shape[-1] or 1
+    elif operation.name == NUMPY and operation.sample is not None:
+        spacing /= max(np.unique(operation.sample).size, 1)  # It may have ranked, or rounded.
     chance = float(margins.tip_chance(margins.peak_error(error), spacing))
     tipped = margins.most_tips(chance * operation.size)
     return tipped and TIPPED_ERROR * math.sqrt(min(tipped / operation.size, 1.0))

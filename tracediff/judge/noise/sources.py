@@ -38,6 +38,7 @@ _FORMULAS: Mapping[ValueKind, Callable[[PairContext], Allowance]] = {
     ValueKind.UPDATE: training.of_update,
     ValueKind.STATISTIC: training.of_statistic,
     ValueKind.DRIFTED: training.of_drifted_weight,
+    ValueKind.SAMPLED_UPDATE: training.of_sampled_update,
     # A setting must be equal, and an unchanged weight keeps its earlier checks.
     ValueKind.SETTING: lambda _: EXACT,
     ValueKind.UNCHANGED: lambda _: EXACT,

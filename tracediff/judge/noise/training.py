@@ -11,9 +11,9 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.judge import tuning
-from tracediff.judge.context import PairContext
+from tracediff.judge.context import PairContext, have_same_shape
 from tracediff.judge.history import History, remembered, weight_identity
-from tracediff.judge.model import Reason, Ruling
+from tracediff.judge.model import Ruling
 from tracediff.judge.noise import drift
 from tracediff.judge.noise.allowance import Allowance, Noise, TermName, scale_error, term
 from tracediff.judge.noise.forward import of_named_tensor
@@ -308,18 +308,29 @@ def of_statistic(context: PairContext) -> Allowance:
     return allowed.plus(TermName.STATISTIC, moved / size)
 
 
+def of_sampled_update(context: PairContext) -> Allowance:
+    """For the updates of a brief step: a multiple of their error so far, and the weights' rounding."""
+    drifted = drift.allowed_in_updates(context.history, context.entry.step)
+    resolution = max(entry.resolution for entry in context.pair.entries)
+    rounded = tuning.UPDATE_ROUNDING * resolution / (context.measured.size or 1.0)
+    allowed = term(TermName.DRIFT, drifted).plus(TermName.ROUNDING, rounded)
+    return allowed.times(TermName.ROWS, tuning.DRIFT_IN_ROWS_GAIN)
+
+
 def of_drifted_weight(context: PairContext) -> Allowance:
-    """For a weight after unrecorded updates: a large share of its module's size."""
+    """For a weight after unrecorded updates: a share of how far it has moved since it was seen."""
     history, pair, size = context.history, context.pair, context.measured.size or 1.0
     seen = drift.seen_in_outputs(history, context.entry.step)
     share = tuning.UNRECORDED_DRIFT + tuning.WEIGHT_DRIFT_PER_OUTPUT * seen
-    allowed = term(TermName.DRIFT, share * history.module_size(pair) / size)
-    if len(pair.reference.shape) > 1:
-        return allowed
-    # Noise alone moves some biases, a full step at a time.
-    rates = {run.step: run.settings.get("lr") for run in history.reference.trace.optimizer_runs}
-    steps = [rate for rate in rates.values() if isinstance(rate, float)]
-    gradients = history.of_weight(pair, Stage.GRADIENTS)
-    is_noise = any(ruling.is_excused_as(Reason.ZERO_GRADIENT) for ruling in gradients)
-    walked = sum(steps) if is_noise else tuning.NOISY_STEPS * math.hypot(*steps)
-    return allowed.plus(TermName.NOISY_STEPS, walked / size)
+    allowed = term(TermName.CEILING, share * history.module_size(pair) / size)
+    earlier = history.of_weight(pair, Stage.PARAMETERS)
+    if start := next((r for r in earlier if have_same_shape(r.pair, pair)), None):
+        moved = change_between(start.pair.views, pair.views).reference_size / size
+        share = drift.allowed_in_updates(history, context.entry.step)
+        share = max(share, tuning.MOST_DRIFT_OF_ONE_KINK if history.has_error else 0.0)
+        rounded = tuning.LOADING_GAIN * stored_eps(pair) * math.sqrt(context.entry.step + 1)
+        by_steps = term(TermName.DRIFT, share * moved).plus(TermName.ROUNDING, rounded)
+        by_steps = by_steps.plus(TermName.EARLIER_VALUE, start.measurement.error_size / size)
+        allowed = allowed.at_most(by_steps)
+    gradients = history.of_weight(pair, Stage.GRADIENTS) if len(pair.reference.shape) < 2 else None
+    return allowed.plus(TermName.NOISY_STEPS, drift.walk_by_noise(history, gradients) / size)

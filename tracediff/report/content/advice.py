@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Sequence
 from itertools import groupby
 
-from tracediff.judge.model import Doubt, Judgement, Status, Verdict
+from tracediff.judge.model import Doubt, Judgement, Problem, Status, Verdict
 from tracediff.judge.noise.precision import is_low
 from tracediff.judge.quantized.formats import part_name
 from tracediff.report.figures.predictions import is_hidden_by_quantization
 from tracediff.trace.free_text import HIDDEN
-from tracediff.trace.model import EXTRACTS_TO, Role
+from tracediff.trace.model import EXTRACTS_TO, Role, Trace
 from tracediff.trace.sketch import sketch_of
 from tracediff.trace.stages import Stage
 
@@ -45,6 +45,8 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
 def _without_fault(judgement: Judgement) -> str | None:
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     gap = next((gap for gap in judgement.gaps if gap.verdict is Verdict.FAIL), None)
+    if gap is None and any(gap.problem is Problem.ONLY_ESTIMATED for gap in judgement.gaps):
+        return _noise(reference)
     if gap is None:
         return _isolation(judgement) if is_hidden_by_quantization(judgement) else None
     if gap.entry and gap.broken_rule:
@@ -56,7 +58,7 @@ def _replay(judgement: Judgement) -> str | None:
     """Isolation finds the faults that this one hides. After that, a reproducer is next."""
     reference, candidate = judgement.alignment.reference, judgement.alignment.candidate
     divergence = judgement.divergences[0]
-    if any(map(sketch_of, reference)):
+    if any(sketch_of(entry) for entry in reference if entry.role is not Role.RESULT):
         return "compare with the full trace of the reference, to learn more about the cause"
     if candidate.runs_graphs:
         suffix = candidate.environment.get(EXTRACTS_TO)
@@ -85,12 +87,14 @@ def _isolation(judgement: Judgement, *options: str) -> str | None:
 
 def _experiment(judgement: Judgement) -> str | None:
     """What settles a doubt: measured noise or, for a choice that it cannot foresee, a replay."""
-    reference = judgement.alignment.reference
-    program = reference.environment.get("program")
     is_choice = judgement.divergences[0].ruling.doubt is Doubt.TIPPED_CHOICE
     if (is_choice or judgement.is_noise_measured) and (replay := _isolation(judgement, "--upcast")):
         return replay
-    if not isinstance(program, list):
+    return _noise(judgement.alignment.reference)
+
+
+def _noise(reference: Trace) -> str:
+    if not isinstance(program := reference.environment.get("program"), list):
         return "record the reference again with: tracediff record --noise ..."
     return _with_program(_command("record", "--noise", "-o", f"{reference.path}-noise"), program)
 

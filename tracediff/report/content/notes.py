@@ -8,7 +8,7 @@ from tracediff.grouping import grouped
 from tracediff.judge.context import GIVEN
 from tracediff.judge.excuses.ties import is_by_chance
 from tracediff.judge.ledger import identical_files
-from tracediff.judge.model import Judgement, Status, Verdict
+from tracediff.judge.model import Judgement, Reason, Status, Verdict
 from tracediff.judge.noise.precision import is_low, is_upcast
 from tracediff.measure.engine import measure
 from tracediff.report.content.archive_notes import notes_on_archives
@@ -36,7 +36,7 @@ def notes_on(judgement: Judgement) -> Iterator[str]:
     yield from notes_on_archives(judgement)
     if identical := identical_files(alignment):
         yield f"not read, but the same byte for byte: {listed(identical)}"
-    excused = (ruling for ruling in judgement.rulings if ruling.status is Status.EXCUSED)
+    excused = (r for r in judgement.rulings if r.excuse and r.excuse.reason is not Reason.UNPROVEN)
     for reason, rulings in grouped(excused, reason_text).items():
         names = dict.fromkeys(ruling.entry.path or ruling.entry.name for ruling in rulings)
         yield f"excused {listed(names, 2)}: {reason}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import PureWindowsPath
 
-from tracediff.align.model import Alignment
+from tracediff.align.model import SIDES, Alignment
 from tracediff.explain.lines import BlamedLine, BlamedLines
 from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
@@ -19,11 +19,12 @@ from tracediff.report.figures.sensitivity import Sensitivity
 from tracediff.report.findings import Experiment, Findings
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Role
+from tracediff.trace.model import Descends, Entry, Outlet, Role
 from tracediff.trace.stages import Stage
 
 _FEWEST_PLOTTED = 8
 _TRAINING = (Stage.LOSS, Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES)
+_LATER = {Stage.GRADIENTS, Stage.RESULTS}
 
 
 def summary_of(findings: Findings) -> Summary:
@@ -111,17 +112,27 @@ def _reach(findings: Findings) -> Iterator[Line]:
     """Flags and counts are left out, which a library makes to steer its own loops."""
     if unshown := unshown_stages(findings.judgement.alignment):
         yield Line("reach", f"judged by its outputs: the candidate lacks {listed(unshown)}")
+    judgement = findings.judgement
+    compared = {e.checksum for pair in judgement.alignment.pairs for e in pair.entries}
     lone = (
-        item
-        for item in findings.judgement.unpaired
-        if item.entry.role is Role.RESULT
-        and (item.entry.slot or item.entry.size > 1 or not dtype_named(item.entry.dtype).is_exact)
+        x for x in judgement.unpaired if _is_telling(x.entry) and x.entry.checksum not in compared
     )
-    compared = {e.checksum for ruling in findings.judgement.rulings for e in ruling.pair.entries}
-    fresh = (item for item in lone if item.entry.checksum not in compared)
-    for side, items in grouped(fresh, lambda item: item.side).items():
+    for side, items in grouped(lone, lambda item: item.side).items():
         names = listed(dict.fromkeys(item.entry.name for item in items))
-        yield Line("reach", f"unpaired, as only the {side} makes it of the outputs: {names}")
+        yield Line("reach", f"only the {side} has {names}, so that was not compared")
+    for side, trace in zip(SIDES, judgement.alignment.traces, strict=True):
+        if trace.calls and not trace.operation_blocks:
+            yield Line("reach", f"no result was compared, since the {side}'s trace keeps none")
+            break
+    if findings.unproven:
+        names = listed(dict.fromkeys(entry.name for entry in findings.unproven))
+        yield Line("differs", f"{names}, which may not follow from the model. `check` finds out")
+
+
+def _is_telling(entry: Entry) -> bool:
+    is_count = entry.size == 1 and dtype_named(entry.dtype).is_exact
+    is_meant = entry.outlet is not Outlet.LOOP and entry.descends is Descends.SURELY
+    return entry.role is Role.RESULT and is_meant and not is_count
 
 
 def _lead(findings: Findings) -> Iterator[Line]:
@@ -191,7 +202,7 @@ def _margins(findings: Findings) -> Iterator[Line]:
         yield Line("closest", f"{name}: {check_text(closest.check)}", about=closest)
     if sensitivity := findings.sensitivity:
         usual, largest = f"{sensitivity.usual:.1e}", f"{sensitivity.largest:.1e}"
-        where = " of the forward pass" if Stage.GRADIENTS in sensitivity.stages else ""
+        where = " of the forward pass" if sensitivity.stages.keys() & _LATER else ""
         everywhere = "" if usual == largest else f", and of {largest} in any{where}"
         yield Line("catches", f"a relative error of {usual} in most tensors{everywhere}")
         yield from _beyond_the_forward_pass(sensitivity)
@@ -204,3 +215,5 @@ def _beyond_the_forward_pass(sensitivity: Sensitivity) -> Iterator[Line]:
     for label, figures in (("training", backward), ("later on", sensitivity.brief_steps)):
         if caught := [f"{x:.1e} in {stage}" for stage, x in figures.items() if x < 1]:
             yield Line(label, f"catches {', '.join(caught)}")
+    if (in_results := sensitivity.stages.get(Stage.RESULTS)) is not None:
+        yield Line("results", f"catches {in_results:.1e}" if in_results < 1 else "catches little")

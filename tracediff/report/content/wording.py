@@ -44,6 +44,8 @@ TERMS = {
     TermName.OUTLIERS: "the outliers' rounding",
     TermName.INNER_VALUE: "the least error that counts in an inner value",
     TermName.RESULT_ERROR: "its sources' error after its operations",
+    TermName.ORDINARY_RESULT: "ordinary code after a model",
+    TermName.DIGITS: "the digits that were not printed",
     TermName.LOGITS_ERROR: "the error in the logits",
     TermName.LOSS: "a mean over tokens",
     TermName.CROSS_ENTROPY: "what the logits' error does to a cross-entropy",
@@ -59,6 +61,7 @@ TERMS = {
     TermName.EARLIER_VALUE: "the error that it had before",
     TermName.STATISTIC: "the error of the batch's statistic",
     TermName.DRIFT: "the trainings' drift",
+    TermName.ROWS: "one matrix among several",
     TermName.NOISY_STEPS: "steps that noise alone takes",
     TermName.SCALE_SHARE: "the norm's share",
     TermName.FORMAT: "the quantised format",
@@ -88,7 +91,7 @@ REASONS = {
     Reason.REPLAYED: "rounding can account for it, and it agrees in a float32 replay",
     Reason.ZERO_GRADIENT: "the gradient is zero but for rounding",
     Reason.UNUSED_GRADIENT: "neither side updates it in this step",
-    Reason.NOISY_RESULT: "the rounding in its sources could account for any difference",
+    Reason.ZERO_RESULT: "it is zero but for the rounding in its sources",
     Reason.FOLDED_NORM: "the batch norm after it is folded in, with the right values",
     Reason.OTHER_FORM: "it is stored in another form, and what is computed from it agrees",
     Reason.FORM_AFTER_DIFFERENCE: "it may be stored in another form, and its input already differs",
@@ -105,6 +108,10 @@ REASONS = {
     Reason.TOLERANCE_ON_CODES: "its codes are within mismatch_fraction",
     Reason.MASK_ENCODING: "the two sides encode this mask differently, and the results agree",
     Reason.OTHER_RESULT: f"{_OTHER_QUANTITY}: it has another name, and is known as another tensor",
+    Reason.OTHER_MEANING: (
+        f"{_OTHER_QUANTITY}: each side has the other's under another name, or what is made of it"
+    ),
+    Reason.UNPROVEN: "it may come of a clock or a setting, and not of the model",
     Reason.OTHER_TOTAL: f"{_OTHER_QUANTITY}: neither the sum nor the mean of a step's losses fits",
     Reason.OTHER_SHAPE: _OTHER_QUANTITY + ": the shapes are {reference} and {candidate}",
     Reason.DISPATCH_ORDER: (
@@ -123,6 +130,8 @@ DOUBTS = {
     Doubt.TIPPED_CHOICE: "rounding may have tipped a choice, such as a top-k or a threshold",
     Doubt.NEAR_MISS: "it is only just beyond an estimate, so it may be magnified rounding",
     Doubt.MAGNIFIED: "both sides ran the same operations, which may have magnified rounding",
+    Doubt.ESTIMATE: "its code may magnify rounding this much, but that is only an estimate",
+    Doubt.DRIFT: "a ReLU that rounding took across zero may have turned this update",
     Doubt.LONG_SUM: "it is a sum over many rows, which some kernels keep in half precision",
 }
 
@@ -160,6 +169,14 @@ PROBLEMS = {
     Problem.OTHER_ROW_ORDER: (
         "{name} holds its rows in another order, that of each side's batches. "
         "Put them back in order or, if that is meant, leave it out: --tol {ignore}"
+    ),
+    Problem.CHILD_PROCESS: (
+        "the {side} runs its model in a child process, which was not recorded. "
+        "Run it in one process, or give what the children return to `tracediff.log`"
+    ),
+    Problem.ONLY_ESTIMATED: (
+        f"{_TOO_NOISY}: its error is far above rounding, and only an estimate allows it. "
+        "Use `tracediff check`, or record the reference with --noise"
     ),
     Problem.LOSS_NOT_COMPARED: (
         f"{_OPEN} was not compared, nor was anything else of its step. {_PAIR_IT}"

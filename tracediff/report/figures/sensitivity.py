@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 from statistics import median
 
 from tracediff.grouping import grouped
@@ -23,12 +24,12 @@ class Sensitivity:
 def sensitivity_of(judgement: Judgement) -> Sensitivity | None:
     brief = brief_steps(judgement)
     judged = [r for r in judgement.rulings if r.catches is not None]
-    full = [ruling for ruling in judged if ruling.entry.step not in brief] or judged
+    later = [r for r in judged if r.entry.step in brief and r.entry.stage is not Stage.RESULTS]
+    full = [*filterfalse(set(later).__contains__, judged)] or judged
     by_error = [ruling for ruling in full if ruling.checks[0].quantity is Quantity.ERROR]
     forward = [ruling for ruling in by_error if ruling.entry.stage in COMPUTED]
     if not (allowances := [ruling.checks[0].allowed for ruling in forward or by_error]):
         return None
-    later = [ruling for ruling in judged if ruling.entry.step in brief]
     return Sensitivity(median(allowances), max(allowances), _by_stage(full), _by_stage(later))
 
 

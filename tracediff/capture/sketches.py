@@ -1,4 +1,4 @@
-"""For `--sketch-weights`: stores a sketch in place of each large tensor of a weight."""
+"""Stores a sketch in place of a result that is too large, and for `--sketch-weights`."""
 
 from typing import Any
 
@@ -14,19 +14,30 @@ from tracediff.trace.writer import TraceWriter
 _OF_WEIGHTS = (Role.PARAMETER, Role.BUFFER, Role.GRADIENT, Role.STATE)
 _LARGEST_WHOLE = 1 << 14
 """Norms and biases stay whole. They take little room, and say how layers were fused or folded."""
+_LARGEST_RESULT, _MOST_IN_RESULTS = 1 << 22, 1 << 25
+"""Elements: of one result that is stored whole, and of all of them."""
 
 
-class WeightSketches:
-    def __init__(self, writer: TraceWriter) -> None:
-        self._writer = writer
+class Sketches:
+    def __init__(self, writer: TraceWriter, *, of_weights: bool) -> None:
+        self._writer, self._of_weights = writer, of_weights
+        self._room = 0 if of_weights else _MOST_IN_RESULTS
         self._made: dict[tuple[str, str, tuple[int, ...]], Array] = {}
 
     def add(self, tensor: HostTensor, checksum: str, about: dict[str, Any]) -> Entry | None:
         """None for a tensor that is to be stored whole."""
-        is_large = tensor.bits.size > _LARGEST_WHOLE and not tensor.placement
-        is_float = tensor.packing or not dtype_named(tensor.dtype).is_exact
-        if not (about.get("role") in _OF_WEIGHTS and is_large and is_float):
+        if tensor.bits.size <= _LARGEST_WHOLE or tensor.placement:
             return None
+        if about.get("role") is Role.RESULT:
+            if self._writer.holds(checksum):
+                return None
+            if tensor.bits.size <= min(_LARGEST_RESULT, self._room):
+                self._room -= tensor.bits.size
+                return None
+        else:
+            is_float = tensor.packing or not dtype_named(tensor.dtype).is_exact
+            if not (self._of_weights and about.get("role") in _OF_WEIGHTS and is_float):
+                return None
         stored: dict[str, Any] = {"dtype": tensor.dtype, "shape": tensor.bits.shape}
         stored |= {"packing": tensor.packing, "data": InMemory(tensor.bits)}
         whole = as_decoded(Entry(id=0, **about, **stored))
