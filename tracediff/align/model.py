@@ -147,6 +147,8 @@ class Alignment:
     """The reference's runs that need no partner: on filler, a token ahead, or an evaluation."""
     summed_losses: Collection[Entry] = ()
     """The losses of micro-batches that are paired only as their step's total."""
+    is_judged_by_ends: bool = False
+    """Whether the results answer for runs that do not line up. The judge decides that."""
     distances: Mapping[Pair, float] = field(default_factory=dict)
     """For the inputs and outputs of calls, how far apart their samples are. See `Sampler`."""
 

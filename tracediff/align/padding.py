@@ -20,6 +20,8 @@ from tracediff.measure.layouts import Shape
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role, Trace
+from tracediff.trace.operation_names import MOVES
+from tracediff.trace.operations import Graph, Operation
 from tracediff.trace.stages import COMPUTED
 
 _MASK = re.compile(r"mask", re.IGNORECASE)
@@ -65,14 +67,32 @@ def real_positions(
 
 
 def real_in_call(
-    call: Call, inputs: Iterable[Entry], main: Entry | None, rule: MaskRule
+    call: Call, inputs: Iterable[Entry], main: Entry | None, rule: MaskRule, graph: Graph
 ) -> Array | None:
     """`real_positions` of a call's main input, by the masks among its other inputs."""
     masks = (entry for entry in inputs if entry is not main and not _is_of_encoder(entry, main))
     if call.is_kernel and not rule.tensor:
         # A kernel's `mask` is as likely to be part of what it computes.
         masks = (entry for entry in masks if _KERNEL_PADDING.search(entry.slot))
+    elif not rule.tensor:
+        masks = (entry for entry in masks if not (is_mask(entry) and _only_selects(entry, graph)))
     return real_positions(masks, main.shape if main else None, rule, main)
+
+
+def _only_selects(mask: Entry, graph: Graph) -> bool:
+    """Whether all that a mask is seen to do is to choose between two computed tensors.
+
+    Padding is filled, zeroed or handed on. This mask hides nothing, whatever it is called.
+    """
+    forms = [*filter(None, [graph.maker(mask)])]
+    uses: list[Operation] = []
+    for form in forms:
+        for reader in graph.readers(form):
+            is_form = not reader.is_float or reader.name in MOVES
+            if reader not in forms:
+                (forms if is_form else uses).append(reader)
+    chosen = ([x for x in graph.operands(use) if x.is_float and x.operands] for use in uses)
+    return bool(uses) and all(use.name == "where" for use in uses) and all(x[1:] for x in chosen)
 
 
 def _is_of_encoder(entry: Entry, main: Entry | None) -> bool:

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tracediff.align.model_ends import with_end_of
 from tracediff.align.ranks.assembly import assembled
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side
@@ -30,13 +31,13 @@ _Ends = dict[tuple[str, Role], set[object]]
 def prepared(reference: Trace, candidate: Trace, config: Config) -> tuple[Trace, Trace]:
     """The two traces as the aligner pairs them."""
     ref, cand = assembled(reference, candidate, config)
-    for step in (_without_strays, _unwrapped):
+    for step in (_without_strays, _unwrapped, _without_unasked_gradients):
         ref, cand = step(ref, cand), step(cand, ref)
     ref, cand = in_common_format(ref, _without_originals(ref, cand))
     ref, cand = _with_like_summaries(_recorded_by_both(ref, cand), _recorded_by_both(cand, ref))
-    ref, cand = with_sampled_updates(
-        _without_false_caches(ref, cand), _without_false_caches(cand, ref)
-    )
+    for step in (_without_false_caches, with_end_of):
+        ref, cand = step(ref, cand), step(cand, ref)
+    ref, cand = with_sampled_updates(ref, cand)
     return _restaged(ref, config), _restaged(cand, config)
 
 
@@ -74,6 +75,23 @@ def _recorded_by_both(trace: Trace, other: Trace) -> Trace:
         calls={id: call for id, call in trace.calls.items() if id not in lost},
         notes=[*trace.notes, note] if lost else trace.notes,
     )
+
+
+def _without_unasked_gradients(trace: Trace, other: Trace) -> Trace:
+    """If a side differentiates by its inputs alone, the other's weights get gradients unasked."""
+
+    def is_of_weight(entry: Entry) -> bool:
+        return entry.role is Role.GRADIENT and bool(entry.root)
+
+    if any(
+        side.optimizer_runs or (side.entries[-1:] and side.entries[-1].step)
+        for side in (trace, other)
+    ):
+        return trace
+    own = ([entry for entry in side if is_of_weight(entry)] for side in (trace, other))
+    if not any(gradients and all(entry.absent for entry in gradients) for gradients in own):
+        return trace
+    return replace(trace, entries=[entry for entry in trace if not is_of_weight(entry)])
 
 
 def _without_false_caches(trace: Trace, other: Trace) -> Trace:

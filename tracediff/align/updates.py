@@ -14,11 +14,11 @@ from tracediff.trace.in_memory import holding
 from tracediff.trace.model import Entry, Role, Trace
 
 _SAME_MATRIX = 0.1
-"""Two samples of one matrix are this close when they are first taken. Others are about 1.4 apart."""
+"""The first samples of one matrix are this close. Those of two are about 1.4 apart."""
 
 
 def with_sampled_updates(reference: Trace, candidate: Trace) -> tuple[Trace, Trace]:
-    """With each sample replaced by the change since the one before, under one name on both sides."""
+    """With each sample replaced by its change since the last, under one name on both sides."""
     ref, cand = (
         grouped((e for e in trace if _is_sample(e)), lambda e: (e.root, e.path, e.shape)).values()
         for trace in (reference, candidate)

@@ -52,7 +52,7 @@ class History:
         self.losses: list[Ruling] = []
         """The losses that agree by their allowance, and not only by a given tolerance."""
         self.has_error = False
-        """Whether any value so far has differed at all. If none has, no training can have drifted."""
+        """Whether any value so far has differed at all. If none has, nothing has drifted."""
         self.answers: dict[Hashable, Any] = {}
         """What the `remembered` functions have returned."""
         self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)

@@ -25,7 +25,7 @@ from tracediff.judge.model import (
     Status,
     Verdict,
 )
-from tracediff.trace.model import CHANGED, RAN_IN_CHILD, Call, Descends, Entry, Role, Trace
+from tracediff.trace.model import CHANGED, RAN_IN_CHILD, Call, Descends, Entry, Outlet, Role, Trace
 from tracediff.trace.stages import FORWARD, Stage
 
 SANITY_RULES = ("finite", "nonzero")
@@ -144,6 +144,8 @@ class _LoneValues:
             return Standing.COVERED
         if belongs_to_weight(entry):
             return self._of_weight(entry)
+        if self._alignment.is_judged_by_ends:
+            return Standing.COVERED
         if entry.role is Role.LOSS:
             stages = {(entry.step, Stage.GRADIENTS), (entry.step, Stage.LOGITS)}
             is_covered = stages & self._seen_stages or not self._alignment.keeps_briefs
@@ -250,8 +252,26 @@ def _missing(evidence: Evidence) -> list[Gap]:
         found.append(_doubt(Problem.REPLACED_UNPAIRED, replaced))
     if config.strict is not False and (keyed := list(filter(config.keeps_key, extra))):
         found.append(_fails(Problem.EXTRA_VALUES, keyed))
-    found += _unrecorded_children(alignment, pairs)
+    found += [*_unsaved(alignment, lost), *_unrecorded_children(alignment, pairs)]
     return [*found, *_other_tokens(alignment), *_other_orders(pairs), *_unrecorded(evidence)]
+
+
+def _unsaved(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
+    """The keys that the candidate leaves out of a file, if it saves that by the same code."""
+    ref, cand = (
+        grouped(
+            (e for e in trace if e.outlet is Outlet.FILE and e.code and not e.resolution), _file
+        )
+        for trace in alignment.traces
+    )
+    for file in ref.keys() & cand.keys():
+        wanted, saved = ({entry.slot for entry in side[file]} for side in (ref, cand))
+        if saved < wanted and (left := [e for e in lost if e.slot in wanted - saved]):
+            yield _fails(Problem.UNSAVED, left)
+
+
+def _file(entry: Entry) -> object:
+    return entry.slot.partition(":")[0], entry.code
 
 
 def _unrecorded_children(alignment: Alignment, pairs: Sequence[Pair]) -> Iterator[Gap]:
@@ -310,18 +330,34 @@ def _missing_stages(evidence: Evidence, lost: Sequence[Entry]) -> Iterator[Gap]:
     """The steps, and the stages of a step, of which nothing was compared."""
     alignment, reference = evidence.alignment, evidence.reference
 
-    def is_evaluation(entry: Entry) -> bool:
+    def is_let_off(entry: Entry) -> bool:
         """Whether it is of a run that may be on one side only, as `_LoneValues` decides."""
-        is_in_run = entry.call is not None and entry.role is not Role.NAMED
-        return is_in_run and reference.is_evaluation(reference.trace.root_of(entry.call))
+        if entry.call is None or entry.role is Role.NAMED:
+            is_of_input = (
+                entry.stage in (Stage.LOSS, Stage.GRADIENTS) and entry.role is not Role.NAMED
+            )
+            return (
+                alignment.is_judged_by_ends and is_of_input and not reference.trace.optimizer_runs
+            )
+        run = reference.trace.root_of(entry.call)
+        is_function = bool(models) and not run.is_kernel and run.root not in models
+        is_inner = entry.stage is Stage.ACTIVATIONS and entry.step in in_full
+        return (
+            reference.is_evaluation(run) or is_function or is_inner or alignment.is_judged_by_ends
+        )
 
+    models = {root for root, _ in reference.weights}
+    has_inner = any(entry.stage is Stage.ACTIVATIONS for entry in alignment.candidate)
+    in_full = {
+        call.step for call in alignment.candidate.calls.values() if has_inner and not call.brief
+    }
     paired = {_moment(pair.reference.entry) for pair in evidence.pairs}
     offered, unshown = _moments(alignment.candidate), unshown_stages(alignment)
     missing = [
         entry
         for entry in lost
         if _moment(entry) not in paired
-        and not (entry.cached or entry.optional or is_evaluation(entry))
+        and not (entry.cached or entry.optional or is_let_off(entry))
         and (entry.stage not in unshown or entry.role is Role.NAMED)
         and not (alignment.candidate.is_partial and belongs_to_weight(entry))
         and not (entry.stage is Stage.UPDATES and alignment.candidate.has_unseen_updates)

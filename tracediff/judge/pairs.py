@@ -23,6 +23,7 @@ from tracediff.grouping import grouped
 from tracediff.judge import tuning
 from tracediff.judge.checks import closeness_for, replicas_of
 from tracediff.judge.excuses.boundaries import other_quantities
+from tracediff.judge.excuses.ends import by_their_ends
 from tracediff.judge.excuses.forms import unlike_loss_totals
 from tracediff.judge.excuses.results import other_results
 from tracediff.judge.excuses.ties import is_by_chance
@@ -51,10 +52,12 @@ def reviewed(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
     A pair leaves if its tensors are not the same quantity, and so does one that was inferred from
     it. Two tokens join if no chance can have parted them.
     """
-    excused = other_quantities(alignment) | unlike_loss_totals(alignment) | other_results(alignment)
+    given, (alignment, excused) = alignment, by_their_ends(alignment)
+    excused |= other_quantities(alignment) | unlike_loss_totals(alignment)
+    excused |= other_results(alignment)
     kept = [p for p in alignment.pairs if not any(x in excused for x in (p, *p.basis))]
     chosen = [x.choices for x in alignment.token_mismatches if x.choices and _must_be_equal(x)]
-    if not (excused or chosen):
+    if alignment is given and not (excused or chosen):
         return alignment, {}
     pairs = [*kept, *chosen]
     has_totals = any(pair.kind is PairKind.LOSS_TOTALS for pair in pairs)
@@ -65,7 +68,7 @@ def reviewed(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
         known.get(entry) or Unpaired(side, entry, "not the same quantity as its counterpart")
         for side, trace in zip(SIDES, alignment.traces, strict=True)
         for entry in trace
-        if entry in known or entry not in taken
+        if entry not in taken or (entry in known and entry.role is not Role.RESULT)
         if not any(entry in pair.entries for pair in chosen)
     ]
     token_mismatches = [replace(mismatch, choices=None) for mismatch in alignment.token_mismatches]

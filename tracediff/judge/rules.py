@@ -151,7 +151,7 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
         tolerance = replace(tolerance, exact=False, mismatch_fraction=None)
     disputes = list(checks.replica_checks(pair, tolerance))
     if blatant := checks.blatant_fault(pair, measured, tolerance):
-        excuse = None if tolerance.is_explicit else results.unproven(pair)
+        excuse = results.unproven(context)
         status = Status.EXCUSED if excuse else Status.after(context.difference)
         found_checks = [blatant, *disputes]
         return Ruling(
@@ -232,9 +232,7 @@ def _with_disputes(found: _Findings, disputes: Sequence[Check]) -> _Findings:
 
 def _differing(ruling: Ruling, context: PairContext, excuse: Excuse | None) -> Ruling:
     """The ruling on a pair that fails a check: excused, inherited, inconclusive, or a fault."""
-    if excuse := excuse or (
-        None if ruling.tolerance.is_explicit else results.unproven(ruling.pair)
-    ):
+    if excuse := excuse or results.unproven(context):
         return ruling.replace(status=Status.EXCUSED, excuse=excuse)
     earlier = context.difference
     # Gradients do not follow from each other, so a doubt about one hides no fault in the next.

@@ -118,7 +118,7 @@ def differing_optimizer_settings(reference: Trace, candidate: Trace) -> Iterator
 
 
 def _only_warms_up(trace: Trace) -> bool:
-    """Whether the rate still rises in the last step, so that its peak and its rounding are unknown."""
+    """Whether the rate still rises in the last step, so that its peak is not known."""
     steps = grouped(trace.optimizer_runs, lambda run: run.step).values()
     rates = [max(_values(runs, "lr"), default=0.0) for runs in steps]
     return len(rates) > 1 and rates[-1] > max(rates[:-1])

@@ -222,6 +222,12 @@ Control: operations/test_results.py::test_a_result_is_judged_at_any_precision"""
 MOST_ZERO_RESULT_SIZE = 1e-5
 """The share of its sources' size below which a result has cancelled to zero.
 Control: none yet. Without it, a fault could pass."""
+MOST_VALUES_SOUGHT = 256
+"""Among how many of the other side's latest values of its size a result is sought.
+Control: none yet. It only bounds the work."""
+PERCENT = 100
+"""What one side may have multiplied a share by.
+Control: none yet. Without it, a correct port could fail."""
 UNSEEN_OPERAND_SHARE = 1 / 16
 """The share of a whole model's error in an operand that each side made for itself.
 Control: none yet. Without it, a correct port could fail."""

@@ -25,7 +25,7 @@ from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
 
 _GROSS = (Rounding(mantissa_bits=0, seed=1), Rounding(mantissa_bits=0, seed=2))
-"""Each value goes to a power of two. A count may stay by chance in one such run, so there are two."""
+"""Each value goes to a power of two. There are two runs, since a count may stay by chance."""
 _MOST_UNREPEATED = 1e-3
 """What kernels that are not deterministic may move a result by."""
 

@@ -66,7 +66,7 @@ class JournalWriter:
 
 
 def add_fields(folder: Path, fields: Mapping[int, Mapping[str, Any]]) -> None:
-    """Rewrites the journal of a trace of one rank, with fields added to the entries of these ids."""
+    """Rewrites a trace of one rank, with fields added to the entries that have these ids."""
     path = journal_path(folder, 0)
     with drafted(path) as draft, path.open("rb") as source, draft.open("wb", 0) as target:
         writer = JournalWriter(target)

@@ -32,6 +32,8 @@ CHANGED = "changed."
 """The prefix of the slot of an argument that its call changed."""
 PRINTED, UNLABELLED = "print:", "print:@"
 """The prefixes of the slot of a printed result, and of one that has no words beside it."""
+WORDS, BYTES = "(words)", "(bytes)"
+"""The ends of the slots of the digests that stand for text, and for a file in no known format."""
 
 PRODUCTS = "products"
 """The fact that gives `Call.products` for code in no call."""

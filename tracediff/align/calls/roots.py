@@ -193,7 +193,7 @@ class RootMatcher:
     def _real(self, side: int, call: Call) -> Array | None:
         own = self._sides[side]
         given, main = own.tensors(call, Role.INPUT), own.main_tensor(call, Role.INPUT)
-        return real_in_call(call, given, main, self._mask)
+        return real_in_call(call, given, main, self._mask, own.graph)
 
 
 def same_cases(

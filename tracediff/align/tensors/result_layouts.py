@@ -18,7 +18,7 @@ _AT_THE_ENDS = (Stage.INPUTS, Stage.LOGITS)
 
 
 class ResultLayouts:
-    """Any result may be reshaped. To transpose one is a fault, unless its sources are transposed."""
+    """Any result may be reshaped, but only transposed if its sources are."""
 
     def __init__(self, sides: Sequence[Side], pairs: Sequence[Pair], sampler: Sampler) -> None:
         self._sides, self._sampler = sides, sampler

@@ -27,7 +27,7 @@ def namesakes(
             is_same_work = runs_alike and x.code == y.code
             if is_same_work or (_line(x) not in unlike and _states_intent(x, y)):
                 yield x, y, why
-    yield from _only_prints(*([e for e in side if is_printed(e)] for side in (ref, cand)), taken)
+    yield from _only_prints([*filter(is_printed, ref)], [*filter(is_printed, cand)], taken)
 
 
 def have_like_runs(reference: Side, candidate: Side) -> bool:

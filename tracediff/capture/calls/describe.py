@@ -114,7 +114,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_called_by_user(*, directly: bool = False) -> bool:
-    """Whether the running hook was called by the user's code, or else through the standard library."""
+    """Whether the user's code called the running hook, perhaps through the standard library."""
     for frame in frames():
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         is_standard = package in sys.stdlib_module_names and package != "__main__"

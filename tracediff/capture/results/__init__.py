@@ -1,1 +1,1 @@
-"""Records results: what a program holds at its end, prints or saves, if it descends from a model."""
+"""Records results: what a program makes of its models and then prints, saves or ends with."""

@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import file_digest
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.capture.calls.describe import frames_in_command, is_users, program_positions
+from tracediff.capture.calls.describe import (
+    frames_in_command,
+    is_called_by_user,
+    is_users,
+    program_positions,
+)
 from tracediff.capture.calls.following import Calls
 from tracediff.capture.calls.models import weights_in
 from tracediff.capture.calls.scopes import Scope
@@ -20,7 +26,7 @@ from tracediff.capture.channel import Channel
 from tracediff.capture.operations.following import Operations
 from tracediff.capture.operations.node import Node, Position, unwatched_node
 from tracediff.capture.operations.operation_log import sent
-from tracediff.capture.results.contents import WORDS, Contents, safe_name
+from tracediff.capture.results.contents import Contents, safe_name
 from tracediff.capture.results.descent import Descent, Source
 from tracediff.capture.results.text import digest, series_in, words_in
 from tracediff.capture.step_writer import Snapshot
@@ -28,7 +34,7 @@ from tracediff.capture.tensors.leaves import Weight, find_leaves
 from tracediff.capture.tensors.plain import is_plain
 from tracediff.text import dotted
 from tracediff.trace.dtypes import Array, HostTensor, dtype_named
-from tracediff.trace.model import PRINTED, UNLABELLED, Descends, Entry, Outlet, Role
+from tracediff.trace.model import BYTES, PRINTED, UNLABELLED, WORDS, Descends, Entry, Outlet, Role
 from tracediff.trace.operation_names import CALL, GIVEN
 from tracediff.trace.operations import DRAW
 from tracediff.trace.stages import Stage
@@ -51,6 +57,12 @@ class _Origin:
     is_gradient: bool = False
 
 
+class _Opened(NamedTuple):
+    places: Sequence[_Place]
+    is_text: bool
+    is_by_user: bool
+
+
 class Results:
     """What a program prints, saves or ends with. Recorders report their framework's savers here."""
 
@@ -62,7 +74,7 @@ class Results:
         self._outputs: deque[Node] = deque(maxlen=_LAST_RUNS)
         self._printed: dict[tuple[_Place, ...], list[str]] = defaultdict(list)
         self._characters = 0
-        self._opened: dict[Path, tuple[_Place, ...]] = {}
+        self._opened: dict[Path, _Opened] = {}
         self._saved: dict[str, list[Entry]] = {}
         self._slots: Counter[str] = Counter()
         self._contents = Contents(channel.is_tensor, self._read, self._weights_of)
@@ -74,10 +86,11 @@ class Results:
         if self._is_on and self._has_room(len(text)):
             self._printed[self._places()].append(text)
 
-    def opened(self, path: Path) -> None:
-        """Report a text file that is being written. It is read when the program ends."""
-        if self._channel.is_open and (places := self._places()):
-            self._opened[path] = places
+    def opened(self, path: Path, *, is_text: bool) -> None:
+        """Report a file that is being written. It is read when the program ends."""
+        is_programs = self._channel.is_open and not self._channel.unobserved.depth
+        if is_programs and (places := self._places()):
+            self._opened[path] = _Opened(places, is_text, is_called_by_user())
 
     def saved(self, file: str, value: Any) -> None:
         """Report a value that was saved under this name. It replaces what the file held before."""
@@ -87,7 +100,7 @@ class Results:
                 self._add_all(safe_name(file), value, self._origin(Outlet.FILE, self._places()))
 
     def summed_up(self, values: Any, *, may_count: bool = False) -> None:
-        """Report what a framework's own loop made of a model's runs, such as an evaluation's metrics.
+        """Report what a framework's own loop made of a model's runs, such as metrics.
 
         `may_count` says that they may count choices, as an accuracy does, which a near tie tips.
         """
@@ -99,13 +112,24 @@ class Results:
                 self._channel.deliver(add)
 
     def read_files(self, within: Path | None = None) -> None:
-        """Reads the text files that the program wrote, or those in a folder that is about to go."""
+        """Reads the files that the program wrote, or those in a folder that is about to go."""
         paths = [path for path in self._opened if within is None or path.is_relative_to(within)]
         for path in paths if self._is_on else ():
-            origin = self._origin(Outlet.FILE, self._opened.pop(path))
+            places, is_text, is_by_user = self._opened.pop(path)
+            if not is_by_user and places[0][1] in self._source(places[0][0]).runs:
+                continue  # A compiler's cache, most likely.
+            origin, name = self._origin(Outlet.FILE, places), safe_name(path.name)
             with suppress(OSError, UnicodeError):
-                if origin.descent and path.is_file() and self._has_room(path.stat().st_size):
-                    self._add_file(safe_name(path.name), path.read_text(), origin)
+                if not (origin.descent and path.is_file()) or (name in self._saved and not is_text):
+                    continue
+                if is_text and path.stat().st_size <= _MOST_CHARACTERS - self._characters:
+                    self._characters += path.stat().st_size
+                    self._add_file(name, path.read_text(), origin)
+                else:
+                    with path.open("rb") as file:
+                        bits = np.frombuffer(file_digest(file, "blake2b").digest()[:2], np.uint8)
+                    slot = f"{name}:{origin.descent.code:08x}.{BYTES}"
+                    self._add(slot, bits, origin, name=name, descends=Descends.PERHAPS)
 
     def finish(self, scopes: Sequence[Scope]) -> None:
         if not self._is_on:
@@ -156,6 +180,7 @@ class Results:
         self._outputs += [node for node in outputs if node.shape][:1] or outputs[:1]
         for file, line in self._places(most=None):
             self._source(file).runs.add(line)
+            self._source(file).draws.pop(line, None)  # What it drew so far was the model's input.
 
     def _notice_draw(self, numbers: str) -> None:
         for file, line in self._places(most=1):
@@ -206,9 +231,9 @@ class Results:
         is_watched, is_stored = bool(node and node.follows_model), bool(node and node.is_sent)
         is_weight = not is_watched and self._calls.log.weights.has_shape(tensor.shape)
         is_kept_weight = is_weight and (origin.outlet is Outlet.FILE or self._trains)
-        if not (is_watched or origin.descent or origin.is_gradient):
-            if not (is_kept_weight and (origin.outlet is Outlet.FILE or not is_alone)):
-                return
+        is_shown = is_watched or origin.descent or origin.is_gradient
+        if not (is_shown or (is_kept_weight and (origin.outlet is Outlet.FILE or not is_alone))):
+            return
         is_unchanged = is_stored and node and node.name == GIVEN and not is_kept_weight
         if is_unchanged or (is_stored and origin.outlet is Outlet.LOOP):
             return

@@ -18,9 +18,8 @@ from tracediff.capture.results.text import digest, words_in
 from tracediff.capture.tensors.leaves import Weight
 from tracediff.text import dotted
 from tracediff.trace.dtypes import Array
+from tracediff.trace.model import WORDS
 
-WORDS = "(words)"
-"""Ends the path of the digests that stand for text."""
 _DEEPEST = 8
 _PLAIN_WORD = re.compile(r"\d{0,6}|[^\W\d]{1,24}(\d{1,4}[^\W\d]{0,4})?")
 _NUMBERS = (bool, int, float)
@@ -104,8 +103,10 @@ def safe_name(key: str) -> str:
 
 
 def _elements(value: Any) -> list[Any] | None:
-    if type(value) is deque or (type(value) is np.ndarray and value.ndim):
-        return list(value) if type(value) is deque else value.tolist()
+    if type(value) is deque:
+        return list(value)
+    if type(value) is np.ndarray and value.ndim:  # Of text or of objects.
+        return list(value.tolist())
     if type(value) is set and {*map(type, value)} in ({int}, {str}):
         return sorted(value)
     return None if hasattr(type(value), "_fields") else elements_of(value)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from tracediff.capture.operations.source_text import parsed
 
@@ -21,6 +22,8 @@ _SCRIPT, _METHODS = 0, -1
 _METADATA = {"shape", "ndim", "dtype", "device", "config"}
 _METERS = {"time", "timeit", "datetime", "resource", "psutil", "tracemalloc"}
 _CHOICES = {"argmax", "argmin", "argsort", "argpartition", "topk", "top_k", "round", "equal"}
+_GENERATORS = {"default_rng", "RandomState", "Random"}
+_SEEDS = {"seed", "key", "PRNGKey", "split", "fold_in"}
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
@@ -101,7 +104,7 @@ class Source:
             return None
         calls = {flow: self._file.calls(flow) for flow in behind}
         read = (name for flow in way for _, name in self._file.reads(flow))
-        drawn = [path for flow in way for path in calls[flow] if "random" in path.split(".")]
+        drawn = [path for flow in way for path in calls[flow] if _is_draw(path)]
         drawn += [self.draws[n] for flow in way for n in _lines(flow.value) if n in self.draws]
         return Descent(
             lines=list(dict.fromkeys(flow.statement.lineno for flow in way or flows)),
@@ -207,7 +210,7 @@ class _File:
     def _follow(
         self, body: Sequence[ast.stmt], functions: tuple[int, ...], *, in_loop: bool, is_sure: bool
     ) -> None:
-        recorded = (x for statement in body for x in _same_function(statement))
+        recorded = (x for own in body for x in _same_function(own) if isinstance(x, ast.With))
         if block := next((x for x in recorded if self._is_recorded_block(x)), None):
             definitions = [x for x in body if isinstance(x, (*_FUNCTIONS, ast.ClassDef))]
             body, in_loop = [*definitions, *block.body], False
@@ -215,7 +218,7 @@ class _File:
             if isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
                 self._define(statement, functions)
                 continue
-            head = ast.Tuple([x for x in ast.iter_child_nodes(statement) if not _is_block(x)])
+            head = _together(x for x in ast.iter_child_nodes(statement) if not _is_block(x))
             flow = _Flow(head, statement, functions, in_loop)
             self._statements.append(flow)
             self._bind_all(flow, is_sure=is_sure)
@@ -225,8 +228,8 @@ class _File:
                 list(_block(statement)), functions, in_loop=in_loop or is_loop, is_sure=stays_sure
             )
 
-    def _is_recorded_block(self, node: ast.AST) -> bool:
-        return isinstance(node, ast.With) and node.lineno <= self._first_line < node.body[0].lineno
+    def _is_recorded_block(self, node: ast.With) -> bool:
+        return node.lineno <= self._first_line < node.body[0].lineno
 
     def _define(self, node: ast.stmt, functions: tuple[int, ...]) -> None:
         if isinstance(node, ast.ClassDef):
@@ -247,7 +250,8 @@ class _File:
                 is_whole = replaces and is_sure and isinstance(own, ast.Name)
                 flow = replace(whole, value=source, replaces=is_whole)
                 flow = replace(flow, in_loop=whole.in_loop or is_loop)
-                self.into[self._variable(_root(own), whole.functions)].append(flow)
+                if _root(own) and _root(own) not in self._imports:
+                    self.into[self._variable(_root(own), whole.functions)].append(flow)
 
         match whole.statement:
             case ast.Assign(targets, value):
@@ -258,7 +262,7 @@ class _File:
             case ast.AnnAssign(target, _, ast.expr() as value):
                 bind(target, value, replaces=True)
             case ast.AugAssign(target, _, value):
-                bind(target, ast.Tuple([value, _loaded(target)]), replaces=False)
+                bind(target, _together([value, _loaded(target)]), replaces=False)
             case ast.For(target, values):
                 bind(target, values, replaces=False, is_loop=True)
             case ast.Expr(ast.Call(ast.Attribute(owner)) as call):
@@ -290,9 +294,6 @@ class _File:
             self.into[_first_line(function), name].append(flow)
 
 
-_GENERATORS = {"default_rng", "RandomState", "Random"}
-
-
 def _imports(module: ast.Module) -> Iterator[tuple[str, str]]:
     """Each imported name, with the dotted path of what it stands for."""
     for node in ast.walk(module):
@@ -306,6 +307,11 @@ def _imports(module: ast.Module) -> Iterator[tuple[str, str]]:
 
 def _is_meter(path: str) -> bool:
     return path.partition(".")[0] in _METERS or "memory" in path or path.endswith("cuda.Event")
+
+
+def _is_draw(path: str) -> bool:
+    *modules, function = path.split(".")
+    return "random" in modules and function not in _SEEDS
 
 
 def _chooses(value: ast.AST) -> bool:
@@ -330,7 +336,7 @@ def _read_in(node: ast.AST) -> Iterator[ast.AST]:
 
 def _loaded(target: ast.AST) -> ast.AST:
     """The indices in the target of an assignment."""
-    return ast.Tuple([x.slice for x in _chain(target) if isinstance(x, ast.Subscript)])
+    return _together(x.slice for x in _chain(target) if isinstance(x, ast.Subscript))
 
 
 def _unpacked(target: ast.AST, value: ast.AST) -> Iterable[tuple[ast.AST, ast.AST]]:
@@ -377,11 +383,15 @@ def _first_line(definition: ast.stmt) -> int:
     return min(x.lineno for x in (definition, *getattr(definition, "decorator_list", ())))
 
 
-def _lines(node: ast.AST) -> range:
-    placed = (
-        [x for x in ast.walk(node) if hasattr(x, "lineno")]
-        if not hasattr(node, "lineno")
-        else [node]
-    )
-    first = min((x.lineno for x in placed), default=0)
-    return range(first, max((x.end_lineno or 0 for x in placed), default=-1) + 1)
+def _together(nodes: Iterable[Any]) -> ast.AST:
+    return ast.Tuple(list(nodes))
+
+
+def _lines(node: Any) -> range:
+    placed: Iterable[Any] = [node] if _has_place(node) else filter(_has_place, ast.walk(node))
+    ends = [(x.lineno, x.end_lineno) for x in placed]
+    return range(min(ends)[0], max(last for _, last in ends) + 1) if ends else range(0)
+
+
+def _has_place(node: Any) -> bool:
+    return hasattr(node, "lineno")

@@ -7,7 +7,7 @@ import os
 import pickle
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -40,8 +40,10 @@ def hook_outlets(patches: Patches, watcher: ImportWatcher, results: Results) -> 
 
     def open_file(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
-        if type(file) is io.TextIOWrapper and file.writable() and is_a(file.name, str | Path):
-            results.opened(Path(file.name).absolute())
+        is_text = type(file) is io.TextIOWrapper
+        is_plain = is_text or type(file) in (io.BufferedWriter, io.BufferedRandom)
+        if is_plain and file.writable() and is_a(file.name, str | Path):
+            results.opened(Path(file.name).absolute(), is_text=is_text)
         return file
 
     def remove_tree(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,8 +51,9 @@ def hook_outlets(patches: Patches, watcher: ImportWatcher, results: Results) -> 
         return original(path, *args, **kwargs)
 
     def dump(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        saver = partial(_save, results, "obj", "file") if is_called_by_user() else None
-        return saver(original, *args, **kwargs) if saver else original(*args, **kwargs)
+        if is_called_by_user():
+            return _save(results, ("obj", "file"), original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     if hasattr(sys.stdout, "__dict__"):
         patches.set(sys.stdout, "write", patches.wrapper(sys.stdout.write, write))
@@ -74,7 +77,7 @@ def hook_saver(patches: Patches, results: Results, owner: Any, name: str, *order
 
     If that is the only one, all its other arguments are saved.
     """
-    patches.wrap(owner, name, partial(_save, results, *order, *[""] * (len(order) < 2)))
+    patches.wrap(owner, name, partial(_save, results, order))
 
 
 def _hook_safetensors(patches: Patches, results: Results, module: str) -> None:
@@ -83,8 +86,7 @@ def _hook_safetensors(patches: Patches, results: Results, module: str) -> None:
 
 def _save(
     results: Results,
-    first: str,
-    second: str,
+    order: Sequence[str],
     original: Callable[..., Any],
     /,
     *args: Any,
@@ -93,8 +95,8 @@ def _save(
     given = [*args, *kwargs.values()]
     if len(given) < 2:
         return original(*args, **kwargs)
-    file, value = given[:2] if first == "file" else given[1::-1]
-    if not second:
+    file, value = given[:2] if order[0] == "file" else given[1::-1]
+    if len(order) == 1:
         value = {f"arr_{n}": item for n, item in enumerate(args[1:])} | _without_options(kwargs)
     name, result = _name_of(file), original(*args, **kwargs)
     if name:
@@ -107,7 +109,7 @@ def _without_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _name_of(file: Any) -> str:
-    """With the offset, if it is open and is not being written from its start. Empty for a buffer."""
+    """With the offset, if it is not being written from its start. Empty for a buffer."""
     if is_a(file, str | os.PathLike):
         return Path(file).name
     if type(file) is io.BufferedWriter and is_a(file.name, str | Path):

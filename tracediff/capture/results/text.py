@@ -14,7 +14,9 @@ import numpy as np
 from tracediff.grouping import grouped
 from tracediff.trace.dtypes import Array
 
-_NUMBER = r"(?<![\w.])(?:[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?%?|-?inf|nan|True|False)(?!\.?\d|[^\Wsm])"
+_DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?%?"
+_NUMBER = rf"(?<![\w.])(?:{_DECIMAL}|-?inf|nan|True|False)(?!\.?\d|\w)"
+"""Not the digits inside a word, which may be a key."""
 _NUMBERS = re.compile(_NUMBER)
 _ITEMS = re.compile(rf"\[(?:[\s,\[\]]|\.\.\.|(?>{_NUMBER}))*\]|{_NUMBER}|\n")
 _WORDS = re.compile(r"[^\W\d_]+|[^\s\x00-\x7f]")

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tracediff.align.model import Alignment, Pair, PairKind
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side
@@ -14,8 +16,7 @@ from tracediff.judge.model import Excuse, Reason
 from tracediff.judge.noise.allowance import Allowance
 from tracediff.judge.noise.precision import coarsest_eps
 from tracediff.measure.view import View
-from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Descends, Entry, Outlet, Role
+from tracediff.trace.model import BYTES, Descends, Entry, Outlet, Role
 from tracediff.trace.stages import Stage
 
 
@@ -34,64 +35,105 @@ def zero_result(context: PairContext, allowance: Allowance) -> Excuse | None:
     return Excuse.of_whole(Reason.ZERO_RESULT, context.entry) if is_zero and is_rounding else None
 
 
-def unproven(pair: Pair) -> Excuse | None:
+def unproven(context: PairContext) -> Excuse | None:
     """Text or a number that may come of a clock or a setting, until an experiment has been run."""
-    is_unproven = all(entry.descends is Descends.PERHAPS for entry in pair.entries)
-    return Excuse.of_whole(Reason.UNPROVEN, pair.reference.entry) if is_unproven else None
+    if context.tolerance.is_explicit:
+        return None
+    if context.entry.slot.endswith(BYTES) and context.history.has_error:
+        return Excuse.of_whole(Reason.OTHER_BYTES, context.entry)
+    is_unproven = all(entry.descends is Descends.PERHAPS for entry in context.pair.entries)
+    return Excuse.of_whole(Reason.UNPROVEN, context.entry) if is_unproven else None
 
 
 def other_results(alignment: Alignment) -> dict[Pair, Excuse]:
-    """The results that two programs call the same, though each shows that it means another."""
-    named = [pair for pair in alignment.pairs if pair.kind is PairKind.NAMESAKES]
-    if all(pair.reference.entry.checksum == pair.candidate.entry.checksum for pair in named):
+    """The pairs of results in which each program shows that it means another quantity."""
+    results = [pair for pair in alignment.pairs if pair.is_of_results]
+    if all(pair.reference.entry.checksum == pair.candidate.entry.checksum for pair in results):
         return {}
-    finder = _Finder(alignment, named)
-    others = (pair for pair in named if finder.is_other_quantity(pair))
-    return {pair: Excuse.of_whole(Reason.OTHER_MEANING, pair.reference.entry) for pair in others}
+    finder = _Finder(alignment, results)
+    reasons = ((pair, finder.reason(pair)) for pair in results)
+    return {pair: Excuse.of_whole(why, pair.reference.entry) for pair, why in reasons if why}
 
 
-class _Finder:
-    """Looks on the other side for a value, or for what was computed from it."""
+class Lookup:
+    """Seeks a side's value among all that the other side returns, ends with or lets out."""
 
-    def __init__(self, alignment: Alignment, named: Sequence[Pair]) -> None:
-        self._sides = [Side(trace) for trace in alignment.traces]
-        self._named, self._sampler = named, Sampler()
-        self._runs_alike = have_like_runs(*self._sides)
-        eps = max(map(coarsest_eps, alignment.traces))
-        self._rounding = max(tuning.LEAST_BOUNDARY_ROUNDING, tuning.BOUNDARY_ROUNDING_GAIN * eps)
+    def __init__(self, alignment: Alignment, rounding: float) -> None:
+        self.sampler, self.rounding = Sampler(), rounding
         self._values = [
-            grouped(filter(_may_be_a_result, trace), lambda entry: entry.size)
+            grouped(filter(_may_leave, reversed(trace.entries)), lambda entry: entry.size)
             for trace in alignment.traces
         ]
 
-    def is_other_quantity(self, pair: Pair) -> bool:
-        ref, cand = pair.entries
-        if (self._runs_alike and ref.code == cand.code) or ref.outlet is cand.outlet is Outlet.FILE:
+    def like(self, side: int, entry: Entry) -> Entry | None:
+        others = self._values[1 - side].get(entry.size, [])[: tuning.MOST_VALUES_SOUGHT]
+        return next((other for other in others if self.agree(entry, other)), None)
+
+    def agree(self, a: Entry, b: Entry) -> bool:
+        """But for rounding, and for the digits that were not printed if those are few."""
+        if a.size != b.size or not a.size:
             return False
-        if pair.is_measurable and self._sampler.distance(*pair.views) <= self._rounding:
-            return False
+        size = float(abs(self.sampler.sample(View(a))).mean())
+        printing = size and max(a.resolution, b.resolution) / size
+        most = self.rounding + min(printing, tuning.LEAST_BOUNDARY_DISTANCE)
+        return self.sampler.nearest(View(a), View(b)) <= most
+
+    def fitted(self, ref: Entry, cand: Entry) -> View:
+        return min(self.sampler.fits(View(ref), View(cand)), key=lambda x: x.distance).candidate
+
+    def is_round(self, entry: Entry) -> bool:
+        """Whether it could be a count, some flags or norms of 1, which many values would give."""
+        sample = self.sampler.sample(View(entry))
+        is_whole = (abs(sample - sample.round()) <= self.rounding).all()
+        return bool(is_whole and (entry.size == 1 or sample.max() <= 1))
+
+
+class _Finder:
+    """Looks on the other side for a result, or for what was computed from it."""
+
+    def __init__(self, alignment: Alignment, results: Sequence[Pair]) -> None:
+        self._sides = [Side(trace) for trace in alignment.traces]
+        self._named = [pair for pair in results if pair.kind is PairKind.NAMESAKES]
+        self._runs_alike = have_like_runs(*self._sides)
+        rounding = tuning.BOUNDARY_ROUNDING_GAIN * max(map(coarsest_eps, alignment.traces))
+        self._lookup = Lookup(alignment, max(tuning.LEAST_BOUNDARY_ROUNDING, rounding))
+
+    def reason(self, pair: Pair) -> Reason | None:
+        (ref, cand), lookup = pair.entries, self._lookup
+        is_named = pair.kind is PairKind.NAMESAKES
+        if is_named and self._runs_alike and ref.code == cand.code:
+            return None
+        if pair.is_measurable and lookup.sampler.distance(*pair.views) <= lookup.rounding:
+            return None
+        if self._is_percentage(pair):
+            return Reason.PERCENTAGE
+        if not is_named or ref.outlet is cand.outlet is Outlet.FILE:
+            return None
         others = (other.entries for other in self._named if other is not pair)
-        if any(self._agree(ref, b) and self._agree(a, cand) for a, b in others):
-            return False  # The two names are swapped.
-        return self._is_accounted_for(0, ref) and self._is_accounted_for(1, cand)
+        if any(lookup.agree(ref, b) and lookup.agree(a, cand) for a, b in others):
+            return None  # The two names are swapped.
+        is_other = self._is_accounted_for(0, ref) and self._is_accounted_for(1, cand)
+        return Reason.OTHER_MEANING if is_other else None
+
+    def _is_percentage(self, pair: Pair) -> bool:
+        """Whether one side gives a share of some choices in percent."""
+        if not (pair.is_measurable and all(map(self._is_chosen, (0, 1), pair.entries))):
+            return False
+        share, percent = sorted(map(self._lookup.sampler.sample, pair.views), key=np.max)
+        digits = max(entry.resolution for entry in pair.entries) * tuning.PERCENT
+        return np.allclose(tuning.PERCENT * share, percent, self._lookup.rounding, digits)
 
     def _is_accounted_for(self, side: int, entry: Entry) -> bool:
         """Whether the other side has this value, or a figure that would be off if this were."""
-        return any(
-            self._agree(own, other)
-            for own in (entry, *self._figures_from(side, entry))
-            for other in self._values[1 - side].get(own.size, ())
-        )
+        return any(self._lookup.like(side, x) for x in (entry, *self._figures_from(side, entry)))
 
     def _figures_from(self, side: int, entry: Entry) -> Iterator[Entry]:
         """Choices lose most of a value, so a count answers only for what is itself chosen."""
-        if entry.outlet is not Outlet.VARIABLE:
-            return
         name, is_chosen = entry.slot.partition(".")[0], self._is_chosen(side, entry)
-        for later in self._sides[side].trace:
+        for later in self._sides[side].trace if entry.outlet is Outlet.VARIABLE else ():
             is_later = name in later.computed_from and later.slot.partition(".")[0] != name
-            if is_later and (is_chosen or not self._is_chosen(side, later)):
-                yield from [] if self._is_round(later) else [later]
+            if is_later and later.size and (is_chosen or not self._is_chosen(side, later)):
+                yield from [] if self._lookup.is_round(later) else [later]
 
     def _is_chosen(self, side: int, entry: Entry) -> bool:
         own = self._sides[side]
@@ -99,24 +141,7 @@ class _Finder:
         recipe = own.graph.behind(maker, own.outputs_by_maker) if maker else []
         return any(x.operands and not x.is_float for x in recipe)
 
-    def _is_round(self, entry: Entry) -> bool:
-        """Whether it could be a count or a norm of 1, which many values would give."""
-        sample = self._sampler.sample(View(entry))
-        is_whole = (abs(sample - sample.round()) <= tuning.LEAST_BOUNDARY_ROUNDING).all()
-        return (entry.size == 1 and dtype_named(entry.dtype).is_exact) or bool(
-            is_whole and sample.max(initial=0) <= 1
-        )
 
-    def _agree(self, a: Entry, b: Entry) -> bool:
-        if a.size != b.size or not a.size:
-            return False
-        size = float(abs(self._sampler.sample(View(a))).mean())
-        printing = size and max(a.resolution, b.resolution) / size
-        distance = self._sampler.nearest(View(a), View(b))
-        return distance <= self._rounding + min(printing, tuning.LEAST_BOUNDARY_DISTANCE)
-
-
-def _may_be_a_result(entry: Entry) -> bool:
-    return not entry.absent and (
-        entry.stage in (Stage.RESULTS, Stage.LOGITS, Stage.LOSS) or entry.role is Role.NAMED
-    )
+def _may_leave(entry: Entry) -> bool:
+    stages = Stage.RESULTS, Stage.LOGITS, Stage.LOSS, Stage.UPDATES
+    return not entry.absent and (entry.stage in stages or entry.role is Role.NAMED)

@@ -309,7 +309,7 @@ def of_statistic(context: PairContext) -> Allowance:
 
 
 def of_sampled_update(context: PairContext) -> Allowance:
-    """For the updates of a brief step: a multiple of their error so far, and the weights' rounding."""
+    """For a brief step's updates: a multiple of their error so far, and the weights' rounding."""
     drifted = drift.allowed_in_updates(context.history, context.entry.step)
     resolution = max(entry.resolution for entry in context.pair.entries)
     rounded = tuning.UPDATE_ROUNDING * resolution / (context.measured.size or 1.0)

@@ -113,6 +113,8 @@ def _reach(findings: Findings) -> Iterator[Line]:
     if unshown := unshown_stages(findings.judgement.alignment):
         yield Line("reach", f"judged by its outputs: the candidate lacks {listed(unshown)}")
     judgement = findings.judgement
+    if judgement.alignment.is_judged_by_ends:
+        yield Line("reach", "some runs do not line up, and are judged by their results alone")
     compared = {e.checksum for pair in judgement.alignment.pairs for e in pair.entries}
     lone = (
         x for x in judgement.unpaired if _is_telling(x.entry) and x.entry.checksum not in compared

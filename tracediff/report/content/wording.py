@@ -111,6 +111,9 @@ REASONS = {
     Reason.OTHER_MEANING: (
         f"{_OTHER_QUANTITY}: each side has the other's under another name, or what is made of it"
     ),
+    Reason.OTHER_RUN: "the two sides run their models on other shapes, and their results agree",
+    Reason.OTHER_BYTES: "its format is not known, and rounding may have changed its bytes",
+    Reason.PERCENTAGE: "one side gives it in percent",
     Reason.UNPROVEN: "it may come of a clock or a setting, and not of the model",
     Reason.OTHER_TOTAL: f"{_OTHER_QUANTITY}: neither the sum nor the mean of a step's losses fits",
     Reason.OTHER_SHAPE: _OTHER_QUANTITY + ": the shapes are {reference} and {candidate}",
@@ -149,6 +152,7 @@ PROBLEMS = {
     Problem.NO_OUTPUT: f"no output could be compared. {_CHECK_NAMES}",
     Problem.NOTHING_COMPARED: f"nothing could be compared. {_CHECK_NAMES}",
     Problem.REQUIRED: "the candidate lacks {names}",
+    Problem.UNSAVED: "the candidate does not save {names}",
     Problem.EXTRA_STEPS: "the candidate trains on, in step {steps}",
     Problem.EXTRA_VALUES: "only the candidate has {names}",
     Problem.BROKEN_SANITY_RULE: "the candidate's {name} ({stage}, step {step}) is {check}{so_too}",
