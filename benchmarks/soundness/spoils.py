@@ -34,10 +34,16 @@ _CEILINGS = {
     Stage.GRADIENTS: (0.05, 0.3),
     Stage.OPTIMIZER: (1e-3, 0.3),
     Stage.UPDATES: (0.1, 0.25),
+    Stage.RESULTS: (0.01, 0.5),
 }
 """The relative errors that must be caught in a full step: in float32, and in half precision."""
-_BRIEF_CEILINGS = {Stage.LOGITS: (0.02, 0.4), Stage.LOSS: (0.005, 0.15)}
-"""The same in a brief step. The last weights have none, as they may drift by their own size."""
+_BRIEF_CEILINGS = {
+    Stage.INPUTS: _CEILINGS[Stage.INPUTS],
+    Stage.LOGITS: (0.02, 0.4),
+    Stage.LOSS: (0.005, 0.15),
+    Stage.UPDATES: (0.25, 0.5),
+}
+"""The same in a brief step. A bias has none, since noise alone may move it by its own size."""
 _WIDEST_MARGIN = 20
 _MOST_DOUBLINGS = 40
 
@@ -155,7 +161,9 @@ class Spoiler:
     def _promised(self, ruling: Ruling) -> float:
         if ruling.pair.candidate.dtype.is_exact:
             return 0.0
-        is_brief = ruling.entry.step in self._brief
+        stage = ruling.entry.stage
+        is_brief = ruling.entry.step in self._brief and stage is not Stage.RESULTS
         stages = self._sensitivity.brief_steps if is_brief else self._sensitivity.stages
-        ceilings = (_BRIEF_CEILINGS if is_brief else _CEILINGS).get(ruling.entry.stage)
-        return min(stages[ruling.entry.stage], ceilings[self._is_half] if ceilings else math.inf)
+        is_bias = is_brief and stage is Stage.UPDATES and len(ruling.entry.shape) < 2
+        ceilings = None if is_bias else (_BRIEF_CEILINGS if is_brief else _CEILINGS).get(stage)
+        return min(stages[stage], ceilings[self._is_half] if ceilings else math.inf)

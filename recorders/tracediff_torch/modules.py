@@ -94,7 +94,10 @@ def hook_modules(
 
     def record(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_traced or not (session.is_open or compiled.graph_events is not None):
+        if is_traced:
+            return forward(*args, **kwargs)
+        if not (session.is_open or compiled.graph_events is not None):
+            calls.passes_over(kind, module)
             return forward(*args, **kwargs)
         if isinstance(module, nn.DataParallel):  # Its replicas are recorded, each in its thread.
             return forward(*args, **kwargs)

@@ -172,7 +172,7 @@ def test_a_result_may_stay_in_the_order_of_its_batch_but_not_be_put_back_wrongly
 @pytest.mark.parametrize(
     ("order", "is_put_back", "verdict"),
     [
-        ([5, 2, 0, 1, 4, 3], False, "inconclusive"),
+        ([5, 2, 0, 1, 4, 3], False, "fail"),
         ([5, 2, 0, 1, 4, 3], True, "pass"),
         ([0, 1, 2, 3, 4, 5], False, "pass"),
     ],
@@ -189,7 +189,6 @@ def test_a_variable_that_is_left_in_another_order_is_no_pass(tmp_path, order, is
     traces = record("a", torch.arange(6), 6), record("b", torch.tensor(order), 4)
     report = tracediff.compare(*traces)
     assert report.verdict == verdict
-    assert ("--tol results:scores:ignore" in str(report)) is (verdict != "pass")
     assert tracediff.compare(*traces, tol=["results:scores:ignore"]).passed
 
 

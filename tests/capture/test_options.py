@@ -62,7 +62,8 @@ def test_only_the_chosen_steps_are_kept_in_full(record, steps, in_full):
         assert made.steps(stage) == [0, 1, 2, 3, 4]
     for stage in ("parameters", "activations", "gradients", "optimizer"):
         assert made.steps(stage) == in_full
-    assert made.steps("updates") == sorted({*in_full, 4})
+    weights = made.entries("updates", step=None, role="parameter")
+    assert {entry.step for entry in weights} == {*in_full, 4}
 
 
 def test_an_update_followed_by_step_is_one_step(record):

@@ -86,7 +86,7 @@ def test_kernels_and_logged_tensors_in_a_graph(tmp_path, device):
         for value in (2, 3):
             x.fill_(value)
             graph.replay()
-    found = [entry.read() for entry in tracediff.open(tmp_path / "t")]
+    found = [entry.read() for entry in tracediff.open(tmp_path / "t") if entry.stage != "results"]
     np.testing.assert_array_equal(found, np.repeat([[2], [4], [5], [3], [6], [7]], 3, axis=1))
 
 

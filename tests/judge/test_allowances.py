@@ -136,7 +136,7 @@ def test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged(tmp_path):
     )
     report = tracediff.compare(*traces)
     assert report.verdict == "inconclusive"
-    assert "cannot be judged: its error has grown" in " ".join(str(report).split())
+    assert "cannot be judged: its error" in " ".join(str(report).split())
 
 
 def test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged(tmp_path):

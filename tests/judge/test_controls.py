@@ -100,16 +100,13 @@ def test_an_optimizers_settings_may_have_been_rounded(tmp_path):
 
 
 def test_a_schedule_may_be_worked_out_in_float32(tmp_path):
-    early = float(np.float32(1) - np.float32(1 - 1e-4))
-    traces = train(tmp_path / "a", lr=1e-4), train(tmp_path / "b", lr=early)
-    assert tracediff.compare(*traces).verdict == "pass"
+    def warming_up(number):
+        def set_rate(step, _, optimizer):
+            optimizer.param_groups[0]["lr"] = float(number(1) - number(1 - 1e-4 * (step + 1)))
 
+        return train(tmp_path / number.__name__, before_update=set_rate)
 
-class Lossy(nn.Module):
-    """Loses far more in half precision than any estimate expects."""
-
-    def forward(self, x):
-        return ((x + 64) - 64).tanh()
+    assert tracediff.compare(warming_up(float), warming_up(np.float32)).verdict == "pass"
 
 
 def test_a_baseline_allows_a_little_more_than_it_showed(tmp_path):

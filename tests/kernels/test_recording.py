@@ -38,6 +38,7 @@ def test_arguments_and_results_of_every_framework(tmp_path, tensor):
     assert [(name, entry.stage) for name, entry in entries.items()] == [
         ("scale:input", "inputs"),
         ("scale:output", "logits"),
+        *[("result", "results")] * (tensor is not np.array),
     ]
     assert np.array_equal(entries["scale:output"].read(), 3 * X)
     assert calls(tmp_path)[0].settings == {"argument.by": 3}

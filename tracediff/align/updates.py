@@ -28,6 +28,8 @@ def with_sampled_updates(reference: Trace, candidate: Trace) -> tuple[Trace, Tra
     changes: dict[Entry, Entry] = {}
     for a, b in product(ref, cand):
         steps = {entry.step for entry in a} & {entry.step for entry in b}
+        if a[0].step != b[0].step:  # As a model is replaced, a side may still sample the old one.
+            steps -= {min(steps, default=0)}
         shared = [[e for e in side if e.step in steps and e not in changes] for side in (a, b)]
         if len(shared[0]) == len(shared[1]) > 1:
             changes |= _changes(*shared)

@@ -252,8 +252,27 @@ def _missing(evidence: Evidence) -> list[Gap]:
         found.append(_doubt(Problem.REPLACED_UNPAIRED, replaced))
     if config.strict is not False and (keyed := list(filter(config.keeps_key, extra))):
         found.append(_fails(Problem.EXTRA_VALUES, keyed))
-    found += [*_unsaved(alignment, lost), *_unrecorded_children(alignment, pairs)]
+    found += [
+        *_unsaved(alignment, lost),
+        *_overwritten(alignment, lost, extra),
+        *_unrecorded_children(alignment, pairs),
+    ]
     return [*found, *_other_tokens(alignment), *_other_orders(pairs), *_unrecorded(evidence)]
+
+
+def _overwritten(
+    alignment: Alignment, lost: Sequence[Entry], extra: Sequence[Entry]
+) -> Iterator[Gap]:
+    """The inputs that the candidate changes into something that the reference does not return."""
+    changed = {(e.call, e.slot): e for e in extra if e.slot.startswith(CHANGED) and not e.cached}
+    compared = {pair.candidate.entry.checksum for pair in alignment.pairs} if changed else set()
+    unsettled = {entry.call for entry in lost if entry.role is Role.OUTPUT}
+    found = []
+    for ref, cand in (pair.entries for pair in alignment.pairs if changed):
+        entry = changed.get((cand.call, CHANGED + cand.slot)) if cand.role is Role.INPUT else None
+        if entry and entry.checksum not in compared and ref.call not in unsettled:
+            found.append(entry)
+    yield from [_fails(Problem.OVERWRITTEN, found)] if found else ()
 
 
 def _unsaved(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:
@@ -346,7 +365,7 @@ def _missing_stages(evidence: Evidence, lost: Sequence[Entry]) -> Iterator[Gap]:
             reference.is_evaluation(run) or is_function or is_inner or alignment.is_judged_by_ends
         )
 
-    models = {root for root, _ in reference.weights}
+    models = {e.root for e in reference.weights.values() if e.role is not Role.BUFFER}
     has_inner = any(entry.stage is Stage.ACTIVATIONS for entry in alignment.candidate)
     in_full = {
         call.step for call in alignment.candidate.calls.values() if has_inner and not call.brief

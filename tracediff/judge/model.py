@@ -251,6 +251,7 @@ class Problem(Enum):
     NOTHING_COMPARED = auto()
     REQUIRED = auto()
     UNSAVED = auto()
+    OVERWRITTEN = auto()
     EXTRA_STEPS = auto()
     EXTRA_VALUES = auto()
     BROKEN_SANITY_RULE = auto()

@@ -26,7 +26,7 @@ from tracediff.judge.excuses.boundaries import other_quantities
 from tracediff.judge.excuses.ends import by_their_ends
 from tracediff.judge.excuses.forms import unlike_loss_totals
 from tracediff.judge.excuses.results import other_results
-from tracediff.judge.excuses.ties import is_by_chance
+from tracediff.judge.excuses.ties import is_at_near_tie
 from tracediff.judge.model import Excuse
 from tracediff.judge.quantized.formats import QuantizedPair
 from tracediff.judge.settings import differing_optimizer_settings
@@ -79,7 +79,7 @@ def reviewed(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
 def _must_be_equal(mismatch: TokenMismatch) -> bool:
     """Whether the scores are so exact that not even a tie which no tensor shows can have tipped."""
     is_exact = mismatch.noise is not None and mismatch.noise <= tuning.MOST_QUIET_LOGITS_ERROR
-    return is_exact and not is_by_chance(mismatch)
+    return is_exact and not is_at_near_tie(mismatch)
 
 
 def pairs_to_judge(alignment: Alignment) -> list[Pair]:
@@ -158,6 +158,8 @@ def in_order_of_cause(pairs: Iterable[Pair], reference: Side) -> list[Pair]:
         stage, within = entry.stage, 0.0
         if stage is Stage.GRADIENTS and entry.role is not Role.NAMED:
             within = -depth(entry)
+        elif entry.role is Role.WEIGHT_SAMPLE:
+            within = 1.0  # After the optimizer's settings, which would explain it.
         elif stage in BEFORE_BACKWARD and entry.step in first_calls:
             is_given = stage is Stage.INPUTS and entry.call in (None, first_calls[entry.step])
             stage = Stage.INPUTS if is_given else Stage.ACTIVATIONS

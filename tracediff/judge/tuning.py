@@ -218,7 +218,7 @@ LEAST_RESULT_CEILING = 1e-3
 Control: none yet. Without it, a correct port could fail."""
 ORDINARY_RESULT_GAIN = 16
 """On its sources' error. More than this is open, whatever is estimated.
-Control: operations/test_results.py::test_a_result_is_judged_at_any_precision"""
+Control: results/test_sources.py::test_a_result_is_judged_at_any_precision"""
 MOST_ZERO_RESULT_SIZE = 1e-5
 """The share of its sources' size below which a result has cancelled to zero.
 Control: none yet. Without it, a fault could pass."""

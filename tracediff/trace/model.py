@@ -34,6 +34,8 @@ PRINTED, UNLABELLED = "print:", "print:@"
 """The prefixes of the slot of a printed result, and of one that has no words beside it."""
 WORDS, BYTES = "(words)", "(bytes)"
 """The ends of the slots of the digests that stand for text, and for a file in no known format."""
+BLANK = '"..."'
+"""Stands for each string in the text of a statement."""
 
 PRODUCTS = "products"
 """The fact that gives `Call.products` for code in no call."""

@@ -43,7 +43,7 @@ def test_it_keeps_inputs_results_loss_and_settings_and_changes_nothing(record):
     with record() as made:
         train(model)
     assert made.paths(step=3) == [""]
-    assert made.labels(step=3) == ["input", "output", "loss", "norm"]
+    assert made.labels(step=3) == ["sampled weights", "input", "output", "loss", "norm"]
     assert made.entry("logits", "output", step=3).after_draw
     assert made.trace.optimizer_run("0.weight", 3).settings["lr"] == 0.1
     assert_array_equal(made.read("updates", "0.weight", step=4), plain[0].weight.detach())
@@ -67,7 +67,7 @@ def test_what_an_inner_module_logs_is_kept_and_is_not_the_models(record):
 def test_a_full_step_after_brief_ones_has_everything(record):
     with record(steps=[0, 4]) as made:
         train(network(nn.Tanh()))
-    assert made.labels(step=4) == made.labels(step=0)
+    assert made.labels(step=4) == ["sampled weights", *made.labels(step=0)]
     output = made.entry("activations", "1:output", step=4)
     assert Graph(made.trace).maker(output).name == "tanh"
 

@@ -18,7 +18,7 @@ from tracediff.grouping import grouped
 from tracediff.measure.layouts import Reshape, Slice
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Descends, Entry, Outlet, Role
+from tracediff.trace.model import BLANK, Descends, Entry, Outlet, Role
 from tracediff.trace.operation_names import MOVES, NUMPY
 from tracediff.trace.operations import DRAW, Operation
 from tracediff.trace.stages import Stage
@@ -70,9 +70,9 @@ class _Result:
 
     @property
     def names(self) -> set[str]:
-        """Its variable, and the statement that made it."""
+        """Its variable, and the statement that made it if none of that was blanked."""
         statement = self.recipe[-1].lines[0].text if self.recipe and self.recipe[-1].lines else ""
-        return {self.entry.slot, statement} - {""}
+        return {self.entry.slot, "" if BLANK in statement else statement} - {""}
 
 
 class ResultPairer:

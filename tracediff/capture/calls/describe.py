@@ -123,6 +123,15 @@ def is_called_by_user(*, directly: bool = False) -> bool:
     return False
 
 
+def is_called_by_framework() -> bool:
+    """Whether a framework lies between the running hook and the user's code."""
+    for frame in takewhile(lambda frame: not is_users(frame), frames()):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in _FRAMEWORKS and package not in sys.stdlib_module_names:
+            return True
+    return False
+
+
 def is_of_framework(module: str) -> bool:
     """Whether a module belongs to a framework, to the standard library or to tracediff."""
     return _owner(module) is not _Owner.PROGRAM

@@ -122,13 +122,17 @@ class Calls:
         """
         channel = self._channel
         if not channel.is_open or (channel.injector and channel.injector.is_running_a_copy):
-            if channel.is_forked and next(iter(kind.weights(module)), None):
-                channel.notice_run_in_child()
+            self.passes_over(kind, module)
             return forward(*args, **kwargs)
         if kind.is_eager and self.is_in_brief_call:
             with self.log.passed_over:
                 return forward(*args, **kwargs)
         return channel.guard.call(partial(self._run, kind, module, place), forward, *args, **kwargs)
+
+    def passes_over(self, kind: Modules, module: Any) -> None:
+        """Report a call that is not recorded. In a forked child, that leaves the verdict open."""
+        if self._channel.is_forked and next(iter(kind.weights(module)), None):
+            self._channel.notice_run_in_child()
 
     def enter(
         self,

@@ -107,9 +107,6 @@ class Models:
         self._known.append(_Known(label, kind, weakref.ref(model)))
         return label
 
-    def knows(self, model: Any) -> bool:
-        return any(known.model() is model for known in self._known)
-
     def add_loose(self, weights: Sequence[Weight]) -> None:
         """The weights of a model that is no object."""
         self._loose |= {(w.root, w.name): replace(w, value=weakref.ref(w.value)) for w in weights}

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from tracediff.text import clipped
+from tracediff.trace.model import BLANK
 
 _LONGEST = 240
 _COMMENT = re.compile(rb"#.*")
@@ -47,7 +48,7 @@ class SourceFile:
         # Another statement may share the first line or the last, with strings of its own.
         code = b"".join(rows)[: offset(end)]
         for literal in sorted(filter(_is_text, parts), key=_start, reverse=True):
-            code = code[: offset(_start(literal))] + b'"..."' + code[offset(_end(literal)) :]
+            code = code[: offset(_start(literal))] + BLANK.encode() + code[offset(_end(literal)) :]
         plain = _COMMENT.sub(b"", code[node.col_offset :]).decode(errors="replace")
         return clipped(re.sub(r"(?<=[(\[]) |,? (?=[)\]])", "", " ".join(plain.split())), _LONGEST)
 

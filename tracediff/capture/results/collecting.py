@@ -15,6 +15,7 @@ import numpy as np
 
 from tracediff.capture.calls.describe import (
     frames_in_command,
+    is_called_by_framework,
     is_called_by_user,
     is_users,
     program_positions,
@@ -89,7 +90,7 @@ class Results:
     def opened(self, path: Path, *, is_text: bool) -> None:
         """Report a file that is being written. It is read when the program ends."""
         is_programs = self._channel.is_open and not self._channel.unobserved.depth
-        if is_programs and (places := self._places()):
+        if is_programs and not is_called_by_framework() and (places := self._places()):
             self._opened[path] = _Opened(places, is_text, is_called_by_user())
 
     def saved(self, file: str, value: Any) -> None:
@@ -115,9 +116,7 @@ class Results:
         """Reads the files that the program wrote, or those in a folder that is about to go."""
         paths = [path for path in self._opened if within is None or path.is_relative_to(within)]
         for path in paths if self._is_on else ():
-            places, is_text, is_by_user = self._opened.pop(path)
-            if not is_by_user and places[0][1] in self._source(places[0][0]).runs:
-                continue  # A compiler's cache, most likely.
+            places, is_text, _ = self._opened.pop(path)
             origin, name = self._origin(Outlet.FILE, places), safe_name(path.name)
             with suppress(OSError, UnicodeError):
                 if not (origin.descent and path.is_file()) or (name in self._saved and not is_text):
@@ -178,7 +177,11 @@ class Results:
 
     def _notice_run(self, outputs: Sequence[Node]) -> None:
         self._outputs += [node for node in outputs if node.shape][:1] or outputs[:1]
-        for file, line in self._places(most=None):
+        places = self._places(most=None)
+        for path, opened in list(self._opened.items()):
+            if not opened.is_by_user and opened.places[0] in places:
+                del self._opened[path]  # A library has fetched or prepared the model.
+        for file, line in places:
             self._source(file).runs.add(line)
             self._source(file).draws.pop(line, None)  # What it drew so far was the model's input.
 
@@ -188,9 +191,10 @@ class Results:
 
     def _origin(self, outlet: Outlet, places: Sequence[_Place]) -> _Origin:
         """A helper that prints or saves for another file shows its values only in its caller."""
-        callers = [x for n, x in enumerate(places) if not n or x[0] != places[n - 1][0]]
-        for file, line in callers:
-            if descent := self._source(file).of_statement(line):
+        for number, (file, line) in enumerate(places):
+            if number and file == places[number - 1][0]:
+                continue
+            if descent := self._source(file).of_statement(line, only_arguments=bool(number)):
                 return _Origin(outlet, file, descent)
         return _Origin(outlet)
 
@@ -202,9 +206,10 @@ class Results:
         descent = self._source(scope.file).of_variable(scope.function, name)
         is_leftover = bool(descent and descent.is_leftover)
         origin = _Origin(Outlet.LOOP if is_leftover else Outlet.VARIABLE, scope.file, descent)
-        if self._calls.kind_of(value):
-            # The weights of a model that has run are recorded as such.
-            if self._trains and not self._calls.models.knows(value):
+        if kind := self._calls.kind_of(value):
+            # The weights of a model that has run are recorded as such. This one may be an average.
+            is_derived = self._trains and descent and {*descent.variables} - {name}
+            if is_derived and self._calls.models.owner_of(kind, value) is None:
                 self._add_all(name, value, origin)
         elif tensors := self._channel.framework_of(value):
             self._add(name, value, origin, is_alone=True)
@@ -232,7 +237,7 @@ class Results:
         is_weight = not is_watched and self._calls.log.weights.has_shape(tensor.shape)
         is_kept_weight = is_weight and (origin.outlet is Outlet.FILE or self._trains)
         is_shown = is_watched or origin.descent or origin.is_gradient
-        if not (is_shown or (is_kept_weight and (origin.outlet is Outlet.FILE or not is_alone))):
+        if not (is_shown or (is_weight and origin.outlet is Outlet.FILE)):
             return
         is_unchanged = is_stored and node and node.name == GIVEN and not is_kept_weight
         if is_unchanged or (is_stored and origin.outlet is Outlet.LOOP):

@@ -84,9 +84,11 @@ class Source:
         is_renewed = last and last.in_loop and (function, name) not in self._file.reads(last)
         return replace(found, is_leftover=bool(is_renewed) or all(x.in_loop for x in flows))
 
-    def of_statement(self, line: int) -> Descent | None:
+    def of_statement(self, line: int, *, only_arguments: bool) -> Descent | None:
         """Of all that a statement reads. A loop's leftover, read after the loop, makes it one."""
         flows = self._file.statements_at(line)
+        if only_arguments:
+            flows = [replace(flow, value=_together(_arguments(flow.value))) for flow in flows]
         if (found := self._descent(flows)) is None:
             return None
         read = (v for flow in flows if not flow.in_loop for v in self._file.reads(flow))
@@ -99,13 +101,19 @@ class Source:
 
     def _descent(self, flows: Sequence[_Flow], *, is_model: bool = False) -> Descent | None:
         behind = self._behind(flows)
-        way = self._descending(behind)
+        models = self.models | {v for n in self.runs for v in self._file.called_at(n)}
+        runs = [flow for flow in behind if self._runs_model(flow)]
+        weighed = [flow for flow in behind if not models.isdisjoint(self._file.reads(flow))]
+        way = self._reached([*runs, *weighed], behind)
         if not (flows and (way or is_model)):
             return None
         calls = {flow: self._file.calls(flow) for flow in behind}
         read = (name for flow in way for _, name in self._file.reads(flow))
-        drawn = [path for flow in way for path in calls[flow] if _is_draw(path)]
-        drawn += [self.draws[n] for flow in way for n in _lines(flow.value) if n in self.draws]
+        # What a statement draws as it runs the model is most often the model's input.
+        after = self._reached(runs, behind)
+        drawn = [x for flow in after if flow not in runs for x in calls[flow] if _is_draw(x)]
+        drawn += [self.draws[n] for flow in after for n in _lines(flow.value) if n in self.draws]
+        drawn += [x for flow in runs for x in calls[flow][:1] if _is_draw(x)]
         return Descent(
             lines=list(dict.fromkeys(flow.statement.lineno for flow in way or flows)),
             variables=sorted(set(read)),
@@ -131,10 +139,9 @@ class Source:
     def _before(self, flow: _Flow) -> Iterator[_Flow]:
         return (x for read in self._file.reads(flow) for x in self._file.into.get(read, ()))
 
-    def _descending(self, flows: Sequence[_Flow]) -> list[_Flow]:
-        """Those that a model's outputs, weights or gradients reach."""
-        models = self.models | {v for n in self.runs for v in self._file.called_at(n)}
-        found = {x for x in flows if self._runs_model(x) or models & {*self._file.reads(x)}}
+    def _reached(self, starts: Sequence[_Flow], flows: Sequence[_Flow]) -> list[_Flow]:
+        """Those of `flows` that a value can get to from `starts`."""
+        found = set(starts)
         while fresh := [x for x in flows if x not in found and found & {*self._before(x)}]:
             found.update(fresh)
         return [flow for flow in flows if flow in found]
@@ -227,6 +234,20 @@ class _File:
             self._follow(
                 list(_block(statement)), functions, in_loop=in_loop or is_loop, is_sure=stays_sure
             )
+            if isinstance(statement, ast.For):
+                self._bind_changed_items(statement, functions)
+
+    def _bind_changed_items(self, loop: ast.For, functions: tuple[int, ...]) -> None:
+        """To change an item in a loop over a container is to change the container."""
+        is_zip = isinstance(loop.iter, ast.Call) and _last_word(loop.iter) == "zip"
+        containers = _together(getattr(loop.iter, "args", ())) if is_zip else loop.iter
+        for item, container in _unpacked(loop.target, containers):
+            flows = self.into.get(self._variable(_root(item), functions), ())
+            changes = [
+                x for x in flows if x.statement.lineno in _lines(loop)[1:] and not x.replaces
+            ]
+            if changes and _root(container) and _root(container) not in self._imports:
+                self.into[self._variable(_root(container), functions)] += changes
 
     def _is_recorded_block(self, node: ast.With) -> bool:
         return node.lineno <= self._first_line < node.body[0].lineno
@@ -268,6 +289,10 @@ class _File:
             case ast.Expr(ast.Call(ast.Attribute(owner)) as call):
                 changed = call.args[0] if _root(owner) in self._imports and call.args else owner
                 bind(changed, call, replaces=False)
+            case ast.Expr(ast.Call(ast.Name(name), [first, *_]) as call) if (
+                name in self._definitions
+            ):
+                bind(first, call, replaces=False)
             case ast.Return(ast.expr() as value) | ast.Expr(ast.Yield(ast.expr() as value)):
                 self._bind_returned(replace(whole, value=value, is_returned=True))
         for node in ast.walk(whole.value):
@@ -332,6 +357,15 @@ def _read_in(node: ast.AST) -> Iterator[ast.AST]:
         yield node
         for child in ast.iter_child_nodes(node):
             yield from _read_in(child)
+
+
+def _arguments(value: ast.AST) -> Iterator[ast.AST]:
+    """What the outermost calls in an expression are given."""
+    if isinstance(value, ast.Call):
+        yield from (*value.args, *value.keywords)
+    else:
+        for child in ast.iter_child_nodes(value):
+            yield from _arguments(child)
 
 
 def _loaded(target: ast.AST) -> ast.AST:

@@ -247,10 +247,14 @@ def too_noisy(ruling: Ruling, context: PairContext) -> Problem | None:
     return Problem.ERROR_HAS_GROWN if measured.typical_row > most else None
 
 
+def ceiling_of_estimates(eps: float) -> float:
+    """The largest error that may pass on the strength of an estimated gain."""
+    return max(tuning.LEAST_RESULT_CEILING, tuning.ESTIMATE_CEILING * eps)
+
+
 def _is_beyond_ceiling(ruling: Ruling, context: PairContext) -> bool:
     """Whether an error is far above its type's rounding, and only an estimated gain allows it."""
-    check, eps = ruling.checks[0], context.source_eps
-    ceiling = max(tuning.LEAST_RESULT_CEILING, tuning.ESTIMATE_CEILING * eps)
+    check, ceiling = ruling.checks[0], ceiling_of_estimates(context.source_eps)
     if check.observed <= ceiling or context.measured.elements < tuning.LEAST_FOR_PATTERN:
         return False
     gains = (term.value for term in check.terms if term.name is TermName.CONDITIONING)

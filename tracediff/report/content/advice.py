@@ -27,6 +27,9 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
         if all(trace.environment.get("no_dropout") for trace in (reference, candidate)):
             return "turn this draw off in both programs, or give them the same numbers"
         return "record both sides again with: tracediff record --no-dropout ..."
+    if ruling.entry.role is Role.WEIGHT_SAMPLE:
+        steps = f"0:3,{ruling.entry.step}"
+        return f"record both sides again with: tracediff record --steps {steps} ..."
     is_forward = ruling.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
     if is_forward and judgement.alignment.calls and (replay := _replay(judgement)):
         return replay

@@ -153,6 +153,7 @@ PROBLEMS = {
     Problem.NOTHING_COMPARED: f"nothing could be compared. {_CHECK_NAMES}",
     Problem.REQUIRED: "the candidate lacks {names}",
     Problem.UNSAVED: "the candidate does not save {names}",
+    Problem.OVERWRITTEN: "only the candidate writes over its input, in {names}",
     Problem.EXTRA_STEPS: "the candidate trains on, in step {steps}",
     Problem.EXTRA_VALUES: "only the candidate has {names}",
     Problem.BROKEN_SANITY_RULE: "the candidate's {name} ({stage}, step {step}) is {check}{so_too}",

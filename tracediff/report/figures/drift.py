@@ -32,7 +32,7 @@ def _drift(step: int, rulings: list[Ruling]) -> Drift:
         ruling.measurement
         for ruling in measurable
         if ruling.entry.stage is Stage.UPDATES
-        and ruling.entry.role not in (Role.BUFFER, Role.SETTING)
+        and ruling.entry.role not in (Role.BUFFER, Role.SETTING, Role.WEIGHT_SAMPLE)
     ]
     error = math.hypot(*(m.error_size * math.sqrt(m.elements) for m in updates))
     size = math.hypot(*(m.size * math.sqrt(m.elements) for m in updates))

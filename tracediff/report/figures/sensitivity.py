@@ -7,6 +7,7 @@ from statistics import median
 
 from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Quantity, Ruling, Status
+from tracediff.judge.noise.forward import ceiling_of_estimates
 from tracediff.trace.stages import COMPUTED, Stage
 
 
@@ -30,7 +31,10 @@ def sensitivity_of(judgement: Judgement) -> Sensitivity | None:
     forward = [ruling for ruling in by_error if ruling.entry.stage in COMPUTED]
     if not (allowances := [ruling.checks[0].allowed for ruling in forward or by_error]):
         return None
-    return Sensitivity(median(allowances), max(allowances), _by_stage(full), _by_stage(later))
+    # A gain for code that magnifies error is estimated only once an error comes near its limit.
+    of_calls = (r for r in forward if r.entry.call is not None and r.noise is None)
+    largest = max([*allowances, *(ceiling_of_estimates(ruling.eps) for ruling in of_calls)])
+    return Sensitivity(median(allowances), largest, _by_stage(full), _by_stage(later))
 
 
 def brief_steps(judgement: Judgement) -> set[int]:

@@ -82,7 +82,7 @@ def test_scripts_may_look_at_different_things(tmp_path, ours, theirs):
 
 def test_a_pass_says_how_far_it_reached(tmp_path):
     lead = str(compared(tmp_path, lambda y: y.softmax(-1), lambda y: y)).split("\n\n")[1]
-    assert "unpaired, as only the reference makes it of the outputs: softmax" in lead
+    assert "only the reference has softmax, so that was not compared" in lead
 
 
 @pytest.mark.parametrize("port", ["mlx", "jax", "jax jit"])
@@ -181,7 +181,7 @@ unit = pooled / np.linalg.norm(pooled, axis=-1, keepdims=True)
 
 @pytest.mark.parametrize(
     ("argument", "name", "line"),
-    [("other way", None, 0), ("script", "unit", 18), ("helper", "embedded", 12)],
+    [("other way", None, 0), ("script", "pooled", 18), ("helper", "embedded", 12)],
 )
 def test_what_numpy_makes_of_an_output_is_a_result(tmp_path, argument, name, line):
     (script := tmp_path / "pool.py").write_text(SCRIPT)
@@ -198,7 +198,8 @@ def test_what_numpy_makes_of_an_output_is_a_result(tmp_path, argument, name, lin
         ]
         subprocess.run(command, check=True)
     report = tracediff.compare(tmp_path / "a", tmp_path / "b").to_dict()
-    assert report["stages"]["results"]["paired"] == 2
+    compared = {x["name"] for x in report["tensors"] if x["stage"] == "results"}
+    assert compared >= {"embedded", "pooled", "unit"}
     blame = report["first_divergence"]
     assert (blame and blame["candidate"]) == name
     assert not blame or line in [place["line"] for place in blame["lines"]["candidate"][:3]]

@@ -123,8 +123,8 @@ def evaluation(dtype, shortfall):
 def test_a_number_that_python_makes_of_the_outputs_is_a_result(tmp_path, dtype):
     ours = torch.float32, 0
     assert verdict(tmp_path / "right", evaluation, ours, (dtype, 0)) == "pass"
-    results = {e.name for e in tracediff.open(tmp_path / "right/b") if e.stage == "results"}
-    assert results & {"perplexity", "accuracy", "speed", "total"} == {"perplexity", "accuracy"}
+    sure = {e.name for e in tracediff.open(tmp_path / "right/b") if e.descends == "surely"}
+    assert sure & {"perplexity", "accuracy", "speed", "seconds"} == {"perplexity", "accuracy"}
     assert verdict(tmp_path / "wrong", evaluation, ours, (dtype, 1)) == ("fail", "results")
 
 
@@ -158,4 +158,4 @@ def test_what_a_compiled_function_makes_of_an_output_is_a_result(tmp_path, pool,
     )
     for report in (tracediff.compare(*traces), tracediff.compare(*traces[::-1])):
         assert report.verdict == expected
-        assert report.to_dict()["stages"]["results"]["paired"] == 1
+        assert report.to_dict()["stages"]["results"]["paired"] == 2
