@@ -109,6 +109,13 @@ def test_a_schedule_may_be_worked_out_in_float32(tmp_path):
     assert tracediff.compare(warming_up(float), warming_up(np.float32)).verdict == "pass"
 
 
+class Lossy(nn.Module):
+    """Loses far more in half precision than any estimate expects."""
+
+    def forward(self, x):
+        return ((x + 64) - 64).tanh()
+
+
 def test_a_baseline_allows_a_little_more_than_it_showed(tmp_path):
     given = torch.tensor(VALUES).float()
     reference = run(tmp_path / "a", Lossy(), given)

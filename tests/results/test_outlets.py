@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -301,3 +303,47 @@ def test_the_programs_own_files_and_streams_are_as_they_were(tmp_path):
     assert open is real
     assert "write" not in vars(sys.stdout)
     assert Path(tmp_path / "text").read_text() == "kept"
+
+
+def test_two_files_of_one_name_are_both_kept(tmp_path):
+    def main(is_wrong):
+        for folder, own in (("best", is_wrong), ("last", False)):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            np.save(tmp_path / folder / "scores.npy", scores(own))
+
+    assert compared(tmp_path, (main, False), (main, True)).verdict == "fail"
+    assert set(results(tmp_path / "a")) == {"scores.npy", "last/scores.npy"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_program_may_end_with_anything(tmp_path):
+    def main():
+        model, x = classifier()
+        y = model(x)
+        given_away = jnp.asarray(y.numpy()) + 1
+        given_away.delete()
+        loop = [y.mean()]
+        loop.append(loop)
+        _odd = [
+            given_away,
+            y.to_sparse(),
+            y.to("meta"),
+            y.to(torch.complex64),
+            torch.nested.nested_tensor([y[0], y[1, :2]]),
+            np.ma.masked_less(y.numpy(), 0),
+            np.array(["2020"], "datetime64"),
+            np.zeros(2, [("a", int)]),
+            jax.random.key(0),
+            {1 << 80, "text"},
+            [1 << 80, 2],
+            [[], [[1.0]], 2],
+            loop,
+            iter(y),
+        ]
+        _scores = y.tanh()
+        print("\ud800".encode(errors="replace"), "1e999 -.5e-3 [[1, 2", y[0, 0], "9" * 5000)
+
+    report = compared(tmp_path, [main], [main])
+    assert report.passed
+    assert "_scores" in results(tmp_path / "a")

@@ -19,7 +19,7 @@ from tracediff.replay.passes import Pass
 from tracediff.runs.runner import Program, Runner
 from tracediff.scratch import scratch_folder
 from tracediff.streams import warn
-from tracediff.trace.journal import add_fields, journals
+from tracediff.trace.journal import add_fields
 from tracediff.trace.model import Descends, Entry, Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
@@ -40,6 +40,7 @@ class DescentTest:
     """The trace of its plain run."""
     recorded: Options
     _moved: dict[Rounding | None, set[str]] = field(default_factory=dict)
+    _stopped: set[Rounding] = field(default_factory=set)
 
     def settle(self, slots: Collection[str], trace: Path) -> None:
         """Marks these results, in a trace of the program, as following from the model or not."""
@@ -47,6 +48,8 @@ class DescentTest:
         following: set[str] = set()
         for rounding in _GROSS:
             following |= repeated & self._moved_by(rounding) if following < repeated else set()
+        if following < repeated and len(self._stopped) == len(_GROSS):
+            raise TracediffError("the program stops early once its model's values are changed.")
         answers = {slot: Descends.SURELY if slot in following else Descends.NO for slot in slots}
         results = _results(open_trace(trace))
         add_fields(trace, {results[x].id: {"descends": answers[x]} for x in slots if x in results})
@@ -58,7 +61,7 @@ class DescentTest:
         return self._moved[rounding]
 
     def _run(self, rounding: Rounding | None) -> set[str]:
-        """The results that it moved. A changed run may stop early, and then shows what it has."""
+        """The results that it moved. None are known of a changed run that stops early."""
         plain, recorded = open_trace(self.path), replace(self.recorded, skews_clocks=not rounding)
         self.runner.prepare_reruns(self.program)
         with scratch_folder(self.runner.scratch) as folder:
@@ -66,8 +69,10 @@ class DescentTest:
             try:
                 processes.run_silently(self.runner, self.program, one)
             except processes.RerunError as error:
-                if not (rounding and journals(one.output)):
+                if rounding is None:
                     raise TracediffError(f"the program did not run again: {error}.") from None
+                self._stopped.add(rounding)
+                return set()
             again = open_trace(one.output)
             if rounding and _outputs(plain) == _outputs(again):
                 raise TracediffError("only PyTorch, MLX and JAX let a model's values be changed.")

@@ -1,6 +1,7 @@
 """The layouts that a result may have: those that the alignment found for what it was made of."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tracediff.grouping import grouped
 from tracediff.measure.layouts import Permute, Reshape, Slice
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, dtype_named
-from tracediff.trace.model import Entry, Role
+from tracediff.trace.model import Entry, Outlet, Role
 from tracediff.trace.stages import Stage
 
 _AT_THE_ENDS = (Stage.INPUTS, Stage.LOGITS)
@@ -45,7 +46,7 @@ class ResultLayouts:
         may_transpose = self._are_ends_transposed
         if weights:
             may_transpose |= ref.shape != cand.shape or len(ref.shape) in self._transposed_ranks
-            may_transpose |= self._has_transposed_neighbour(ref)
+            may_transpose |= _holder(ref) in self._transposed_holders
         fits = self._sampler.fits(a, b, padding)
         options = [fit.candidate for fit in fits if may_transpose or not fit.order]
         options += [
@@ -66,15 +67,12 @@ class ResultLayouts:
         )
         return is_square and not is_used and len(ref.shape) not in self._transposed_ranks
 
-    def _has_transposed_neighbour(self, result: Entry) -> bool:
-        """Whether the shapes in its file or container show that the sides keep other layouts."""
-        holder = result.slot.replace(":", ".").partition(".")[0]
-        ref, cand = (
-            {e.slot: e for e in side.trace if e.outlet and e.slot.startswith(holder)}
-            for side in self._sides
-        )
+    @cached_property
+    def _transposed_holders(self) -> set[str]:
+        """The files and containers in which some shape shows that the sides keep other layouts."""
+        ref, cand = ({e.slot: e for e in side.trace if e.outlet} for side in self._sides)
         both = ((ref[slot], cand[slot]) for slot in ref.keys() & cand.keys())
-        return any(a.shape != b.shape and _sizes(a) == _sizes(b) for a, b in both)
+        return {_holder(a) for a, b in both if a.shape != b.shape and _sizes(a) == _sizes(b)}
 
     def _without_prompt(self, side: int, own: Entry, other: Entry) -> View:
         """Generated tokens, without the whole prompt if only this side delivers that too."""
@@ -94,6 +92,10 @@ class ResultLayouts:
 def _is_transposed(pair: Pair) -> bool:
     is_moved = any(isinstance(step, Permute) for step in pair.candidate.layout)
     return is_moved and pair.kind is not PairKind.REORDERED_CHANNELS
+
+
+def _holder(result: Entry) -> str:
+    return result.slot.partition(":" if result.outlet is Outlet.FILE else ".")[0]
 
 
 def _sizes(entry: Entry) -> tuple[int, ...]:

@@ -18,6 +18,9 @@ def namesakes(
     `runs_alike` says that both programs ran their models on batches of the same shapes.
     """
     taken: set[Entry] = set()
+    namesake_files = [{_file(e) for e in side if "/" in _file(e)} for side in (ref, cand)]
+    ambiguous = {PurePath(file).name for file in namesake_files[0] ^ namesake_files[1]}
+    ref, cand = ([e for e in side if _file(e) not in ambiguous] for side in (ref, cand))
     for why, key in _STATEMENTS_OF_INTENT:
         a, b = (grouped((e for e in side if e not in taken), key) for side in (ref, cand))
         found = [(a[k][0], b[k][0]) for k in a if k and len(a[k]) == len(b.get(k, ())) == 1]
@@ -45,6 +48,11 @@ def have_like_runs(reference: Side, candidate: Side) -> bool:
 
 def is_printed(entry: Entry) -> bool:
     return entry.slot.startswith(PRINTED)
+
+
+def _file(entry: Entry) -> str:
+    """Its name. That has the folder too, if an earlier file of another folder had the name."""
+    return entry.slot.partition(":")[0] if entry.outlet is Outlet.FILE else ""
 
 
 def _name(entry: Entry) -> Hashable:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, product
 from statistics import fmean
 
@@ -80,7 +81,7 @@ class ResultPairer:
 
     def __init__(self, sides: tuple[Side, Side], pairs: Sequence[Pair], sampler: Sampler) -> None:
         self._sides, self._sampler = sides, sampler
-        self._layouts = ResultLayouts(sides, pairs, sampler)
+        self._pairs_so_far = list(pairs)
         firm = (pair for pair in pairs if not self._is_by_place_alone(pair))
         self._paired = {entry for pair in firm for entry in pair.entries}
         self._outputs = [p for p in pairs if p.reference.entry.role is Role.OUTPUT]
@@ -98,6 +99,10 @@ class ResultPairer:
             if not self._layouts.is_compared(a.entry, b.entry):
                 yield from self._as_meant(a, b, why)
         yield from self._by_sources(settled)
+
+    @cached_property
+    def _layouts(self) -> ResultLayouts:
+        return ResultLayouts(self._sides, self._pairs_so_far, self._sampler)
 
     def _namesakes(self) -> Iterator[tuple[_Result, _Result, str]]:
         """Not what each side drew for itself, nor a cache, whose form is each side's own."""
@@ -252,20 +257,20 @@ class ResultPairer:
         every = [self._result(side, entry) for entry in entries]
         later = [result for result in every if result.entry.size > 1 or not result.is_excerpt]
         used = {x.id for result in later if not result.is_copy for x in result.recipe[:-1]}
-        read = {
-            n
-            for r in every
-            for n in r.entry.computed_from
-            if n != r.entry.slot and r.is_unwatched and not r.is_copy
-        }
+        hidden = (result.entry for result in every if result.is_unwatched)
+        read = {name for entry in hidden for name in entry.computed_from if name != entry.slot}
         bits = {entry.checksum for entry in (*settled, *side.model_outputs)}
-        results = (
-            result
-            for result in every
-            if result.entry.checksum not in bits and result.entry.slot not in read
-            if not (result.entry.outlet and result.entry.made_by in used)
-            if not (result.is_unwatched and result.entry.outlet is Outlet.LOOP)
-        )
+        # A trace of 0.2.0 names only its last results.
+        others = (e for own in self._sides for e in filter(_may_pair_by_sources, own.trace))
+        last = {entry.slot for entry in others if entry.slot and not entry.outlet}
+
+        def is_last(result: _Result) -> bool:
+            entry = result.entry
+            is_leftover = result.is_unwatched and entry.outlet is Outlet.LOOP
+            is_used = entry.slot in read or entry.made_by in used
+            return not entry.outlet or entry.slot in last or not (is_leftover or is_used)
+
+        results = (r for r in every if is_last(r) and r.entry.checksum not in bits)
         whole = (r for r in results if r.sources and not any(map(side.graph.is_cut, r.recipe)))
         alike = grouped(whole, lambda result: (result.sources, result.entry.checksum))
         found = [first for first, *_ in alike.values()]
@@ -308,7 +313,12 @@ def _are_namesakes(a: _Result, b: _Result) -> bool:
 
 
 def _draws(result: _Result) -> list[object]:
-    return [x.scalars[DRAW] for x in result.recipe if DRAW in x.scalars]
+    """What tells each draw apart: the generator's state or, for plain noise, its values."""
+
+    def values(draw: Operation) -> bytes:
+        return b"" if draw.operands or draw.sample is None else draw.sample.tobytes()
+
+    return [x.scalars[DRAW] or values(x) for x in result.recipe if DRAW in x.scalars]
 
 
 def _draw_alike(a: _Result, b: _Result) -> bool:

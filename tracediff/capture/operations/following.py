@@ -168,13 +168,13 @@ class Operations:
     def maker_of(self, tensor: Any) -> Node | None:
         return self._makers.get(tensor)
 
-    def on_host(self, tensor: Any) -> HostTensor | None:
-        """A copy of a tensor's values, if it has any."""
+    def on_host(self, tensor: Any, *, copies: bool = True) -> HostTensor | None:
+        """A tensor's values, if it has any."""
         tensors = self._channel.framework_of(tensor)
         with suppress(UnreadableError), self._channel.unobserved:
             if not (tensors and tensors.is_traced(tensor)):
                 host = self._channel.to_host(tensor)
-                return replace(host, bits=host.bits.copy())
+                return replace(host, bits=host.bits.copy()) if copies else host
         return None
 
     @property

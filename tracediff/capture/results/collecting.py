@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import file_digest
@@ -77,6 +77,7 @@ class Results:
         self._characters = 0
         self._opened: dict[Path, _Opened] = {}
         self._saved: dict[str, list[Entry]] = {}
+        self._folders: dict[str, Path] = {}
         self._slots: Counter[str] = Counter()
         self._contents = Contents(channel.is_tensor, self._read, self._weights_of)
         if self.are_recorded:
@@ -93,12 +94,13 @@ class Results:
         if is_programs and not is_called_by_framework() and (places := self._places()):
             self._opened[path] = _Opened(places, is_text, is_called_by_user())
 
-    def saved(self, file: str, value: Any) -> None:
-        """Report a value that was saved under this name. It replaces what the file held before."""
+    def saved(self, path: Path, offset: int, value: Any) -> None:
+        """Report a value that was saved. It replaces what the file held there before."""
         if self._is_on and not self._operations.is_inside:
-            with self._channel.unobserved:
-                self._replace_file(safe_name(file))
-                self._add_all(safe_name(file), value, self._origin(Outlet.FILE, self._places()))
+            name = self._name_of(path) + (f"@{offset}" if offset else "")
+            with self._reading(name):
+                self._replace_file(name)
+                self._add_all(name, value, self._origin(Outlet.FILE, self._places()))
 
     def summed_up(self, values: Any, *, may_count: bool = False) -> None:
         """Report what a framework's own loop made of a model's runs, such as metrics.
@@ -117,7 +119,7 @@ class Results:
         paths = [path for path in self._opened if within is None or path.is_relative_to(within)]
         for path in paths if self._is_on else ():
             places, is_text, _ = self._opened.pop(path)
-            origin, name = self._origin(Outlet.FILE, places), safe_name(path.name)
+            origin, name = self._origin(Outlet.FILE, places), self._name_of(path)
             with suppress(OSError, UnicodeError):
                 if not (origin.descent and path.is_file()) or (name in self._saved and not is_text):
                     continue
@@ -137,9 +139,10 @@ class Results:
             for scope in scopes:
                 modules = (name for name, x in scope.variables.items() if self._calls.kind_of(x))
                 self._source(scope.file).models |= {(scope.function, name) for name in modules}
-            for scope in scopes:
-                for name, value in scope.variables.items():
-                    self._add_variable(scope, name, value)
+            # An inner function's variable hides another of its name.
+            for name, scope in {n: x for x in reversed(scopes) for n in x.variables}.items():
+                with self._reading(name):
+                    self._add_variable(scope, name, scope.variables[name])
             self.read_files()
             for places, texts in self._printed.items():
                 if (origin := self._origin(Outlet.PRINT, places)).descent:
@@ -155,6 +158,20 @@ class Results:
     @property
     def _trains(self) -> bool:
         return self._steps.last_update is not None
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """A program may hold anything, such as a tensor whose memory it has given away."""
+        try:
+            with self._channel.unobserved:
+                yield
+        except (RuntimeError, ValueError, TypeError, RecursionError) as error:
+            self._channel.note(f"{name} could not be read ({type(error).__name__})")
+
+    def _name_of(self, path: Path) -> str:
+        """A file's own name and, if that is taken by a file in another folder, its folder's too."""
+        is_first = self._folders.setdefault(path.name, path.parent) == path.parent
+        return safe_name(path.name if is_first else f"{path.parent.name}/{path.name}")
 
     def _has_room(self, characters: int) -> bool:
         self._characters += characters
@@ -201,8 +218,6 @@ class Results:
     # Values
 
     def _add_variable(self, scope: Scope, name: str, value: Any) -> None:
-        if name in self._slots:
-            return  # An inner function's variable has the name.
         descent = self._source(scope.file).of_variable(scope.function, name)
         is_leftover = bool(descent and descent.is_leftover)
         origin = _Origin(Outlet.LOOP if is_leftover else Outlet.VARIABLE, scope.file, descent)
@@ -242,11 +257,8 @@ class Results:
         is_unchanged = is_stored and node and node.name == GIVEN and not is_kept_weight
         if is_unchanged or (is_stored and origin.outlet is Outlet.LOOP):
             return
-        if (host := self._operations.on_host(tensor)) is None or host.packing:
-            return
-        if dtype_named(host.dtype).kind == "opaque" or self._is_left_out(
-            host, is_watched, is_weight
-        ):
+        host = self._on_host(tensor)
+        if host is None or self._is_left_out(host, is_watched, is_weight):
             return
         is_sure = is_watched or self._is_sure(slot, host, origin.descent, is_alone=is_alone)
         if not (node and is_watched):
@@ -284,9 +296,16 @@ class Results:
         node.scalars = {DRAW: 1 + digest(descent.draws)} if descent.draws else {}
         return node
 
+    def _on_host(self, tensor: Any) -> HostTensor | None:
+        """None unless it holds plain numbers. It may share the tensor's memory."""
+        host = self._operations.on_host(tensor, copies=False)
+        return (
+            host if host and not host.packing and dtype_named(host.dtype).kind != "opaque" else None
+        )
+
     def _read(self, tensor: Any) -> Array | None:
-        host = self._operations.on_host(tensor)
-        return None if host is None or host.packing else host.values()
+        host = self._on_host(tensor)
+        return None if host is None else host.values()
 
     def _weights_of(self, value: Any) -> Sequence[Weight] | None:
         kind = self._calls.kind_of(value)

@@ -10,7 +10,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from tracediff.capture.operations.source_text import parsed
@@ -61,6 +61,24 @@ class _Flow:
     is_argument: bool = False
     is_returned: bool = False
 
+    @cached_property
+    def calls(self) -> list[ast.Call]:
+        """The outermost first."""
+        return [node for node in ast.walk(self.value) if isinstance(node, ast.Call)]
+
+    @cached_property
+    def calling_lines(self) -> set[int]:
+        return {line for call in self.calls for line in _lines(call)}
+
+    @cached_property
+    def reads_gradient(self) -> bool:
+        return any(getattr(node, "attr", "") == "grad" for node in ast.walk(self.value))
+
+    @cached_property
+    def chooses(self) -> bool:
+        compares = any(isinstance(node, ast.Compare) for node in ast.walk(self.value))
+        return compares or any(_last_word(call) in _CHOICES for call in self.calls)
+
 
 class Source:
     """The flows of values in one file."""
@@ -74,6 +92,7 @@ class Source:
         self.draws: dict[int, str] = {}
         """The lines at which a framework drew random numbers, with what tells those apart."""
         self._path, self._first_line = path, first_line
+        self._called_at = cache(lambda line: set(self._file.called_at(line)))
 
     def of_variable(self, function: int, name: str) -> Descent | None:
         """None if it does not descend from a model."""
@@ -101,7 +120,7 @@ class Source:
 
     def _descent(self, flows: Sequence[_Flow], *, is_model: bool = False) -> Descent | None:
         behind = self._behind(flows)
-        models = self.models | {v for n in self.runs for v in self._file.called_at(n)}
+        models = self.models.union(*map(self._called_at, self.runs))
         runs = [flow for flow in behind if self._runs_model(flow)]
         weighed = [flow for flow in behind if not models.isdisjoint(self._file.reads(flow))]
         way = self._reached([*runs, *weighed], behind)
@@ -112,7 +131,7 @@ class Source:
         # What a statement draws as it runs the model is most often the model's input.
         after = self._reached(runs, behind)
         drawn = [x for flow in after if flow not in runs for x in calls[flow] if _is_draw(x)]
-        drawn += [self.draws[n] for flow in after for n in _lines(flow.value) if n in self.draws]
+        drawn += [self.draws[n] for flow in after for n in flow.calling_lines if n in self.draws]
         drawn += [x for flow in runs for x in calls[flow][:1] if _is_draw(x)]
         return Descent(
             lines=list(dict.fromkeys(flow.statement.lineno for flow in way or flows)),
@@ -120,7 +139,7 @@ class Source:
             code=zlib.crc32("".join(ast.dump(flow.value) for flow in flows).encode()),
             is_metered=any(_is_meter(path) for paths in calls.values() for path in paths),
             draws=" ".join(sorted(set(drawn))),
-            may_count=any(_chooses(flow.value) for flow in way),
+            may_count=any(flow.chooses for flow in way),
         )
 
     def _behind(self, flows: Sequence[_Flow]) -> list[_Flow]:
@@ -141,18 +160,18 @@ class Source:
 
     def _reached(self, starts: Sequence[_Flow], flows: Sequence[_Flow]) -> list[_Flow]:
         """Those of `flows` that a value can get to from `starts`."""
-        found = set(starts)
-        while fresh := [x for x in flows if x not in found and found & {*self._before(x)}]:
+        readers = defaultdict(list)
+        for flow in flows:
+            for earlier in self._before(flow):
+                readers[earlier].append(flow)
+        pending, found = list(starts), set(starts)
+        for flow in pending:
+            pending += (fresh := [x for x in readers[flow] if x not in found])
             found.update(fresh)
         return [flow for flow in flows if flow in found]
 
     def _runs_model(self, flow: _Flow) -> bool:
-        for node in ast.walk(flow.value):
-            if isinstance(node, ast.Call) and not self.runs.isdisjoint(_lines(node)):
-                return True
-            if isinstance(node, ast.Attribute) and node.attr == "grad":
-                return True
-        return False
+        return flow.reads_gradient or not self.runs.isdisjoint(flow.calling_lines)
 
 
 class _File:
@@ -182,7 +201,8 @@ class _File:
 
     def statements_at(self, line: int) -> list[_Flow]:
         """The innermost statement at a line and, if that is a `with`, those of its block."""
-        own = [flow for flow in self._statements if line in _lines(flow.statement)][-1:]
+        around = (x for x in self._statements if x.statement.lineno <= line)
+        own = [flow for flow in around if line <= (flow.statement.end_lineno or 0)][-1:]
         if own and isinstance(own[0].statement, ast.With):
             return [x for x in self._statements if x.statement.lineno in _lines(own[0].statement)]
         return own
@@ -190,14 +210,14 @@ class _File:
     def called_at(self, line: int) -> Iterator[Variable]:
         """The variables that a line calls, as `model` in `model(x)`."""
         for flow in self.statements_at(line)[:1]:
-            for call in (x for x in ast.walk(flow.value) if isinstance(x, ast.Call)):
+            for call in flow.calls:
                 if isinstance(call.func, ast.Name) and call.func.id not in self._definitions:
                     yield self._variable(call.func.id, flow.functions)
 
     def calls(self, flow: _Flow) -> list[str]:
         """The imported functions that it calls. An object's method counts as what made it."""
         found = []
-        for call in (x for x in ast.walk(flow.value) if isinstance(x, ast.Call)):
+        for call in flow.calls:
             makers = self.into.get(self._variable(_root(call.func), flow.functions), ())
             for function in (call.func, *(x.value for x in makers if x.replaces)):
                 is_generator = function is not call.func and _last_word(function) in _GENERATORS
@@ -339,12 +359,6 @@ def _is_draw(path: str) -> bool:
     return "random" in modules and function not in _SEEDS
 
 
-def _chooses(value: ast.AST) -> bool:
-    nodes = list(ast.walk(value))
-    is_compared = any(isinstance(node, ast.Compare) for node in nodes)
-    return is_compared or any(_last_word(node) in _CHOICES for node in nodes)
-
-
 def _last_word(node: ast.AST) -> str:
     """The name of the function or method that a node calls. Empty if it is no call."""
     function = node.func if isinstance(node, ast.Call) else None
@@ -421,11 +435,5 @@ def _together(nodes: Iterable[Any]) -> ast.AST:
     return ast.Tuple(list(nodes))
 
 
-def _lines(node: Any) -> range:
-    placed: Iterable[Any] = [node] if _has_place(node) else filter(_has_place, ast.walk(node))
-    ends = [(x.lineno, x.end_lineno) for x in placed]
-    return range(min(ends)[0], max(last for _, last in ends) + 1) if ends else range(0)
-
-
-def _has_place(node: Any) -> bool:
-    return hasattr(node, "lineno")
+def _lines(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or 0) + 1)

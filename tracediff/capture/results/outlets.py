@@ -8,7 +8,6 @@ import pickle
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -98,9 +97,9 @@ def _save(
     file, value = given[:2] if order[0] == "file" else given[1::-1]
     if len(order) == 1:
         value = {f"arr_{n}": item for n, item in enumerate(args[1:])} | _without_options(kwargs)
-    name, result = _name_of(file), original(*args, **kwargs)
-    if name:
-        results.saved(name, value)
+    place, result = _place_of(file), original(*args, **kwargs)
+    if place:
+        results.saved(*place, value)
     return result
 
 
@@ -108,14 +107,13 @@ def _without_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {key: item for key, item in arguments.items() if key not in ("file", "allow_pickle")}
 
 
-def _name_of(file: Any) -> str:
-    """With the offset, if it is not being written from its start. Empty for a buffer."""
+def _place_of(file: Any) -> tuple[Path, int] | None:
+    """Its path, and the offset at which it is being written. None for a buffer."""
     if is_a(file, str | os.PathLike):
-        return Path(file).name
-    if type(file) is io.BufferedWriter and is_a(file.name, str | Path):
-        with suppress(OSError):
-            return Path(file.name).name + (f"@{file.tell()}" if file.tell() else "")
-    return ""
+        return Path(file).absolute(), 0
+    if type(file) is io.BufferedWriter and is_a(file.name, str | Path) and file.seekable():
+        return Path(file.name).absolute(), file.tell()
+    return None
 
 
 def _is_logging() -> bool:

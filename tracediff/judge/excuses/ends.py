@@ -87,8 +87,9 @@ class _Ends:
     def vouching(self) -> list[Pair] | None:
         """The new pairs of results. None unless each result is found, or hangs on one that is."""
         trace = self._side.trace
-        recorded = {e.checksum for e in trace if e.stage in (Stage.LOGITS, Stage.UPDATES)}
-        ends = list(filter(_is_end, trace))
+        recorded = {entry.checksum for entry in trace if entry.stage is Stage.LOGITS}
+        weights = {entry.checksum for entry in trace if entry.stage is Stage.UPDATES}
+        ends = [entry for entry in trace if _is_end(entry) and entry.checksum not in weights]
         partners = {e: other for e in ends if (other := self._lookup.like(0, e))}
         telling = [entry for entry in partners if not self._lookup.is_round(entry)]
         names = set(map(_variable, telling)) - {""}

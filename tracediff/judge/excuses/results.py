@@ -109,7 +109,9 @@ class _Finder:
             return Reason.PERCENTAGE
         if not is_named or ref.outlet is cand.outlet is Outlet.FILE:
             return None
-        others = (other.entries for other in self._named if other is not pair)
+        others = (
+            other.entries for other in self._named[: tuning.MOST_VALUES_SOUGHT] if other is not pair
+        )
         if any(lookup.agree(ref, b) and lookup.agree(a, cand) for a, b in others):
             return None  # The two names are swapped.
         is_other = self._is_accounted_for(0, ref) and self._is_accounted_for(1, cand)
