@@ -12,8 +12,9 @@ from tracediff.judge.blame import divergence_at
 from tracediff.judge.context import PairContext
 from tracediff.judge.dataflow import Carried, Dataflow, is_in_forward_pass
 from tracediff.judge.excuses.forms import without_loss_scale
+from tracediff.judge.gaps import SANITY_RULES, Evidence
 from tracediff.judge.history import History
-from tracediff.judge.ledger import SANITY_RULES, Evidence, draw_up
+from tracediff.judge.ledger import draw_up
 from tracediff.judge.model import Divergence, Excuse, Judgement, Ruling, Status
 from tracediff.judge.noise.forward import carried_on
 from tracediff.judge.noise.measured import Experiments

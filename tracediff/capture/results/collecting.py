@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from hashlib import file_digest
 from itertools import islice
@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracediff.capture.calls.describe import (
-    frames_in_command,
     is_called_by_framework,
     is_called_by_user,
-    is_users,
     program_positions,
 )
 from tracediff.capture.calls.following import Calls
@@ -28,7 +26,8 @@ from tracediff.capture.operations.following import Operations
 from tracediff.capture.operations.node import Node, Position, unwatched_node
 from tracediff.capture.operations.operation_log import sent
 from tracediff.capture.results.contents import Contents, safe_name
-from tracediff.capture.results.descent import Descent, Source
+from tracediff.capture.results.descent import Descent
+from tracediff.capture.results.origins import Origin, Origins, Place
 from tracediff.capture.results.text import digest, series_in, words_in
 from tracediff.capture.step_writer import Snapshot
 from tracediff.capture.tensors.leaves import Weight, find_leaves
@@ -40,26 +39,15 @@ from tracediff.trace.operation_names import CALL, GIVEN
 from tracediff.trace.operations import DRAW
 from tracediff.trace.stages import Stage
 
-_Place = tuple[str, int]
 _LAST_RUNS = 64
 _MOST_PARTS = 4096
 _MOST_CHARACTERS = 1 << 23
-_MOST_CALLERS, _MOST_LINES = 3, 8
+_MOST_LINES = 8
 _NEAREST_OPERATIONS = 4096
 
 
-@dataclass(frozen=True)
-class _Origin:
-    """How a value left the program and, if the source shows it, how it came from a model."""
-
-    outlet: Outlet
-    file: str = ""
-    descent: Descent | None = None
-    is_gradient: bool = False
-
-
 class _Opened(NamedTuple):
-    places: Sequence[_Place]
+    places: Sequence[Place]
     is_text: bool
     is_by_user: bool
 
@@ -71,9 +59,9 @@ class Results:
         self.are_recorded = operations.are_recorded and Stage.RESULTS in channel.options.stages
         self._channel, self._steps = channel, channel.steps
         self._operations, self._calls = operations, calls
-        self._sources: dict[str, Source] = {}
+        self._origins = Origins(operations.scopes)
         self._outputs: deque[Node] = deque(maxlen=_LAST_RUNS)
-        self._printed: dict[tuple[_Place, ...], list[str]] = defaultdict(list)
+        self._printed: dict[tuple[Place, ...], list[str]] = defaultdict(list)
         self._characters = 0
         self._opened: dict[Path, _Opened] = {}
         self._saved: dict[str, list[Entry]] = {}
@@ -82,16 +70,16 @@ class Results:
         self._contents = Contents(channel.is_tensor, self._read, self._weights_of)
         if self.are_recorded:
             operations.run_listeners.append(self._notice_run)
-            operations.draw_listeners.append(self._notice_draw)
+            operations.draw_listeners.append(self._origins.notice_draw)
 
     def printed(self, text: str) -> None:
         if self._is_on and self._has_room(len(text)):
-            self._printed[self._places()].append(text)
+            self._printed[self._origins.places()].append(text)
 
     def opened(self, path: Path, *, is_text: bool) -> None:
         """Report a file that is being written. It is read when the program ends."""
         is_programs = self._channel.is_open and not self._channel.unobserved.depth
-        if is_programs and not is_called_by_framework() and (places := self._places()):
+        if is_programs and not is_called_by_framework() and (places := self._origins.places()):
             self._opened[path] = _Opened(places, is_text, is_called_by_user())
 
     def saved(self, path: Path, offset: int, value: Any) -> None:
@@ -100,7 +88,9 @@ class Results:
             name = self._name_of(path) + (f"@{offset}" if offset else "")
             with self._reading(name):
                 self._replace_file(name)
-                self._add_all(name, value, self._origin(Outlet.FILE, self._places()))
+                self._add_all(
+                    name, value, self._origins.of_statement(Outlet.FILE, self._origins.places())
+                )
 
     def summed_up(self, values: Any, *, may_count: bool = False) -> None:
         """Report what a framework's own loop made of a model's runs, such as metrics.
@@ -119,7 +109,7 @@ class Results:
         paths = [path for path in self._opened if within is None or path.is_relative_to(within)]
         for path in paths if self._is_on else ():
             places, is_text, _ = self._opened.pop(path)
-            origin, name = self._origin(Outlet.FILE, places), self._name_of(path)
+            origin, name = self._origins.of_statement(Outlet.FILE, places), self._name_of(path)
             with suppress(OSError, UnicodeError):
                 if not (origin.descent and path.is_file()) or (name in self._saved and not is_text):
                     continue
@@ -136,16 +126,16 @@ class Results:
         if not self._is_on:
             return
         with self._channel.unobserved:
-            for scope in scopes:
-                modules = (name for name, x in scope.variables.items() if self._calls.kind_of(x))
-                self._source(scope.file).models |= {(scope.function, name) for name in modules}
+            for scope, name in ((x, name) for x in scopes for name in x.variables):
+                if self._calls.kind_of(scope.variables[name]):
+                    self._origins.notice_model(scope, name)
             # An inner function's variable hides another of its name.
             for name, scope in {n: x for x in reversed(scopes) for n in x.variables}.items():
                 with self._reading(name):
                     self._add_variable(scope, name, scope.variables[name])
             self.read_files()
             for places, texts in self._printed.items():
-                if (origin := self._origin(Outlet.PRINT, places)).descent:
+                if (origin := self._origins.of_statement(Outlet.PRINT, places)).descent:
                     self._add_printed("".join(texts), origin)
             for last in self._operations.last_values.taken(self._operations.on_host):
                 self._write(last.value, last.node, name=last.node.name, step=last.step)
@@ -179,48 +169,18 @@ class Results:
             self._channel.note(f"text after the first {_MOST_CHARACTERS:,} characters is left out")
         return self._characters <= _MOST_CHARACTERS
 
-    # The program's source
-
-    def _source(self, file: str) -> Source:
-        if file not in self._sources:
-            start_file, start_line = self._operations.scopes.start
-            self._sources[file] = Source(file, start_line if file == start_file else 0)
-        return self._sources[file]
-
-    def _places(self, most: int | None = _MOST_CALLERS) -> tuple[_Place, ...]:
-        """The user's lines that are running inside the recording, innermost first."""
-        own = filter(is_users, self._operations.scopes.inside(frames_in_command()))
-        return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in islice(own, most))
-
     def _notice_run(self, outputs: Sequence[Node]) -> None:
         self._outputs += [node for node in outputs if node.shape][:1] or outputs[:1]
-        places = self._places(most=None)
+        self._origins.notice_run(places := self._origins.places(most=None))
         for path, opened in list(self._opened.items()):
             if not opened.is_by_user and opened.places[0] in places:
                 del self._opened[path]  # A library has fetched or prepared the model.
-        for file, line in places:
-            self._source(file).runs.add(line)
-            self._source(file).draws.pop(line, None)  # What it drew so far was the model's input.
-
-    def _notice_draw(self, numbers: str) -> None:
-        for file, line in self._places(most=1):
-            self._source(file).draws[line] = numbers
-
-    def _origin(self, outlet: Outlet, places: Sequence[_Place]) -> _Origin:
-        """A helper that prints or saves for another file shows its values only in its caller."""
-        for number, (file, line) in enumerate(places):
-            if number and file == places[number - 1][0]:
-                continue
-            if descent := self._source(file).of_statement(line, only_arguments=bool(number)):
-                return _Origin(outlet, file, descent)
-        return _Origin(outlet)
 
     # Values
 
     def _add_variable(self, scope: Scope, name: str, value: Any) -> None:
-        descent = self._source(scope.file).of_variable(scope.function, name)
-        is_leftover = bool(descent and descent.is_leftover)
-        origin = _Origin(Outlet.LOOP if is_leftover else Outlet.VARIABLE, scope.file, descent)
+        origin = self._origins.of_variable(scope, name)
+        descent, is_leftover = origin.descent, origin.outlet is Outlet.LOOP
         if kind := self._calls.kind_of(value):
             # The weights of a model that has run are recorded as such. This one may be an average.
             is_derived = self._trains and descent and {*descent.variables} - {name}
@@ -229,11 +189,11 @@ class Results:
         elif tensors := self._channel.framework_of(value):
             self._add(name, value, origin, is_alone=True)
             if (gradient := tensors.input_gradient(value)) is not None:
-                self._add(f"{name}.grad", gradient, _Origin(Outlet.VARIABLE, is_gradient=True))
+                self._add(f"{name}.grad", gradient, Origin(Outlet.VARIABLE, is_gradient=True))
         elif descent and not (is_leftover and self._trains):
             self._add_all(name, value, origin)
 
-    def _add_all(self, name: str, value: Any, origin: _Origin) -> None:
+    def _add_all(self, name: str, value: Any, origin: Origin) -> None:
         parts = self._contents.of(value)
         separator = ":" if origin.outlet is Outlet.FILE else "."
         for path, tensor in islice(parts, _MOST_PARTS):
@@ -244,7 +204,7 @@ class Results:
             self._channel.note(f"only the first {_MOST_PARTS:,} values in {name} are kept")
 
     def _add(
-        self, slot: str, tensor: Any, origin: _Origin, *, is_alone: bool = False, **about: Any
+        self, slot: str, tensor: Any, origin: Origin, *, is_alone: bool = False, **about: Any
     ) -> None:
         """Writes a tensor if it descends from a model. `is_alone` if no container held it."""
         node = self._operations.maker_of(tensor)
@@ -288,7 +248,7 @@ class Results:
         is_given = Snapshot.of(host).checksum in self._steps.step.given
         return is_given or dtype_named(host.dtype).is_exact
 
-    def _unwatched(self, values: Array, origin: _Origin) -> Node:
+    def _unwatched(self, values: Array, origin: Origin) -> Node:
         if (descent := origin.descent) is None:
             return unwatched_node(values, [*self._outputs], program_positions(), may_count=False)
         lines = [(origin.file, line) for line in descent.lines[:_MOST_LINES]]
@@ -313,13 +273,13 @@ class Results:
 
     # Text
 
-    def _add_printed(self, text: str, origin: _Origin) -> None:
+    def _add_printed(self, text: str, origin: Origin) -> None:
         assert origin.descent is not None
         name, code = f"{PRINTED}{origin.descent.lines[0]}", f"{origin.descent.code:08x}"
         origin = replace(origin, outlet=Outlet.LOOP) if origin.descent.is_leftover else origin
         self._add_text(text, origin, name=name, label=PRINTED, unlabelled=UNLABELLED + code)
 
-    def _add_file(self, file: str, text: str, origin: _Origin) -> None:
+    def _add_file(self, file: str, text: str, origin: Origin) -> None:
         self._replace_file(file)
         for parse in (json.loads, lambda lines: list(map(json.loads, lines.splitlines()))):
             with suppress(ValueError, RecursionError):
@@ -330,7 +290,7 @@ class Results:
         return self._add_text(text, origin, name=file, label=label, unlabelled=label)
 
     def _add_text(
-        self, text: str, origin: _Origin, *, name: str, label: str, unlabelled: str
+        self, text: str, origin: Origin, *, name: str, label: str, unlabelled: str
     ) -> None:
         for number, series in enumerate(series_in(text), 1):
             slot = f"{label}{series.label}" if series.label else unlabelled

@@ -7,7 +7,7 @@ from tracediff.align.model import UnpairedKind
 from tracediff.grouping import grouped
 from tracediff.judge.context import GIVEN
 from tracediff.judge.excuses.ties import is_by_chance
-from tracediff.judge.ledger import identical_files
+from tracediff.judge.gaps import identical_files
 from tracediff.judge.model import Judgement, Reason, Status, Verdict
 from tracediff.judge.noise.precision import is_low, is_upcast
 from tracediff.measure.engine import measure

@@ -7,7 +7,7 @@ from tracediff.align.model import SIDES, Alignment
 from tracediff.explain.lines import BlamedLine, BlamedLines
 from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
-from tracediff.judge.ledger import unshown_stages
+from tracediff.judge.gaps import unshown_stages
 from tracediff.judge.model import Divergence, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.names import known_as, short_name
