@@ -110,7 +110,8 @@ def is_of_program(frame: FrameType) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     """Whether a frame is of the program, and not of a library that it has installed."""
-    return is_of_program(frame) and not frame.f_code.co_filename.startswith(LIBRARIES)
+    is_own = not frame.f_code.co_filename.startswith(LIBRARIES)
+    return is_of_program(frame) and (is_own or frame.f_globals.get("__name__") == "__main__")
 
 
 def is_called_by_user(*, directly: bool = False) -> bool:
