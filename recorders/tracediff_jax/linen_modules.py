@@ -86,7 +86,8 @@ def install(session: Session) -> None:
         model = module
         while kind.is_module(model.parent):
             model = model.parent
-        root = type(model).__name__
+        name = type(model).__name__
+        root = calls.models.label_by_shapes(name, _weights(model, name))
         place = Place(root, _path(module), _weights(model, root))
         result = calls.run(kind, module, forward, args, kwargs, place)
         if buffers := [weight for weight in _weights(model, root) if weight.role is Role.BUFFER]:

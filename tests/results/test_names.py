@@ -146,3 +146,59 @@ class TestAModelThatEndsEarlier:
             _result = finish(model(x))
 
         assert compared(tmp_path, (main, 1.0), (main, 2.0)).verdict == "fail"
+
+
+def test_a_key_pairs_across_files_though_a_variable_has_it_too(tmp_path):
+    def reference():
+        model, x = classifier()
+        _found = {"spread": model(x).std(0), "peak": model(x).amax()}
+        torch.save(_found, tmp_path / "found.pt")
+
+    def candidate(correction):
+        model, x = classifier()
+        _kept = {"spread": model(x).std(0, correction=correction)}
+        np.savez(tmp_path / "kept.npz", **_kept)
+
+    assert compared(tmp_path / "right", [reference], (candidate, 1)).passed
+    assert compared(tmp_path / "wrong", [reference], (candidate, 0)).verdict == "fail"
+
+
+def test_lines_with_the_same_words_and_more_numbers_are_not_compared_by_place(tmp_path):
+    def reference():
+        model, x = classifier()
+        print(f"peak {model(x).max():.4f}")
+
+    def candidate():
+        model, x = classifier()
+        print(f"{model(x).min():.4f} peak {model(x).max():.4f}")
+
+    assert compared(tmp_path, [reference], [candidate]).passed
+
+
+def test_a_loss_and_its_gradients_answer_for_a_candidate_that_calls_no_module(tmp_path):
+    def train(is_called, weight):
+        torch.manual_seed(0)
+        table = nn.Embedding(9, 4)
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        rows = table if is_called else table.weight.__getitem__
+        for _ in range(3):
+            optimizer.zero_grad()
+            (rows(torch.arange(4)) * rows(torch.arange(4, 8)) * weight).sum().backward()
+            optimizer.step()
+
+    assert compared(tmp_path / "right", (train, True, 1), (train, False, 1)).passed
+    assert compared(tmp_path / "wrong", (train, True, 1), (train, False, 1.01)).verdict == "fail"
+
+
+def test_results_of_other_names_answer_for_two_runs_that_the_candidate_batches(tmp_path):
+    def reference():
+        model, x = classifier()
+        _guided = 3 * model(x) - 2 * model(-x)
+
+    def candidate(weight):
+        model, x = classifier()
+        ours, theirs = model(torch.cat([x, -x])).chunk(2)
+        _mixed = theirs + weight * (ours - theirs)
+
+    assert compared(tmp_path / "right", [reference], (candidate, 3)).passed
+    assert not compared(tmp_path / "wrong", [reference], (candidate, 2)).passed

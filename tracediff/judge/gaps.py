@@ -165,10 +165,16 @@ def _unrecorded(evidence: Evidence) -> Iterator[Gap]:
 
 
 def unshown_stages(alignment: Alignment) -> list[Stage]:
-    """The stages that a server or a wrapped callable hides, and that its outputs answer for."""
-    if not any(pair.reference.entry.stage is Stage.LOGITS for pair in alignment.pairs):
-        return []
+    """The stages that a server, a wrapped callable or a bare loss function hides.
+
+    Its outputs answer for them, or its loss and gradients.
+    """
+    paired = {pair.reference.entry.stage for pair in alignment.pairs}
     ref, cand = ({entry.stage for entry in trace} for trace in alignment.traces)
+    if not alignment.candidate.calls and {Stage.LOSS, Stage.GRADIENTS} <= paired:
+        return [stage for stage in Stage if stage in ref - cand and stage in FORWARD]
+    if Stage.LOGITS not in paired:
+        return []
     calls = [call for call in alignment.candidate.calls.values() if not call.is_kernel]
     is_opaque = all(call.parent is None for call in calls)
     could_hide = dict.fromkeys([Stage.PARAMETERS, Stage.ACTIVATIONS], is_opaque)

@@ -132,7 +132,8 @@ class _LoneValues:
             return Problem.USED_RESULT if is_used else Standing.UNUSED
         if not self._has_weights(call):
             return Standing.UNUSED  # Such as a softmax, which the other side has as a function.
-        if call in self._side.trained_runs and (call.step, Stage.LOSS) in self._seen_stages:
+        is_trained = call in self._side.trained_runs or not self._alignment.candidate.calls
+        if is_trained and (call.step, Stage.LOSS) in self._seen_stages:
             return Standing.COVERED
         if self._side.is_evaluation(call) and call.root in {root for root, _ in self._seen_modules}:
             return Standing.UNUSED

@@ -24,8 +24,8 @@ from tracediff.trace.model import Descends, Entry, Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
 
-_GROSS = (Rounding(mantissa_bits=0, seed=1), Rounding(mantissa_bits=0, seed=2))
-"""Each value goes to a power of two. There are two runs, since a count may stay by chance."""
+_GROSS = (Rounding(mantissa_bits=0, seed=1), Rounding(mantissa_bits=-2, seed=2))
+"""Each value goes to a power of 2 and, if a count or a sampled word has stayed, to one of 16."""
 _MOST_UNREPEATED = 1e-3
 """What kernels that are not deterministic may move a result by."""
 

@@ -217,3 +217,14 @@ def test_dropout_inside_attention_is_marked_or_turned_off(record, attention, no_
     with record(no_dropout=no_dropout) as made:
         jax.jit(attention)(X)
     assert made.labels(after_draw=True) == ([] if no_dropout else ["out:input"])
+
+
+def test_two_models_of_one_class_are_told_apart_by_their_shapes(record):
+    narrow, wide = (nnx.Linear(3, width, rngs=nnx.Rngs(0)) for width in (2, 5))
+    small, large = linen.Dense(2), linen.Dense(5)
+    variables = [model.init(KEY, X) for model in (small, large)]
+    with record() as made:
+        for _ in range(2):
+            narrow(X), wide(X), small.apply(variables[0], X), large.apply(variables[1], X)
+    roots = [call.root for call in made.trace.calls.values()]
+    assert roots == ["Linear", "Linear#2", "Dense", "Dense#2"] * 2

@@ -164,4 +164,4 @@ def test_a_brief_step_passes_over_inner_modules_and_a_later_full_one_does_not(re
     assert [seen.count(kind) for kind in (nn.Sequential, nn.Linear)] == [3, 2]
     assert made.labels(step=1) == ["sampled weights", "x", "output", "loss"]
     assert made.trace.optimizer_run("", 1).settings["lr"] == 0.5
-    assert made.labels(step=2) == made.labels(step=0)
+    assert made.labels(step=2) == ["sampled weights", *made.labels(step=0)]

@@ -21,11 +21,13 @@ def namesakes(
     namesake_files = [{_file(e) for e in side if "/" in _file(e)} for side in (ref, cand)]
     ambiguous = {PurePath(file).name for file in namesake_files[0] ^ namesake_files[1]}
     ref, cand = ([e for e in side if _file(e) not in ambiguous] for side in (ref, cand))
+    places = [Counter(map(_line, side)) for side in (ref, cand)]
     for why, key in _STATEMENTS_OF_INTENT:
         a, b = (grouped((e for e in side if e not in taken), key) for side in (ref, cand))
         found = [(a[k][0], b[k][0]) for k in a if k and len(a[k]) == len(b.get(k, ())) == 1]
         taken.update(entry for both in found for entry in both)
         unlike = {_line(x) for x, y in found if _counts_other_steps(x, y)}
+        unlike |= {_line(x) for x, y in found if places[0][_line(x)] != places[1][_line(y)]}
         for x, y in found:
             is_same_work = runs_alike and x.code == y.code
             if is_same_work or (_line(x) not in unlike and _states_intent(x, y)):
@@ -70,8 +72,14 @@ def _key(entry: Entry) -> Hashable:
     return (key, entry.size) if key[:1].isalpha() or key[-1:].isalpha() else None
 
 
+def _saved_key(entry: Entry) -> Hashable:
+    """Files come first, since what is saved is often held too, under the same key."""
+    return _key(entry) if entry.outlet is Outlet.FILE else None
+
+
 _STATEMENTS_OF_INTENT: Sequence[tuple[str, Callable[[Entry], Hashable]]] = (
     ("results with the same name", _name),
+    ("results with the same key", _saved_key),
     ("results with the same key", _key),
 )
 

@@ -1,8 +1,8 @@
 """Gives modules their names: a label for each model, and a dotted path for what is inside it."""
 
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from tracediff.capture.recorder import Modules
 from tracediff.capture.tensors.leaves import Weight
 from tracediff.text import dotted
+from tracediff.trace.model import Role
 
 _below = lru_cache(maxsize=1 << 14)(dotted)
 """A model's paths are joined again at each of its calls."""
@@ -93,6 +94,7 @@ class Models:
     def __init__(self) -> None:
         self._known: list[_Known] = []
         self._labels: Counter[str] = Counter()
+        self._shapes: dict[str, dict[str, Mapping[str, tuple[int, ...]]]] = defaultdict(dict)
         self._loose: dict[tuple[str, str], Weight] = {}
 
     def label(self, kind: Modules, model: Any) -> str:
@@ -100,12 +102,28 @@ class Models:
         for known in self._known:
             if known.model() is model:
                 return known.label
-        if kind.immutable or not weights_in(kind, model, name):
-            return name
-        self._labels[name] += 1
-        label = name if self._labels[name] == 1 else f"{name}#{self._labels[name]}"
+        weights = weights_in(kind, model, name)
+        if kind.immutable or not weights:
+            return self.label_by_shapes(name, weights)
+        label = self._new_label(name)
         self._known.append(_Known(label, kind, weakref.ref(model)))
         return label
+
+    def label_by_shapes(self, name: str, weights: Sequence[Weight]) -> str:
+        """For a model that is a new object at each call. Other shapes show that it is another."""
+        shapes = {w.name: tuple(w.value.shape) for w in weights if w.role is Role.PARAMETER}
+        if not shapes:
+            return name
+        for label, known in self._shapes[name].items():
+            if all(known.get(key, shape) == shape for key, shape in shapes.items()):
+                return label
+        label = self._new_label(name)
+        self._shapes[name][label] = shapes
+        return label
+
+    def _new_label(self, name: str) -> str:
+        self._labels[name] += 1
+        return name if self._labels[name] == 1 else f"{name}#{self._labels[name]}"
 
     def add_loose(self, weights: Sequence[Weight]) -> None:
         """The weights of a model that is no object."""

@@ -47,7 +47,8 @@ def by_their_ends(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
         # With no training, a loss only serves the gradient of an input.
         aside += [p for p in alignment.pairs if p.reference.entry.stage in _OF_BACKWARD]
     excused = {pair: Excuse.of_whole(Reason.OTHER_RUN, pair.reference.entry) for pair in aside}
-    pairs = [*alignment.pairs, *vouching]
+    vouched = {entry for pair in vouching for entry in pair.entries}
+    pairs = [*(pair for pair in alignment.pairs if vouched.isdisjoint(pair.entries)), *vouching]
     return replace(alignment, pairs=pairs, shortfalls=(), is_judged_by_ends=True), excused
 
 
@@ -106,7 +107,8 @@ class _Ends:
             return None
         if not self._answer_for_outputs(telling) or self._goes_further():
             return None
-        taken = {entry for pair in self._alignment.pairs for entry in pair.entries}
+        # A pair that rests on the runs would be set aside with them.
+        taken = {e for pair in self._alignment.pairs if not pair.basis for e in pair.entries}
         fresh = (e for e in telling if taken.isdisjoint((e, partners[e])))
         why = "results with the same values"
         pairs = (Pair(View(e), self._lookup.fitted(e, partners[e]), why) for e in fresh)
