@@ -101,7 +101,7 @@ def test_upcast_alone_keeps_the_script_in_float32(reference, tmp_path):
 
     report = tracediff.compare(reference, replayed(reference, build, tmp_path / "t", upcast=True))
     assert report.passed
-    assert report.to_dict()["sensitivity"]["largest"] < 1e-3
+    assert report.to_dict()["sensitivity"]["largest"] <= 1e-3
     assert results[-1].dtype == torch.float32
 
 

@@ -173,7 +173,7 @@ seconds = np.array([timed(), timed()]) / 1e9
 embedded = embed()
 h = model(x).numpy()
 noisy = h + np.random.default_rng().normal(size=h.shape)
-weights = np.ones(5) if "other way" in sys.argv else np.full(5, 0.2)
+weights = np.ones(5, np.float32) / 5 if "other way" in sys.argv else np.full(5, 0.2)
 pooled = h[:, 0] if "script" in sys.argv else np.einsum("btc,t->bc", h, weights)
 unit = pooled / np.linalg.norm(pooled, axis=-1, keepdims=True)
 """
@@ -198,7 +198,7 @@ def test_what_numpy_makes_of_an_output_is_a_result(tmp_path, argument, name, lin
         ]
         subprocess.run(command, check=True)
     report = tracediff.compare(tmp_path / "a", tmp_path / "b").to_dict()
-    compared = {x["name"] for x in report["tensors"] if x["stage"] == "results"}
+    compared = {x["reference"] for x in report["tensors"] if x["stage"] == "results"}
     assert compared >= {"embedded", "pooled", "unit"}
     blame = report["first_divergence"]
     assert (blame and blame["candidate"]) == name

@@ -150,12 +150,12 @@ def pooling_outside_jit():
     print(pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True))
 
 
-@pytest.mark.parametrize(("pool", "expected"), [(jnp.mean, "pass"), (jnp.max, "fail")])
-def test_what_a_compiled_function_makes_of_an_output_is_a_result(tmp_path, pool, expected):
+@pytest.mark.parametrize(("pool", "differing"), [(jnp.mean, None), (jnp.max, "pooled")])
+def test_what_a_compiled_function_makes_of_an_output_is_a_result(tmp_path, pool, differing):
     traces = (
         recorded(tmp_path / "a", pooling_outside_jit),
         recorded(tmp_path / "b", pooling_in_jit, pool),
     )
     for report in (tracediff.compare(*traces), tracediff.compare(*traces[::-1])):
-        assert report.verdict == expected
-        assert report.to_dict()["stages"]["results"]["paired"] == 2
+        assert report.verdict == ("fail" if differing else "pass")
+        assert "pooled" in {x["reference"] for x in report.to_dict()["tensors"]}

@@ -104,7 +104,8 @@ def test_each_way_to_run_is_recorded_and_changes_nothing(tmp_path, file, referen
     with tracediff.record(tmp_path / "t"):
         result = way(ort.InferenceSession(file, options), tokens().numpy())
     trace = tracediff.open(tmp_path / "t")
-    assert result.tobytes() == expected.tobytes() == trace.entries[-1].read().tobytes()
+    *_, output = (entry for entry in trace if entry.role == "output")
+    assert result.tobytes() == expected.tobytes() == output.read().tobytes()
     assert not trace.notes
     assert tracediff.compare(reference, trace).passed
     assert "blocks.2.down:output" in rulings(reference, trace)

@@ -34,7 +34,7 @@ def test_every_stage_of_a_step_is_recorded(trainer, record):
         assert made.entry("gradients", name).root == made.entry("parameters", name).root
     assert sorted(made.labels("parameters", step=1)) == sorted(gradients())
     assert made.steps("loss") == [0, 1, 2]
-    assert made.labels(step=2)[:3] == ["x", "output", "loss"]
+    assert made.labels(step=2)[:4] == ["sampled weights", "x", "output", "loss"]
     assert made.steps("activations") == made.steps("gradients") == [0, 1]
     assert "not captured" not in made.notes
 

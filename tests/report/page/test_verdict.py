@@ -117,6 +117,7 @@ def test_every_cell_of_the_matrix_opens_its_comparison(opened, models):
         expect(page.locator(".sides:visible")).to_have_text(sides)
         expect(page.locator(".comparison:visible .badge")).to_have_text(verdict)
     page.locator(".overview [data-label='2 and 3'] a").click()
+    expect(page.locator(".sides:visible")).to_contain_text(f"reference {models[1]}")
     page.locator(".comparison:visible [data-label=differs] a").click()
     page.reload()
     expect(page.locator(".sides:visible")).to_contain_text(f"reference {models[1]}")

@@ -66,7 +66,7 @@ class WeightLog:
         steps, number = self._steps, self._steps.step.number
         if not weight_samples.is_due(number) or steps.step.count("sample", root, path):
             return
-        self._shapes.update(tuple(sorted(getattr(w.value, "shape", ()))) for w in weights)
+        self._shapes.update(tuple(sorted(getattr(w.value, "shape", None) or ())) for w in weights)
         is_kept = steps.options.keeps_step(number) and steps.options.keeps_step(number - 1)
         if is_kept or steps.last_update is None or not steps.wants(Stage.UPDATES, briefly=True):
             return
