@@ -202,3 +202,18 @@ def test_results_of_other_names_answer_for_two_runs_that_the_candidate_batches(t
 
     assert compared(tmp_path / "right", [reference], (candidate, 3)).passed
     assert not compared(tmp_path / "wrong", [reference], (candidate, 2)).passed
+
+
+def test_a_few_printed_values_do_not_answer_for_the_rest(tmp_path):
+    def reference():
+        model, x = classifier()
+        result = model(x).tanh().flatten()
+        print(result[-4:])
+
+    def candidate(first):
+        model, x = classifier()
+        result = torch.cat([first * model(x[:8]).tanh(), model(x[8:]).tanh()]).flatten()
+        print(result[-4:].numpy())
+
+    assert compared(tmp_path / "right", [reference], (candidate, 1)).passed
+    assert not compared(tmp_path / "wrong", [reference], (candidate, 0.9)).passed

@@ -6,6 +6,7 @@ Their runs then differ grossly at their edges. That is no fault if all that they
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 
 from tracediff.align.model import Alignment, Pair, PairKind
 from tracediff.align.side import ModuleKey, Side, module_key
@@ -94,8 +95,12 @@ class _Ends:
         partners = {e: other for e in ends if (other := self._lookup.like(0, e))}
         telling = [entry for entry in partners if not self._lookup.is_round(entry)]
         names = set(map(_variable, telling)) - {""}
-        variables = set(map(_variable, ends)) - {""}
-        names |= variables & {name for entry in telling for name in entry.computed_from}
+        names |= {
+            _variable(source)
+            for figure, source in product(telling, ends)
+            if _variable(source) in figure.computed_from
+            if self._lookup.reads_all(figure, source, self._side)
+        }
         has_losses = self._have_like_losses()
 
         def is_accounted_for(entry: Entry) -> bool:

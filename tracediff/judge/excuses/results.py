@@ -17,6 +17,7 @@ from tracediff.judge.noise.allowance import Allowance
 from tracediff.judge.noise.precision import coarsest_eps
 from tracediff.measure.view import View
 from tracediff.trace.model import BYTES, Descends, Entry, Outlet, Role
+from tracediff.trace.operations import Operation
 from tracediff.trace.stages import Stage
 
 
@@ -78,6 +79,15 @@ class Lookup:
         most = self.rounding + min(printing, tuning.LEAST_BOUNDARY_DISTANCE)
         return self.sampler.nearest(View(a), View(b)) <= most
 
+    def reads_all(self, figure: Entry, source: Entry, side: Side) -> bool:
+        """Whether no slice lies between two results. A few last values say nothing of the rest.
+
+        Text has no operations of its own, so the tensor that was printed is asked too.
+        """
+        results = (entry for entry in side.trace if entry.role is Role.RESULT)
+        alike = (entry for entry in results if entry is figure or self.agree(entry, figure))
+        return not any(_has_slice(entry, source, side) for entry in alike)
+
     def fitted(self, ref: Entry, cand: Entry) -> View:
         return min(self.sampler.fits(View(ref), View(cand)), key=lambda x: x.distance).candidate
 
@@ -134,6 +144,7 @@ class _Finder:
         name, is_chosen = entry.slot.partition(".")[0], self._is_chosen(side, entry)
         for later in self._sides[side].trace if entry.outlet is Outlet.VARIABLE else ():
             is_later = name in later.computed_from and later.slot.partition(".")[0] != name
+            is_later = is_later and self._lookup.reads_all(later, entry, self._sides[side])
             if is_later and later.size and (is_chosen or not self._is_chosen(side, later)):
                 yield from [] if self._lookup.is_round(later) else [later]
 
@@ -142,6 +153,22 @@ class _Finder:
         maker = own.graph.maker(entry)
         recipe = own.graph.behind(maker, own.outputs_by_maker) if maker else []
         return any(x.operands and not x.is_float for x in recipe)
+
+
+def _has_slice(figure: Entry, source: Entry, side: Side) -> bool:
+    """Not counting those of a loop that goes through most of the tensor."""
+    graph = side.graph
+    maker, stops = graph.maker(figure), {source.made_by, *side.outputs_by_maker}
+    steps = (x for x in graph.behind(maker, stops) if x.id not in stops) if maker else ()
+    return any(
+        2 * sum(x.size for x in graph if _is_slice(x) and whole.id in x.operands) < whole.size
+        for step in filter(_is_slice, steps)
+        for whole in graph.operands(step)
+    )
+
+
+def _is_slice(operation: Operation) -> bool:
+    return operation.name in ("index", "split") and len(operation.operands) == 1
 
 
 def _may_leave(entry: Entry) -> bool:
