@@ -49,6 +49,7 @@ benchmarks: $(WITH_TOOLS) chromium
 	$(BIN)/python -m benchmarks.alignment
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.mutants
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.unseen
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.zoo
 	$(BIN)/python -m benchmarks.soundness

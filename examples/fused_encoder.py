@@ -42,7 +42,7 @@ class Encoder(nn.Module):
         return self.head(x)
 
 
-def block_in_bfloat16(x, mask, weights):
+def whole_block(x, mask, weights):
     def layer(name):
         return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
@@ -57,7 +57,11 @@ class Launcher:
     """Stands for an NKI or Triton kernel: it has no name, and is called only with a grid."""
 
     def __getitem__(self, cores):
-        return block_in_bfloat16
+        return whole_block
+
+
+def block_in_float32(x, mask, weights):
+    return whole_block(x.float(), mask, {name: weight.float() for name, weight in weights.items()})
 
 
 fused_block = tracediff.kernel(Launcher(), name="fused_block")
@@ -77,6 +81,17 @@ for block in port.blocks:
 tokens = torch.randint(VOCABULARY, (3, 16))
 real = torch.arange(16) < torch.tensor([[16], [11], [5]])
 
+# First the kernel alone, on many batch sizes, lengths, values and layouts.
+weights = {name: w.detach().bfloat16() for name, w in reference.blocks[0].named_parameters()}
+example = torch.randn(3, 16, WIDTH).bfloat16(), real, weights
+sizes = {"arg0.shape[0]": [1, 3], "arg0.shape[1]": [1, 15, 16, 17, 65]}
+traces = "traces/fused_encoder/block", "traces/fused_encoder/kernel"
+for trace, block in zip(traces, (block_in_float32, fused_block[2]), strict=True):
+    with tracediff.record(trace, force=True):
+        tracediff.sweep(block, *example, name="block", fixed=2, sizes=sizes)
+print(alone := tracediff.compare(*traces), end="\n\n")
+
+# Then in its model.
 traces = "traces/fused_encoder/float32", "traces/fused_encoder/kernels"
 for trace, model in zip(traces, (reference, port), strict=True):
     with tracediff.record(trace, force=True), torch.no_grad():
@@ -84,4 +99,4 @@ for trace, model in zip(traces, (reference, port), strict=True):
 
 report = tracediff.compare(*traces, tol=["activations:rel_l2=2e-2", "logits:max_abs=0.1"])
 print(report)
-raise SystemExit(not report.passed)
+raise SystemExit(not (alone.passed and report.passed))

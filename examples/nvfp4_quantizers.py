@@ -1,6 +1,4 @@
-"""Three NVFP4 quantisers, torchao's, MLX's and one in NumPy, on the same inputs."""
-
-from itertools import product
+"""Three NVFP4 quantisers, torchao's, MLX's and one in NumPy, on the cases of one example."""
 
 import ml_dtypes
 import mlx.core as mx
@@ -10,48 +8,37 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
 import tracediff
 
-SHAPES, SEEDS = [(128, 64), (100, 48), (256, 128)], range(3)
-INPUTS = {
-    "zeros": lambda random, shape: np.zeros(shape),
-    "ones": lambda random, shape: np.ones(shape),
-    "0/1": lambda random, shape: random.integers(2, size=shape),
-    "normal": lambda random, shape: random.standard_normal(shape),
-}
+
+def largest(x):
+    return np.float32(np.abs(x).max() or 1)
 
 
-def in_torchao(x, amax):
-    scale = torch.tensor(amax) / (6 * 448)
-    return NVFP4Tensor.to_nvfp4(torch.tensor(x), per_tensor_scale=scale, is_swizzled_scales=True)
+def in_torchao(x):
+    scale = torch.tensor(largest(x)) / (6 * 448)
+    values = torch.tensor(x).contiguous()
+    return NVFP4Tensor.to_nvfp4(values, per_tensor_scale=scale, is_swizzled_scales=True)
 
 
-def in_mlx(x, amax):
+def in_mlx(x):
+    amax = largest(x)
     codes, scales = mx.quantize(mx.array(x), mode="nvfp4", global_scale=mx.array(amax))
     return tracediff.Quantized("nvfp4", codes, scales, amax=amax)
 
 
-def in_numpy(x, amax):
-    blocks, global_scale = x.reshape(len(x), -1, 16), amax / np.float32(6 * 448)
+def in_numpy(x):
+    blocks, global_scale = x.reshape(len(x), -1, 16), largest(x) / np.float32(6 * 448)
     scales = (np.abs(blocks).max(-1) / 6 / global_scale).astype(ml_dtypes.float8_e4m3fn)
     steps = scales.astype(np.float32)[..., None] * global_scale
     codes = (blocks / np.where(steps, steps, 1)).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
-    return tracediff.Quantized("nvfp4", codes.reshape(x.shape), scales, amax=amax)
+    return tracediff.Quantized("nvfp4", codes.reshape(x.shape), scales, amax=largest(x))
 
 
-def record(quantizer, kinds, name):
-    trace = f"traces/nvfp4/{name}-{quantizer.__name__.removeprefix('in_')}"
-    quantize = tracediff.kernel(quantizer, name="quantize")
+example = np.random.default_rng(0).standard_normal((100, 64), np.float32)
+traces = {q: f"traces/nvfp4/{q.__name__}" for q in (in_numpy, in_torchao, in_mlx)}
+for quantizer, trace in traces.items():
     with tracediff.record(trace, force=True):
-        for kind, shape, seed in product(kinds, SHAPES, SEEDS):
-            x = INPUTS[kind](np.random.default_rng(seed), shape).astype(np.float16)
-            with tracediff.case(input=kind, shape=shape, seed=seed):
-                quantize(x.astype(np.float32), np.float32(np.abs(x).max() or 1))
-    return trace
+        tracediff.sweep(quantizer, example, name="nvfp4", sizes={"x.shape[1]": range(16, 513, 16)})
 
-
-# Where no value is near a threshold, no code may differ. Elsewhere the order of rounding decides.
-for name, kinds, share in [("exact", ["zeros", "ones", "0/1"], 0), ("normal", ["normal"], 0.001)]:
-    traces = [record(quantizer, kinds, name) for quantizer in (in_numpy, in_torchao, in_mlx)]
-    report = tracediff.compare(*traces, tol=f"logits:mismatch_fraction={share}")
-    print(report, end="\n\n")
-    if not report.passed:
-        raise SystemExit(1)
+report = tracediff.compare(*traces.values())
+print(report)
+raise SystemExit(not report.passed)

@@ -19,10 +19,11 @@ from tracediff.golden.fixture import Golden
 
 DOCS = Path(__file__).parents[1] / "docs"
 REFERENCE = (DOCS / "reference.md").read_text()
-PROGRAM = "-o --output -m --exec --force --model --backend --dtype --device --prompt --generate"
+MODEL = "--model --backend --dtype --device --prompt --generate --layers --padded --length"
+PROGRAM = f"-o --output -m --exec --force {MODEL}"
 FLAGS = {
-    "check": "-o --output --force --no-replay --no-sandbox --model --backend --dtype --device "
-    "--prompt --generate --include --exclude --depth --steps --activation-grads --no-dropout "
+    "check": f"-o --output --force --no-replay --no-sandbox {MODEL} "
+    "--include --exclude --depth --steps --activation-grads --no-dropout "
     "--no-lines --config --tol --stage --strict --no-strict --baseline --json --markdown "
     "--junit --html --tensor --scheduler -v --verbose",
     "record": f"{PROGRAM} --include --exclude --stage --depth --steps --activation-grads "
@@ -45,6 +46,8 @@ SIGNATURES = {
     "step": "()",
     "kernel": "(function=None, *, name=None)",
     "case": "(**labels)",
+    "check_kernel": "(reference, candidate, *example, only=None, **options)",
+    "sweep": "(kernel, *example, name=None, **options)",
     "Quantized": (
         "(format, codes, scales, *, biases=None, zero_points=None, global_scale=None, "
         "amax=None, amax_divisor=2688, shape=None, block=None, swizzled=False, "

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from tracediff.capture.api import case, log, record, step
     from tracediff.capture.kernel import kernel
     from tracediff.capture.tensors.quantized import Quantized
+    from tracediff.kernels.checking import check_kernel
+    from tracediff.kernels.sweeping import sweep
     from tracediff.pipeline import assert_close, compare
     from tracediff.replay.extraction import load_call
     from tracediff.trace.opening import open
@@ -20,6 +22,7 @@ __all__ = [
     "__version__",
     "assert_close",
     "case",
+    "check_kernel",
     "compare",
     "kernel",
     "load_call",
@@ -27,6 +30,7 @@ __all__ = [
     "open",
     "record",
     "step",
+    "sweep",
 ]
 
 # Loaded on first use, so that a model which only calls `log` pays nothing for the differ.
@@ -34,6 +38,7 @@ _HOMES = {
     "Quantized": "tracediff.capture.tensors.quantized",
     "assert_close": "tracediff.pipeline",
     "case": "tracediff.capture.api",
+    "check_kernel": "tracediff.kernels.checking",
     "compare": "tracediff.pipeline",
     "kernel": "tracediff.capture.kernel",
     "load_call": "tracediff.replay.extraction",
@@ -41,6 +46,7 @@ _HOMES = {
     "open": "tracediff.trace.opening",
     "record": "tracediff.capture.api",
     "step": "tracediff.capture.api",
+    "sweep": "tracediff.kernels.sweeping",
 }
 
 if not TYPE_CHECKING:

@@ -1,7 +1,8 @@
 """Strings the steps of a comparison together: open, verify, align, judge, report."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tracediff.baseline import noise_shown_by
 from tracediff.config.settings import Config, load_config
 from tracediff.errors import TracediffError
 from tracediff.judge.judging import judge
-from tracediff.judge.noise.measured import Experiments, MeasuredNoise, ValueKey
+from tracediff.judge.noise.measured import Experiments, MeasuredNoise
 from tracediff.judge.pairs import reviewed
 from tracediff.measure.verification import verify
 from tracediff.peers import judge_peers
@@ -73,7 +74,7 @@ def result_of(
     stages: Iterable[str] = (),
     strict: bool | None = None,
     baseline: Source | None = None,
-    replayed: Collection[ValueKey] = (),
+    shown: Experiments | None = None,
 ) -> Result:
     if not candidates:
         raise TracediffError("there is nothing to compare. Give a candidate after the reference.")
@@ -83,7 +84,7 @@ def result_of(
     given = None if baseline is None else noise_shown_by(theirs.pop(), ours, settings, selected)
     alignments = [align(ours, candidate, settings) for candidate in theirs]
     noise = given or MeasuredNoise.stored_in(alignments[0].reference)
-    experiments = Experiments(noise, replayed)
+    experiments = replace(shown or Experiments(), noise=noise)
     judgements = [judge(alignment, settings, selected, experiments) for alignment in alignments]
     alignments = [judgement.alignment for judgement in judgements]
     return Result(

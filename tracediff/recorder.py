@@ -1,5 +1,6 @@
 """All that a recorder imports, the bundled ones too. `docs/recorders.md` is the recipe."""
 
+from tracediff.capture.arrays import Arrays, Weighted
 from tracediff.capture.calls.describe import called_from, frames, program_positions
 from tracediff.capture.calls.dry_run import DryRun
 from tracediff.capture.calls.models import walk, weights_in
@@ -15,8 +16,15 @@ from tracediff.capture.kernel import Kernel, kernel
 from tracediff.capture.launch import Launch, name_of
 from tracediff.capture.objects import is_a
 from tracediff.capture.programs.launcher import check_script
-from tracediff.capture.programs.pretrained import Forward, PretrainedRun, checked_prompt
-from tracediff.capture.recorder import Modules, Recorder, Tensors, UnreadableError
+from tracediff.capture.programs.model_config import ModelConfig, check_layers
+from tracediff.capture.programs.pretrained import (
+    Batch,
+    Forward,
+    PretrainedRun,
+    checked_prompt,
+    folder_until_exit,
+)
+from tracediff.capture.recorder import InputWatch, Modules, Recorder, Tensors, UnreadableError
 from tracediff.capture.results.outlets import hook_saver
 from tracediff.capture.session import Session
 from tracediff.capture.tensors.leaves import Leaf, Weight, find_leaves
@@ -40,6 +48,8 @@ __all__ = [
     "HIDDEN",
     "INPUT",
     "Array",
+    "Arrays",
+    "Batch",
     "DeviceCheck",
     "DryRun",
     "Extract",
@@ -49,9 +59,11 @@ __all__ = [
     "GraphRun",
     "Guard",
     "HostTensor",
+    "InputWatch",
     "Kernel",
     "Launch",
     "Leaf",
+    "ModelConfig",
     "Modules",
     "Patches",
     "Place",
@@ -73,7 +85,9 @@ __all__ = [
     "UnreadableError",
     "Value",
     "Weight",
+    "Weighted",
     "called_from",
+    "check_layers",
     "check_script",
     "checked_prompt",
     "checksum",
@@ -81,6 +95,7 @@ __all__ = [
     "dotted",
     "dtype_named",
     "find_leaves",
+    "folder_until_exit",
     "frames",
     "hook_saver",
     "hook_subclasses",

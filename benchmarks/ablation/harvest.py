@@ -8,11 +8,11 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tracediff import pipeline
-from tracediff.judge.noise.measured import ValueKey
+from tracediff.judge.noise.measured import Experiments
 from tracediff.pipeline import PathLike, Source
 from tracediff.report.result import Result
 from tracediff.text import several
@@ -37,17 +37,17 @@ def _kept_result_of(
     stages: Iterable[str] = (),
     strict: bool | None = None,
     baseline: Source | None = None,
-    replayed: Collection[ValueKey] = (),
+    shown: Experiments | None = None,
 ) -> Result:
     tol, stages = several(tol), several(stages)
-    result = _result_of(reference, candidates, config, tol, stages, strict, baseline, replayed)
+    result = _result_of(reference, candidates, config, tol, stages, strict, baseline, shown)
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
     _counts[test] += 1
     name = f"{test}#{_counts[test]}"
     files = {"reference": reference, "candidate": candidates[0], "config": config}
     given = {key: x for key, x in (files | {"baseline": baseline}).items() if x is not None}
     paths = {key: Path(x) for key, x in given.items() if isinstance(x, str | os.PathLike)}
-    if len(paths) == len(given) and not replayed and all(map(_is_small, paths.values())):
+    if len(paths) == len(given) and not shown and all(map(_is_small, paths.values())):
         options = {"name": name, "tol": tol, "stages": stages, "strict": strict}
         if _counts[test] <= _MOST_IN_A_TEST:
             _keep(HARVEST / hashlib.sha256(name.encode()).hexdigest()[:12], paths, options)

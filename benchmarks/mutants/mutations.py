@@ -79,11 +79,12 @@ def mutations_in(run: Callable[[], object], files: Collection[str]) -> list[Muta
         for statement in ast.walk(_tree(file))
         if isinstance(statement, _SIMPLE) and statement.value
         if (code := executed.get((file, statement.lineno)))
-        for old, new, way in _changes(statement.value)
+        for old, new, way in changes(statement.value)
     ]
 
 
-def _changes(value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr, str]]:
+def changes(value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr, str]]:
+    """Each node of an expression that can be changed, what it becomes, and the kind of change."""
     yield value, ast.BinOp(value, ast.Mult(), ast.Constant(1.02)), "scale by 2%"
     for node in ast.walk(value):
         if isinstance(node, ast.BinOp):

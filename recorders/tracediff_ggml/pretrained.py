@@ -7,7 +7,8 @@ import llama_cpp
 from llama_cpp._internals import LlamaModel
 from llama_cpp._logger import set_verbose
 
-from tracediff.recorder import Forward, PretrainedRun, TracediffError, checked_prompt
+from tracediff.recorder import Forward, PretrainedRun, TracediffError, folder_until_exit
+from tracediff_ggml.shortening import with_first_layers
 
 _ALL_LAYERS = -1
 
@@ -20,13 +21,16 @@ def load(run: PretrainedRun) -> Forward:
         )
     if run.dtype != "float32":
         raise TracediffError("a GGUF file has its own types. Leave out --dtype.")
-    tokens = checked_prompt(_tokens(run))
+    batches = list(run.batches(_tokens(run)))
+    file = (
+        with_first_layers(run.model, run.layers, folder_until_exit()) if run.layers else run.model
+    )
 
     def forward() -> None:
-        length = len(tokens) + run.generate
+        length = max(len(batch.rows[0]) for batch in batches) + run.generate
         # It can be watched only if it is loaded once recording has begun.
         model = llama_cpp.Llama(
-            run.model,
+            str(file),
             n_gpu_layers=0 if run.device in (None, "cpu") else _ALL_LAYERS,
             n_ctx=length,
             n_batch=length,
@@ -36,9 +40,11 @@ def load(run: PretrainedRun) -> Forward:
             type_v=llama_cpp.GGML_TYPE_F32,
             verbose=False,
         )
-        model.eval(tokens)
-        for _ in range(run.generate):
-            model.eval([int(model.scores[model.n_tokens - 1].argmax())])
+        for batch in batches:
+            model.reset()
+            model.eval(batch.rows[0])
+            for _ in range(batch.generate):
+                model.eval([int(model.scores[model.n_tokens - 1].argmax())])
 
     return forward
 

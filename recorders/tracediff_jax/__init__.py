@@ -10,6 +10,7 @@ RECORDER = Recorder(
         "equinox": "tracediff_jax.equinox_modules:install",
         "optax": "tracediff_jax.optimizers:install",
     },
+    arrays={"jax": "tracediff_jax.arrays:JaxArrays"},
     checks="tracediff_jax.checkup:checks",
     how_to_install=install_command("jax"),
 )

@@ -44,6 +44,7 @@ def hook_gradients(session: Session) -> None:
         return recorded
 
     session.patches.wrap(jax, "value_and_grad", build)
+    session.patches.wrap(jax, "vjp", session.functional.vjp)
 
 
 def _leaves(arguments: Sequence[Any]) -> Iterator[Leaf]:

@@ -72,7 +72,7 @@ class JaxTensors(Tensors):
 
     def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
         # A custom_vjp forbids forward mode, so it is used only under a recorded gradient.
-        differentiated = self._session.functional.depth and is_traced(tensor)
+        differentiated = self._session.functional.is_differentiating and is_traced(tensor)
         if not (differentiated and jnp.issubdtype(tensor.dtype, jnp.inexact)):
             return None
 

@@ -9,6 +9,8 @@ RECORDER = Recorder(
         "mlx.optimizers": "tracediff_mlx.optimizers:install",
     },
     pretrained="tracediff_mlx.pretrained:load",
+    pretrained_options=("layers", "padded", "length"),
+    arrays={"mlx.core": "tracediff_mlx.arrays:MlxArrays"},
     checks="tracediff_mlx.checkup:checks",
     how_to_install=install_command("mlx"),
 )

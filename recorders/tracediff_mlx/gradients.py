@@ -36,6 +36,7 @@ def hook_gradients(session: Session) -> None:
 
     hook("value_and_grad", lambda result: result[1])
     hook("grad", lambda result: result)
+    session.patches.wrap(mx, "vjp", session.functional.vjp)
 
 
 def _differentiated(args: Sequence[Any], kwargs: Any, argnums: Any, argnames: Any) -> Any:

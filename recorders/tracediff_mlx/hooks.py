@@ -16,7 +16,7 @@ _SAVERS = {"save": ["arr"], "save_safetensors": ["arrays"], "savez": [], "savez_
 
 
 def install(session: Session) -> None:
-    tensors = MlxTensors(session.note)
+    tensors = MlxTensors(session)
     session.add_framework(tensors)
     hook_compile(session)
     hook_gradients(session)

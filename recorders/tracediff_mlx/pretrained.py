@@ -1,6 +1,8 @@
 """Loads a pretrained model with mlx-lm."""
 
 import os
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,10 @@ import mlx.core as mx
 from huggingface_hub import snapshot_download
 from mlx.utils import tree_flatten
 from mlx_lm import utils
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from transformers import AutoTokenizer
 
-from tracediff.recorder import Forward, PretrainedRun, checked_prompt, unknown
+from tracediff.recorder import Batch, Forward, PretrainedRun, TracediffError, check_layers, unknown
 
 _FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
 
@@ -25,36 +27,62 @@ def load(run: PretrainedRun) -> Forward:
     folder = Path(run.model)
     if not folder.is_dir():
         folder = Path(snapshot_download(run.model, allow_patterns=_FILES))
-    model = load_model(folder)
+    model = load_model(folder, lazy=True)
+    # It keeps every layer's place, since a model may look for a later layer's mask there.
+    empty_cache = make_prompt_cache(model)
+    if run.layers:
+        check_layers(run.layers, len(model.layers))
+        del model.layers[run.layers :]
+        if len(model.layers) != run.layers:
+            raise TracediffError(f"mlx-lm cannot shorten {run.model}. Leave out --layers.")
     model.set_dtype(getattr(mx, run.dtype))
-    tokens = mx.array([checked_prompt(AutoTokenizer.from_pretrained(folder).encode(run.prompt))])
+    mx.eval(model.parameters())
+    batches = list(run.batches(AutoTokenizer.from_pretrained(folder).encode(run.prompt)))
+    can_pad = all(type(x) in (KVCache, RotatingKVCache) for x in empty_cache)
 
     def forward() -> None:
-        cache = make_prompt_cache(model) if run.generate else None
-        logits = model(tokens, cache=cache)
-        for _ in range(run.generate):
-            logits = model(logits[:, -1:].argmax(-1).astype(tokens.dtype), cache=cache)
-        mx.eval(logits)
+        for batch in batches:
+            is_whole = can_pad or not batch.pads_left
+            for part in [batch] if is_whole else batch.apart("this model's cache has no mask"):
+                is_cached = part.generate or part.pads_left or run.layers
+                _run(model, part, deepcopy(empty_cache) if is_cached else None)
 
     return forward
 
 
-def load_model(folder: Path) -> Any:
-    return utils.load_model(folder, get_model_classes=_prefix_tolerant_classes)[0]
+def _run(model: Any, batch: Batch, cache: list[Any] | None) -> None:
+    tokens = mx.array(batch.tokens, mx.int32)
+    if cache and batch.pads_left:
+        cache = [layer.merge([layer] * len(batch.rows)) for layer in cache]
+        for layer in cache:
+            layer.prepare(left_padding=(1 - batch.mask).sum(-1).tolist())
+    logits = model(tokens, cache=cache)
+    for _ in range(batch.generate):
+        logits = model(logits[:, -1:].argmax(-1).astype(tokens.dtype), cache=cache)
+    mx.eval(logits)
+
+
+def load_model(folder: Path, *, lazy: bool = False) -> Any:
+    return utils.load_model(folder, lazy=lazy, get_model_classes=_prefix_tolerant_classes)[0]
 
 
 def _prefix_tolerant_classes(config: dict[str, Any]) -> tuple[type, type]:
     """A checkpoint saved with a head has a prefix on its keys, which mlx-lm may not expect."""
     model_class, arguments_class = utils._get_classes(config)
 
+    clean = getattr(model_class, "sanitize", lambda _, weights: weights)
+
+    def cleaned(model: Any, weights: dict[str, Any], prefix: str) -> dict[str, Any]:
+        return dict(clean(model, {key.removeprefix(prefix): w for key, w in weights.items()}))
+
+    def fits(weights: dict[str, Any], prefix: str) -> bool:
+        model = model_class(arguments_class.from_dict(config))  # Cleaning may change a model.
+        return (
+            cleaned(model, weights, prefix).keys() >= dict(tree_flatten(model.parameters())).keys()
+        )
+
     def sanitize(model: Any, weights: dict[str, Any]) -> Any:
-        expected = {name for name, _ in tree_flatten(model.parameters())}
-        clean = getattr(model_class, "sanitize", lambda _, weights: weights)
         prefixes = ["", *sorted({key.partition(".")[0] + "." for key in weights})]
-        for prefix in prefixes:
-            cleaned = clean(model, {key.removeprefix(prefix): w for key, w in weights.items()})
-            if expected <= cleaned.keys():
-                return cleaned
-        return clean(model, weights)
+        return cleaned(model, weights, next(filter(partial(fits, weights), prefixes), ""))
 
     return type(model_class.__name__, (model_class,), {"sanitize": sanitize}), arguments_class

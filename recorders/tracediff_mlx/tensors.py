@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +11,9 @@ import numpy as np
 from tracediff.recorder import (
     Array,
     HostTensor,
+    InputWatch,
     Leaf,
+    Session,
     Tensors,
     UnreadableError,
     find_leaves,
@@ -23,27 +26,18 @@ _HALF_TYPES = (mx.bfloat16, mx.float16)
 
 
 class MlxTensors(Tensors):
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
+    def __init__(self, session: Session) -> None:
+        self._note, self._functional = session.note, session.functional
         self._on_gpu: str | None = None
 
     def is_tensor(self, value: object) -> bool:
         return is_array(value)
 
     def dtype(self, tensor: Any) -> str:
-        return str(tensor.dtype).removeprefix("mlx.core.")
+        return _type_of(tensor)
 
     def to_host(self, tensor: Any) -> HostTensor:
-        bits = tensor.view(mx.uint16) if tensor.dtype == mx.bfloat16 else tensor
-        try:
-            mx.eval(bits)
-        except (ValueError, RuntimeError) as error:
-            if "[eval]" not in str(error):
-                raise
-            raise UnreadableError(
-                "they were inside mx.vmap, or inside a function that a module compiles"
-            ) from None
-        return HostTensor(np.asarray(bits), self.dtype(tensor))
+        return host_tensor(tensor)
 
     def environment(self) -> Mapping[str, Any]:
         return {"mlx": mx.__version__, "mlx_device": mx.default_device().type.name}
@@ -62,7 +56,7 @@ class MlxTensors(Tensors):
         os.environ["MLX_ENABLE_TF32"] = "0"
 
     def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
-        if not mx.issubdtype(tensor.dtype, mx.floating):
+        if not (self._functional.is_differentiating and mx.issubdtype(tensor.dtype, mx.floating)):
             return None
 
         def backward(_primal: Any, gradient: Any, _output: Any) -> Any:
@@ -71,6 +65,20 @@ class MlxTensors(Tensors):
         identity = mx.custom_function(lambda value: value)
         identity.vjp(backward)
         return identity(tensor)
+
+    def watch_inputs(
+        self, inputs: Sequence[Any], receivers: Sequence[Callable[[Any], Any]]
+    ) -> InputWatch:
+        stand_ins = super().watch_inputs(inputs, receivers).stand_ins
+
+        def write_back(_: Sequence[Any]) -> None:
+            """What the call has written into a stand-in must reach its caller."""
+            with suppress(ValueError):  # Inside mx.vmap, nothing can be read.
+                for tensor in (x for x in inputs if id(x) in stand_ins):
+                    if not mx.array_equal(tensor, stand_ins[id(tensor)], equal_nan=True):
+                        tensor[...] = stand_ins[id(tensor)]
+
+        return InputWatch(stand_ins, write_back)
 
     def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
         given = mx.array(values).astype(tensor.dtype)
@@ -112,6 +120,23 @@ class MlxTensors(Tensors):
             return mx.random.state[0].tolist()
         except (ValueError, RuntimeError):  # The state is part of a function being compiled.
             return None
+
+
+def host_tensor(tensor: Any) -> HostTensor:
+    bits = tensor.view(mx.uint16) if tensor.dtype == mx.bfloat16 else tensor
+    try:
+        mx.eval(bits)
+    except (ValueError, RuntimeError) as error:
+        if "[eval]" not in str(error):
+            raise
+        raise UnreadableError(
+            "they were inside mx.vmap, or inside a function that a module compiles"
+        ) from None
+    return HostTensor(np.asarray(bits), _type_of(tensor))
+
+
+def _type_of(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("mlx.core.")
 
 
 def is_on_gpu() -> bool:

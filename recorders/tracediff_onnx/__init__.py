@@ -10,6 +10,7 @@ RECORDER = Recorder(
         "optimum.exporters.onnx.convert": "tracediff_onnx.converters:pause_optimum_export",
     },
     pretrained="tracediff_onnx.pretrained:load",
+    pretrained_options=("layers", "padded", "length"),
     extractors={".onnx": "tracediff_onnx.extraction:write"},
     checks="tracediff_onnx.checkup:checks",
     how_to_install=install_command("onnx"),

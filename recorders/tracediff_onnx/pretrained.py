@@ -1,5 +1,6 @@
 """Runs a text model's ONNX file, from a path or from the Hugging Face hub."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,16 @@ import numpy as np
 import onnxruntime as ort
 import transformers
 
-from tracediff.recorder import Array, Forward, PretrainedRun, TracediffError, checked_prompt, listed
+from tracediff.recorder import (
+    Array,
+    Batch,
+    Forward,
+    PretrainedRun,
+    TracediffError,
+    folder_until_exit,
+    listed,
+)
+from tracediff_onnx.shortening import with_first_layers
 from tracediff_onnx.values import dtype_of
 
 _FILES = {"float32": "model.onnx", "float16": "model_fp16.onnx"}
@@ -17,7 +27,9 @@ _PAST, _PRESENT = "past_key_values", "present"
 
 def load(run: PretrainedRun) -> Forward:
     file, home = _located(run)
-    tokens = checked_prompt(transformers.AutoTokenizer.from_pretrained(home).encode(run.prompt))
+    batches = list(run.batches(transformers.AutoTokenizer.from_pretrained(home).encode(run.prompt)))
+    if run.layers:
+        file = with_first_layers(file, run.layers, folder_until_exit())
     device, _, number = (run.device or "cpu").partition(":")
     available = ort.get_available_providers()
     providers = [name for name in available if name.lower() == f"{device}executionprovider"]
@@ -34,13 +46,34 @@ def load(run: PretrainedRun) -> Forward:
         raise TracediffError(f"{file} has no logits to generate from. Leave out --generate.")
 
     def forward() -> None:
-        text, results = list(tokens), dict[str, Array]()
-        for _ in range(run.generate + 1):
-            feeds = _feeds(session.get_inputs(), text, results)
-            results = dict(zip(names, session.run(names, feeds), strict=True))
-            text += [int(results["logits"][0, -1].argmax())] if run.generate else []
+        for batch in batches:
+            obstacle = _obstacle_to_padding(session.get_inputs(), batch)
+            for part in batch.apart(obstacle) if obstacle else [batch]:
+                _run(session, names, part)
 
     return forward
+
+
+def _obstacle_to_padding(inputs: list[Any], batch: Batch) -> str | None:
+    needed = ["attention_mask", *["position_ids"] * batch.pads_left]
+    if lacking := set(needed) - {given.name for given in inputs}:
+        return f"the graph takes no {min(lacking)}"
+    is_fixed = any(
+        isinstance(size, int)
+        for given in inputs
+        for size in given.shape[:1]
+        if len(given.shape) > 1
+    )
+    return "the graph's batch has one size" if is_fixed else None
+
+
+def _run(session: Any, names: list[str], batch: Batch) -> None:
+    results = dict[str, Array]()
+    for _ in range(batch.generate + 1):
+        if results:
+            batch = replace(batch, rows=[[*batch.rows[0], int(results["logits"][0, -1].argmax())]])
+        feeds = _feeds(session.get_inputs(), batch, results)
+        results = dict(zip(names, session.run(names, feeds), strict=True))
 
 
 def _located(run: PretrainedRun) -> tuple[Path, str]:
@@ -67,14 +100,14 @@ def _located(run: PretrainedRun) -> tuple[Path, str]:
     return file, run.model
 
 
-def _feeds(inputs: list[Any], text: list[int], results: dict[str, Array]) -> dict[str, Array]:
+def _feeds(inputs: list[Any], batch: Batch, results: dict[str, Array]) -> dict[str, Array]:
     has_cache = bool(results) and any(given.name.startswith(_PAST) for given in inputs)
-    first = len(text) - 1 if has_cache else 0
+    new = np.s_[:, -1:] if has_cache else np.s_[:, :]
     known = {
-        "input_ids": [text[first:]],
-        "attention_mask": [[1] * len(text)],
-        "token_type_ids": [[0] * (len(text) - first)],
-        "position_ids": [list(range(first, len(text)))],
+        "input_ids": batch.tokens[new],
+        "attention_mask": batch.mask,
+        "token_type_ids": 0 * batch.tokens[new],
+        "position_ids": batch.positions[new],
         "use_cache_branch": [has_cache],
     }
     feeds = {}
@@ -86,7 +119,7 @@ def _feeds(inputs: list[Any], text: list[int], results: dict[str, Array]) -> dic
             feeds[given.name] = results[given.name.replace(_PAST, _PRESENT)]
         elif given.name.startswith(_PAST):
             sizes = [size if isinstance(size, int) else 0 for size in given.shape[1:]]
-            feeds[given.name] = np.zeros((1, *sizes), dtype)
+            feeds[given.name] = np.zeros((len(batch.rows), *sizes), dtype)
         else:
             raise TracediffError(
                 f"the model takes {given.name}, which a prompt does not give. "

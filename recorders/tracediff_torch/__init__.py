@@ -10,6 +10,8 @@ RECORDER = Recorder(
         "triton.runtime.jit": "tracediff_torch.triton_kernels:install",
     },
     pretrained="tracediff_torch.pretrained:load",
+    pretrained_options=("layers", "padded", "length"),
+    arrays={"torch": "tracediff_torch.arrays:TorchArrays"},
     checks="tracediff_torch.checkup:checks",
     how_to_install=install_command("torch"),
     ranks={"torch.distributed": "tracediff_torch.workers:own_rank"},

@@ -15,12 +15,14 @@ from torch.utils.dlpack import to_dlpack
 from tracediff.recorder import (
     Array,
     HostTensor,
+    InputWatch,
     Quantized,
     Tensors,
     UnreadableError,
     dtype_named,
     is_a,
 )
+from tracediff_torch.call_graphs import CallGraph
 from tracediff_torch.lazy import LazyQueue
 from tracediff_torch.precision import Products, use_true_float32
 from tracediff_torch.quantized import as_quantized, decoded, is_torchao
@@ -73,6 +75,12 @@ class TorchTensors(Tensors):
         # Unlike retain_grad and module hooks, a tensor's hook survives in-place changes.
         tensor.register_hook(partial(self._pass_on, receive))
         return tensor
+
+    def watch_inputs(
+        self, inputs: Sequence[Any], receivers: Sequence[Callable[[Any], Any]]
+    ) -> InputWatch:
+        unscaled = [partial(self._pass_on, receive) for receive in receivers]
+        return InputWatch(end=CallGraph(inputs, unscaled).watch)
 
     def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
         given = torch.tensor(values).to(tensor.dtype).to(tensor.device)  # MPS has no float64.

@@ -170,7 +170,8 @@ def test_bad_input_is_refused_before_anything_runs(words, message):
 
 def test_a_models_options_are_for_both_sides_or_for_each():
     given = {"model": ("m",), "backend": ("torch", "mlx"), "dtype": (), "device": ()}
-    assert list(_model_words(given | {"prompt": "Hi", "generate": None})) == [
+    unset = dict.fromkeys(["generate", "layers", "padded", "length"])
+    assert list(_model_words(given | unset | {"prompt": "Hi"})) == [
         ["--model=m", "--backend=torch", "--prompt=Hi"],
         ["--model=m", "--backend=mlx", "--prompt=Hi"],
     ]

@@ -116,7 +116,7 @@ class Launcher:
 
 @each_page_with(partial(own_blocks, language="python"), "codes")
 def test_the_code_runs(codes, trace, folder):
-    names = vars(stand_in) | {"tracediff": tracediff, "np": np, "pytest": pytest}
+    names = vars(stand_in) | {"tracediff": tracediff, "np": np, "pytest": pytest, "torch": torch}
     names |= {"model": stand_in.seeded_model(), "batch": stand_in.seeded_tokens(8), "probs": 0.5}
     names |= {"my_softmax": Launcher(), "product": product, "module": stand_in.Attention()}
     names |= {"make_input": lambda rows, columns: torch.randn(rows, columns), "amax": 1.0}

@@ -23,7 +23,7 @@ def run(folder, *command):
     [
         ("qat_bert/check.py", "checkpoint: pass\nprimitives: pass\nfloat: pass\nquantized: pass"),
         ("fused_encoder.py", "at padded or masked positions"),
-        ("nvfp4_quantizers.py", "traces/nvfp4/normal-mlx      pass  pass"),
+        ("nvfp4_quantizers.py", "traces/nvfp4/in_mlx      pass  pass"),
         ("fnet/check.py", "FAIL  first divergence in fnet.pooler.dense"),
     ],
 )

@@ -60,3 +60,22 @@ def test_a_kernel_in_the_interpreter(tmp_path, transposed):
         recorded(tmp_path / "b", launch, SIZE, None),
     )
     assert tracediff.compare(*traces).passed != transposed
+
+
+def softmax(out, x, width, block: tl.constexpr, fill: tl.constexpr):
+    at = tl.arange(0, block)
+    row = tl.load(x + tl.program_id(0) * width + at, mask=at < width, other=fill)
+    e = tl.exp(row - tl.max(row))
+    tl.store(out + tl.program_id(0) * width + at, e / tl.sum(e), mask=at < width)
+
+
+@pytest.mark.parametrize(("fill", "verdict"), [(-float("inf"), "pass"), (0.0, "fail")])
+def test_a_launch_is_checked_on_other_sizes(fill, verdict):
+    def reference(out, x, width, block, fill):
+        out.copy_(x.softmax(-1))
+
+    x = torch.randn(4, SIZE, generator=torch.Generator().manual_seed(0))
+    example = torch.empty_like(x), x, SIZE, SIZE, fill
+    options = {"fixed": "block", "sizes": {"x.shape[1]": [1, 17, SIZE], "x.shape[0]": [1, 3]}}
+    launch = InterpretedFunction(softmax)[(4,)]
+    assert tracediff.check_kernel(reference, launch, *example, **options).verdict == verdict

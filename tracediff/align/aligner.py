@@ -14,7 +14,7 @@ from tracediff.align.names import Prefixes
 from tracediff.align.preparing import prepared
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side, belongs_to_weight
-from tracediff.align.tensors.followers import copies, output_gradients, stress_results
+from tracediff.align.tensors.followers import call_gradients, copies, stress_results
 from tracediff.align.tensors.named import NamedPairer, pair_by_hand, step_losses
 from tracediff.align.tensors.of_calls import CallPair, TensorPairer, laid_out
 from tracediff.align.tensors.results import ResultPairer
@@ -25,10 +25,10 @@ from tracediff.align.weights.weight_layouts import WeightLayouts
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import name_matches
 from tracediff.measure.view import View
-from tracediff.trace.model import Entry, Role, Trace
+from tracediff.trace.model import CALL_GRADIENTS, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
-_FOLLOW_AN_OUTPUT = (Role.OUTPUT_GRADIENT, Role.STRESS)
+_FOLLOW_AN_OUTPUT = (*CALL_GRADIENTS, Role.STRESS)
 _RESULTS_AGREE = 1e-3
 _LEAST_SHARE = 0.02
 
@@ -66,7 +66,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     free = [d for d in drafts if claimed.isdisjoint((d.reference.entry, d.candidate.entry))]
     distances = laid_out(free, ref.trace)
     pairs = [*by_hand, *distances]
-    pairs += [*output_gradients(ref.trace, cand.trace, pairs), *layouts.pairs()]
+    pairs += [*call_gradients(ref.trace, cand.trace, pairs), *layouts.pairs()]
     pairs += list(stress_results(ref, cand, pairs))
 
     totals = dict(step_losses(ref.trace, cand.trace))

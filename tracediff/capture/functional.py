@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tracediff.capture.calls.following import Calls
-from tracediff.capture.channel import Channel
+from tracediff.capture.channel import Channel, Nesting
 from tracediff.capture.functions.following import Functions
 from tracediff.capture.tensors.leaves import Leaf, Weight
 from tracediff.capture.training import Training
@@ -21,11 +21,22 @@ class FunctionalGradients:
     ) -> None:
         self.depth = 0
         """How many recorded differentiations the running code is inside."""
+        self.pulling_back = Nesting()
+        """Within `with`, the program is in a `vjp`, of which only kernels' gradients are kept."""
         self._channel, self._calls, self._training = channel, calls, training
         self._functions = functions
         self._names: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
         self._by_slot: dict[str, list[Weight]] = {}
         self._seen: dict[tuple[str, tuple[int, ...]], Weight] = {}
+
+    @property
+    def is_differentiating(self) -> bool:
+        return bool(self.depth or self.pulling_back.depth)
+
+    def vjp(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """What a recorder wraps its framework's `vjp` in."""
+        with self.pulling_back:
+            return original(*args, **kwargs)
 
     def differentiate(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+GRID = "grid"
 _INNER_FUNCTIONS = ("func", "fn")
 """Where NKI, functools.partial and Triton keep the function that they launch."""
 

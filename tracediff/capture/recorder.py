@@ -32,6 +32,8 @@ class Recorder:
     """The `module:function` that serves `--model`. It takes a PretrainedRun."""
     pretrained_extras: Sequence[str] = ()
     """What `--model` needs installed, unless that is the recorder's own extra and `hf`."""
+    pretrained_options: Sequence[str] = ()
+    """Which of `layers`, `padded` and `length` that function heeds."""
     extractors: Mapping[str, str] = field(default_factory=dict)
     """For a suffix, the `module:function` that serves `tracediff extract` to such a file.
 
@@ -42,6 +44,8 @@ class Recorder:
 
     It takes the Session and the command's words, and returns the exit status.
     """
+    arrays: Mapping[str, str] = field(default_factory=dict)
+    """For a module of the framework, the `module:class` that makes a kernel's cases in it."""
     checks: str | None = None
     """The `module:function` that gives `tracediff doctor` a DeviceCheck for each device."""
     how_to_install: str = ""
@@ -65,6 +69,16 @@ def installed_recorders() -> dict[str, Recorder]:
 
 class UnreadableError(Exception):
     """A tensor has no values that could be copied. The message says why."""
+
+
+@dataclass(frozen=True)
+class InputWatch:
+    """Follows the gradients that one call hands to its inputs."""
+
+    stand_ins: Mapping[int, Any] = field(default_factory=dict)
+    """By the id of an input, what the call must be given in its place."""
+    end: Callable[[Sequence[Any]], None] = lambda _: None
+    """It takes the call's results."""
 
 
 class Tensors(ABC):
@@ -95,6 +109,13 @@ class Tensors(ABC):
     @abstractmethod
     def watch_gradient(self, tensor: Any, receive: Callable[[Any], Any]) -> Any:
         """A tensor of equal value whose gradient goes through `receive`; None if it has none."""
+
+    def watch_inputs(
+        self, inputs: Sequence[Any], receivers: Sequence[Callable[[Any], Any]]
+    ) -> InputWatch:
+        """Has each receiver given the part of an input's gradient that comes of the next call."""
+        twins = zip(inputs, map(self.watch_gradient, inputs, receivers), strict=True)
+        return InputWatch({id(tensor): twin for tensor, twin in twins if twin is not None})
 
     def substitute(self, tensor: Any, values: Array, where: Array | None) -> Any:
         """`values`, in the tensor's type and place, with their gradient going to the tensor.

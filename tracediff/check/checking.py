@@ -1,14 +1,14 @@
 """The steps of a check, each of which says what it is doing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from tracediff.capture.options import Options
-from tracediff.check import experiments
+from tracediff.check import accuracy, experiments
 from tracediff.check.planning import (
     needs_following,
     needs_noise,
@@ -17,16 +17,17 @@ from tracediff.check.planning import (
     obstacle_to_replay,
     precision_of,
 )
+from tracediff.check.shaking import NeutralWeights
 from tracediff.errors import TracediffError
-from tracediff.judge.model import Judgement, Verdict
-from tracediff.judge.noise.measured import ValueKey, value_key
+from tracediff.judge.model import Check, Judgement, Verdict
+from tracediff.judge.noise.measured import Experiments, ValueKey, value_key
 from tracediff.judge.noise.precision import coarsest_eps, is_low
 from tracediff.replay import passes, processes
 from tracediff.replay.descent import DescentTest
 from tracediff.replay.mode import Mode
 from tracediff.replay.noise import add_noise
 from tracediff.report.content.summary import headline
-from tracediff.report.findings import Experiment, Findings
+from tracediff.report.findings import Experiment, ExperimentName, Findings
 from tracediff.runs.runner import STDERR, Program, Runner
 from tracediff.streams import warn
 from tracediff.trace.destination import move_in
@@ -34,12 +35,10 @@ from tracediff.trace.journal import journals
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
 
-TRACES = _REFERENCE, _CANDIDATE, _UPCAST, _REPLAY = (
-    "reference",
-    "candidate",
-    "reference-float32",
-    "replay",
-)
+_SIDES = _REFERENCE, _CANDIDATE = "reference", "candidate"
+_UPCAST, _REPLAY = "reference-float32", "replay"
+_SHAKEN = "reference-shaken", "candidate-shaken"
+TRACES = (*_SIDES, _UPCAST, _REPLAY, *_SHAKEN)
 
 
 @contextmanager
@@ -83,11 +82,53 @@ class Checker:
         self._record(self.candidate, _CANDIDATE)
         found = self._compared(_REFERENCE, _CANDIDATE)
         needs = needs_text_test(found) or needs_replay(found.judgement) or needs_noise(found)
-        if not (self.reruns and needs):
-            return found
-        warn(f"{found.verdict.upper()} so far: {headline(found)}")
-        self._log.append(experiments.of_first_runs(found))
-        return replace(self._settled(found), experiments=self._log)
+        first = found
+        if self.reruns and needs:
+            self._go_on_from(first)
+            found = self._settled(first)
+        if found.verdict is Verdict.PASS:
+            found = self._failure_when_shaken(first) or found
+        return replace(found, experiments=self._log)
+
+    def _go_on_from(self, first: Findings) -> None:
+        if not self._has_run("first runs"):
+            warn(f"{first.verdict.upper()} so far: {headline(first)}")
+            self._log.append(experiments.of_first_runs(first))
+
+    def _failure_when_shaken(self, first: Findings) -> Findings | None:
+        """With other values in the ones and zeros that the candidate does not read."""
+        judgement = first.judgement
+        neutral = NeutralWeights.of(judgement.alignment)
+        unread = [pair.reference.entry for pair in neutral.unread]
+        found = None
+        if unread:
+            try:
+                found = self._shaken(first, neutral)
+                self._log.append(experiments.of_shaking(found, unread))
+            except _UnsettledError as reason:
+                self._could_not_run("weights", experiments.why_not_shaken(unread, str(reason)))
+        if neutral.lacking:
+            why = "the candidate has no such weight to give other values"
+            self._could_not_run("weights", experiments.why_not_shaken(neutral.lacking, why))
+        return found if found and found.verdict is Verdict.FAIL else None
+
+    def _shaken(self, first: Findings, neutral: NeutralWeights) -> Findings:
+        obstacle = obstacle_to_replay(*first.judgement.alignment.traces)
+        if obstacle or not self.reruns:
+            raise _UnsettledError(obstacle or "--no-replay was given")
+        self._go_on_from(first)
+        warn("ones and zeros hide a dropped term, so replaying both sides with other weights")
+        mode, programs = (
+            Mode(upcast=is_low(precision_of(first.judgement))),
+            (self.reference, self.candidate),
+        )
+        for program, side, name, feeds in zip(
+            programs, _SIDES, _SHAKEN, neutral.shaken(), strict=True
+        ):
+            self._replay(program, side, name, mode, shaken=feeds)
+        found = self._compared(*_SHAKEN, baseline=None)
+        _check_same_start(found)
+        return found
 
     def _settled(self, found: Findings) -> Findings:
         """The findings of a replay that shows a fault. Or else of the first runs, judged anew."""
@@ -99,7 +140,11 @@ class Checker:
         if replayed and replayed.verdict is Verdict.FAIL:
             return replayed
         right = _right_in_float32(replayed.judgement, is_followed) if replayed else set()
-        anew = partial(anew, replayed=right)
+        inaccurate = self._inaccurate(found.judgement) if replayed else {}
+        anew = partial(anew, shown=Experiments(replayed=right, inaccurate=inaccurate))
+        if inaccurate:
+            self._log.append(experiments.of_accuracy(found := anew()))
+            return found
         if (right and found.verdict is not Verdict.PASS) or self._has_run("noise"):
             found = anew()
         return self._with_noise(found, precision_of(found.judgement), anew)
@@ -114,6 +159,12 @@ class Checker:
             return None
         self._log.append(experiments.of_replay(found, is_followed=is_followed))
         return found
+
+    def _inaccurate(self, first: Judgement) -> Mapping[ValueKey, Check]:
+        if not (accuracy.has_half_kernels(first) and journals(self.runner.traces / _UPCAST)):
+            return {}
+        sides = (self._compared(_UPCAST, x, baseline=None) for x in (_REFERENCE, _CANDIDATE))
+        return accuracy.inaccurate(*(side.judgement for side in sides))
 
     def _followed(self) -> Findings:
         warn("quantisation hides faults, so replaying the reference on the candidate's values")
@@ -182,7 +233,7 @@ class Checker:
         if status := self.runner.run(program, "record", *places, *self.record_options):
             raise TracediffError(f"the {name} ended with status {status}, so nothing was compared.")
 
-    def _replay(self, program: Program, source: str, name: str, mode: Mode) -> None:
+    def _replay(self, program: Program, source: str, name: str, mode: Mode, **more: Any) -> None:
         side, traces = _CANDIDATE if program is self.candidate else _REFERENCE, self.runner.traces
         is_own = side == source
         final = passes.Pass(
@@ -194,6 +245,7 @@ class Checker:
             # The plain run shows which tensor is which, unless it left some out.
             dry_run=traces / side if is_own or not self.recorded.is_narrowed else None,
             recorded=self.recorded if is_own else None,
+            **more,
         )
         try:
             passes.check(final)
@@ -209,7 +261,7 @@ class Checker:
         )
         return self.compare(*traces, **changes)
 
-    def _could_not_run(self, name: Literal["replay", "noise", "text"], why: str) -> None:
+    def _could_not_run(self, name: ExperimentName, why: str) -> None:
         warn(f"{name}: {why}")
         self._log.append(Experiment(name, None, why))
 

@@ -1,13 +1,15 @@
 """Says what each run of a check showed, for the one report that it ends with."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 
+from tracediff.check.model_inputs import ModelInputs
 from tracediff.judge.model import Verdict
 from tracediff.judge.noise.precision import BFLOAT16_EPS, coarsest_type, is_low
 from tracediff.report.content.summary import headline
 from tracediff.report.findings import Experiment, Findings
-from tracediff.text import counted
+from tracediff.text import counted, listed
 from tracediff.trace.dtypes import dtype_named
+from tracediff.trace.model import Entry
 from tracediff.trace.stages import COMPUTED, Stage
 
 _COMPUTED = (*COMPUTED, Stage.LOSS, Stage.GRADIENTS, Stage.RESULTS)
@@ -43,7 +45,33 @@ def of_noise(found: Findings) -> Experiment:
     return Experiment("noise", found.verdict, _AFTER_NOISE[found.verdict])
 
 
+def of_accuracy(found: Findings) -> Experiment:
+    text = "against the reference in float32, the candidate has several times the reference's error"
+    return Experiment("accuracy", found.verdict, text)
+
+
 def of_text(found: Findings, tested: Collection[str]) -> Experiment:
     following = sum(entry.slot in tested for entry in found.judgement.alignment.reference)
     differ = f"of {counted(len(tested), 'value')} in which the sides differ"
     return Experiment("text", found.verdict, f"{differ}, {following or 'none'} came of the model")
+
+
+def of_shaking(found: Findings, weights: Sequence[Entry]) -> Experiment:
+    """The report of a failure is of these runs, so it says how they differ from the user's own."""
+    outcome = "the sides differ" if found.verdict is Verdict.FAIL else headline(found)
+    text = f"with other values than ones or zeros in {_names(weights)}, {outcome}"
+    return Experiment("weights", found.verdict, text)
+
+
+def of_model_inputs(found: Findings, inputs: ModelInputs) -> Iterator[Experiment]:
+    if inputs.reached:
+        yield Experiment("inputs", found.verdict, f"the prompt, {', '.join(inputs.reached)}")
+    yield from (Experiment("inputs", None, text) for text in inputs.unreached)
+
+
+def why_not_shaken(weights: Sequence[Entry], reason: str) -> str:
+    return f"all ones or zeros in {_names(weights)} could hide a dropped term, and {reason}"
+
+
+def _names(weights: Sequence[Entry]) -> str:
+    return listed(dict.fromkeys(weight.path for weight in weights))

@@ -12,14 +12,14 @@ from tracediff.capture.options import Options
 from tracediff.cli.comparison import Comparison, comparison_options
 from tracediff.cli.completion import BACKEND, DTYPE, PATH, PATH_OR_URL
 from tracediff.cli.options import as_words
-from tracediff.cli.program import sandbox_option
+from tracediff.cli.program import model_input_options, sandbox_option
 from tracediff.cli.record import recording_options
 from tracediff.errors import TracediffError
 from tracediff.trace.stages import Stage
 
 _FOLDER = Path("traces", "check")
 _OF_EACH = ("model", "backend", "dtype", "device")
-_OF_BOTH = ("prompt", "generate")
+_OF_BOTH = ("prompt", "generate", "layers", "padded", "length")
 
 
 class _ProgramsAmongOptions(click.Command):
@@ -41,8 +41,7 @@ class _ProgramsAmongOptions(click.Command):
 @click.option("--backend", multiple=True, type=BACKEND, help="Give two: the reference's first.")
 @click.option("--dtype", multiple=True, type=DTYPE, help="One for both sides, or two. [float32]")
 @click.option("--device", multiple=True, metavar="DEVICE", help="One for both sides, or two.")
-@click.option("--prompt", metavar="TEXT", help="The text that --model is given.")
-@click.option("--generate", type=click.IntRange(0), metavar="N", help="Decode N greedy tokens.")
+@model_input_options
 @recording_options
 @comparison_options
 def check(
@@ -59,6 +58,8 @@ def check(
     difference, experiments follow, which change none of your files. The traces are kept.
     """
     from tracediff.check.checking import TRACES, Checker, runner_for
+    from tracediff.check.experiments import of_model_inputs
+    from tracediff.check.model_inputs import ModelInputs
     from tracediff.report.result import Result
     from tracediff.runs.command import Command
     from tracediff.runs.runner import Program
@@ -77,7 +78,9 @@ def check(
             '"port.py ARGS". Or give --model with two of --backend.'
         )
     parsed = map(Command.parse, programs, ("reference", "candidate"))
-    ours, theirs = map(Program, parsed if programs else map(Command, _model_words(model)))
+    inputs = ModelInputs() if programs else ModelInputs.chosen(_checked(model))
+    words = _model_words(model | {"padded": None, "length": None} | inputs.options)
+    ours, theirs = map(Program, parsed if programs else map(Command, words))
     folder = output or _FOLDER
     traces = [folder / name for name in TRACES]
     if output and not force and (earlier := next(filter(journals, traces), None)):
@@ -100,12 +103,14 @@ def check(
             reruns=not no_replay,
             isolates=not stages or Stage.ACTIVATIONS in stages,
         ).findings()
+        done = [*findings.experiments, *of_model_inputs(findings, inputs)]
+        findings = replace(findings, experiments=done)
         warn(f"the traces are in {folder}")
         status = comparison.report(Result([findings]))
     sys.exit(status)
 
 
-def _model_words(given: Mapping[str, Any]) -> Iterator[list[str]]:
+def _checked(given: Mapping[str, Any]) -> Mapping[str, Any]:
     for key in _OF_EACH:
         if len(given[key]) > 2:
             raise click.UsageError(f"give --{key} once for both sides, or once for each.")
@@ -114,6 +119,10 @@ def _model_words(given: Mapping[str, Any]) -> Iterator[list[str]]:
             "give --backend twice, the reference's first, as in --backend torch --backend mlx. "
             "Or give it once, and two of --model, --dtype or --device."
         )
+    return given
+
+
+def _model_words(given: Mapping[str, Any]) -> Iterator[list[str]]:
     for side in (0, -1):
         own = {key: given[key][side] for key in _OF_EACH if given[key]}
         own |= {key: given[key] for key in _OF_BOTH if given[key] is not None}

@@ -1,6 +1,6 @@
 """The options that say how to compare and where to report, which `compare` and `check` share."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from tracediff.errors import TracediffError
 from tracediff.report.formats import FORMATS
 
 if TYPE_CHECKING:
-    from tracediff.judge.noise.measured import ValueKey
+    from tracediff.judge.noise.measured import Experiments
     from tracediff.pipeline import Source
     from tracediff.report.result import Result
 
@@ -58,8 +58,8 @@ class Comparison:
     verbose: bool
     files: Mapping[str, Path]
     """Where each format is to be written."""
-    replayed: "Collection[ValueKey]" = ()
-    """The values that `check` has seen a float32 replay get right."""
+    shown: "Experiments | None" = None
+    """What the further runs of a `check` have shown."""
 
     @classmethod
     def take(cls, given: dict[str, Any]) -> "Comparison":
@@ -90,7 +90,7 @@ class Comparison:
 
         settings = self.config, self.tol, self.stages, self.strict, self.baseline
         with nullcontext() if self.scheduler is None else on_cluster(self.scheduler):
-            return result_of(reference, candidates, *settings, self.replayed)
+            return result_of(reference, candidates, *settings, self.shown)
 
     def report(self, result: "Result") -> int:
         """Returns the exit status."""

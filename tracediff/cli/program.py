@@ -18,7 +18,10 @@ from tracediff.text import byte_size, counted, printable
 if TYPE_CHECKING:
     from tracediff.capture.session import Session
 
-_MODEL_OPTIONS = ("model", "backend", "dtype", "device", "prompt", "generate")
+_MODEL_OPTIONS = (
+    *("model", "backend", "dtype", "device"),
+    *("prompt", "generate", "layers", "padded", "length"),
+)
 output_options = options(
     click.option(
         "-o", "--output", required=True, type=PATH, metavar="TRACE", help="Where to write."
@@ -27,6 +30,19 @@ output_options = options(
 )
 sandbox_option = click.option(
     "--no-sandbox", is_flag=True, help="Let a program that is run again change your files."
+)
+model_input_options = options(
+    click.option("--prompt", metavar="TEXT", help="The text that --model is given."),
+    click.option("--generate", type=click.IntRange(0), metavar="N", help="Decode N greedy tokens."),
+    click.option("--layers", type=click.IntRange(1), metavar="N", help="Load the first N layers."),
+    click.option(
+        "--padded",
+        type=click.Choice(["left", "right", "none"]),
+        help="Also run a batch that is padded on this side.",
+    ),
+    click.option(
+        "--length", type=click.IntRange(0), metavar="N", help="Also run a prompt of N tokens."
+    ),
 )
 program_options = options(
     click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`."),
@@ -37,8 +53,7 @@ program_options = options(
     ),
     click.option("--dtype", type=DTYPE, help="The type that --model runs in. [float32]"),
     click.option("--device", metavar="DEVICE", help="The device that --model runs on."),
-    click.option("--prompt", metavar="TEXT", help="The text that --model is given."),
-    click.option("--generate", type=click.IntRange(0), metavar="N", help="Decode N greedy tokens."),
+    model_input_options,
 )
 
 
@@ -125,10 +140,8 @@ class Program:
         if self.words:
             start = launcher.run_module if self.is_module else launcher.run_script
             return lambda _: start(self.words[0], self.words[1:])
-        model, backend, dtype, device, prompt, generate = map(
-            self.model.__getitem__, _MODEL_OPTIONS
-        )
-        prompt = pretrained.DEFAULT_PROMPT if prompt is None else prompt
-        run = pretrained.PretrainedRun(model, dtype or "float32", device, prompt, generate or 0)
-        forward = pretrained.load(backend, run)
+        given = {key: value for key, value in self.model.items() if value is not None}
+        if given.get("padded") == "none":
+            del given["padded"]
+        forward = pretrained.load(given.pop("backend"), pretrained.PretrainedRun(**given))
         return lambda _: forward()

@@ -42,7 +42,9 @@ def blamed_lines(
     found = []
     for side, (trace, entry) in enumerate(zip(traces, ruling.pair.entries, strict=True)):
         graph, region_side = graphs[side], region[side]
-        if entry.stage is Stage.GRADIENTS and entry.role is not Role.NAMED:
+        if entry.role is Role.INPUT_GRADIENT:
+            lines = []  # Those of a backward pass are not recorded.
+        elif entry.stage is Stage.GRADIENTS and entry.role is not Role.NAMED:
             lines = _own_lines(_behind_gradient(ruling, judgement, graphs, side))
         elif region_side and [operation.name for operation in region_side.operations] == [UPDATE]:
             lines = _own_lines(region_side.operations)

@@ -15,6 +15,7 @@ _NOUNS = {
     Quantity.UPDATE_ERROR: "the update's error",
     Quantity.SCORES: "error in the scores",
     Quantity.INNER_TERM: "error in its {operation}",
+    Quantity.ERROR_RATIO: "ratio of errors",
     Quantity.UPDATED_ELEMENTS: "elements updated differently:",
     Quantity.UNEQUAL_ELEMENTS: "unequal elements",
     Quantity.UNEQUAL_PART: "unequal {part}:",
@@ -62,6 +63,11 @@ def check_text(check: Check) -> str:
     match check.quantity:
         case quantity if quantity in _SENTENCES:
             return _SENTENCES[quantity].format_map(facts)
+        case Quantity.ERROR_RATIO:
+            return (
+                f"{check.observed:.1f} times as far from float32 as the reference, "
+                f"allowed {check.allowed:g}"
+            )
         case Quantity.UPDATED_ELEMENTS:
             elements = "sampled elements" if facts["is_sampled"] else "elements"
             return (

@@ -12,12 +12,13 @@ from tracediff.judge.model import Divergence, Ruling
 from tracediff.measure.engine import measure
 from tracediff.measure.values import known_values, obstacle
 from tracediff.measure.view import View
-from tracediff.trace.model import Call, Entry, Role, Trace
+from tracediff.trace.model import CALL_GRADIENTS, Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 LOSS = "loss"
 """The name that is blamed where the gradients show that a loss has the wrong weight."""
-_OF_CALLS = (Role.INPUT, Role.OUTPUT, Role.OUTPUT_GRADIENT, Role.STRESS)
+_OF_CALLS = (Role.INPUT, Role.OUTPUT, *CALL_GRADIENTS, Role.STRESS)
+_OWN_WORK = (Role.OUTPUT, Role.INPUT_GRADIENT, Role.STRESS)
 
 
 def divergence_at(ruling: Ruling, history: History, dataflow: Dataflow) -> Divergence:
@@ -95,7 +96,7 @@ def _makers(trace: Trace, entry: Entry, agreeing: Sequence[Entry]) -> list[Call]
 
     An input, or the gradient of an output, is the work of the caller's own code.
     """
-    calls = list(trace.lineage(entry.call))[0 if entry.role in (Role.OUTPUT, Role.STRESS) else 1 :]
+    calls = list(trace.lineage(entry.call))[0 if entry.role in _OWN_WORK else 1 :]
     # The two sides may work in different orders. What a port computes ahead has its own code.
     latest = max(agreeing, key=lambda other: other.id, default=None)
     if latest is None or latest.id > entry.id or entry.role is not Role.INPUT:

@@ -41,6 +41,8 @@ class ValueKind(Enum):
     """The same in the backward pass or the optimizer."""
     LOSS = auto()
     GRADIENT = auto()
+    KERNEL_GRADIENT = auto()
+    """What a lone kernel's backward pass hands to one of its arguments."""
     STATE = auto()
     """An optimizer's state."""
     SETTING = auto()
@@ -60,6 +62,7 @@ class ValueKind(Enum):
 
 
 _BY_ROLE = {
+    Role.INPUT_GRADIENT: ValueKind.KERNEL_GRADIENT,
     Role.STRESS: ValueKind.STRESS,
     Role.SETTING: ValueKind.SETTING,
     Role.WEIGHT_SAMPLE: ValueKind.SAMPLED_UPDATE,
@@ -100,6 +103,8 @@ class PairContext:
     def source_eps(self) -> float:
         """The precision that most of its error comes of, as half does in a float32 gradient."""
         coarsest = max(self.eps, self.history.precisions.coarsest_call)
+        if self.kind is ValueKind.KERNEL_GRADIENT:
+            return self.eps
         if coarsest == self.eps or self.kind is not ValueKind.FORWARD:
             return coarsest
         is_reached = self.upstream.carried.noise.typical >= tuning.LEAST_COARSE_ERROR
@@ -141,6 +146,8 @@ class PairContext:
                 return first_difference(forward) or history.difference_before(entry)
             case ValueKind.GRADIENT:
                 return history.difference_before(entry) or self._difference_on_the_way_back()
+            case ValueKind.KERNEL_GRADIENT:
+                return first_difference(self.of_own_call)
             case ValueKind.STATE:
                 own = first_difference(history.of_weight(self.pair, *_BACKWARD))
                 return own or self._difference_in_gradients(entry.step)
@@ -183,6 +190,11 @@ class PairContext:
         """For a weight that moved, its gradient and its optimizer's state in that step."""
         rulings = self.history.of_weight(self.pair, *_BACKWARD)
         return [ruling for ruling in rulings if ruling.entry.step == self.update_step]
+
+    @cached_property
+    def of_own_call(self) -> list[Ruling]:
+        """For a KERNEL_GRADIENT, the rulings on its call's tensors and entering gradients."""
+        return self.history.of_kernels[self.entry.call]
 
     @property
     def calls_within(self) -> range:

@@ -15,6 +15,7 @@ from tracediff.align.sampling import sample_distance
 from tracediff.judge import tuning
 from tracediff.judge.checks import is_discrete
 from tracediff.judge.context import PairContext, ValueKind
+from tracediff.judge.kernels import may_have_crossed_a_kink
 from tracediff.judge.model import Doubt, Excuse, Quantity, Reason, Ruling
 from tracediff.judge.noise.allowance import Allowance, TermName, scale_error, term
 from tracediff.judge.noise.precision import is_low
@@ -35,7 +36,7 @@ _BY_ALLOWANCE = (
 )
 _STEPWISE = {"round", "floor", "ceil", "trunc", "sign", "floordiv", "floor_divide"}
 _OF_FORWARD_CODE = (ValueKind.FORWARD, ValueKind.RESULT, ValueKind.LOSS)
-_COMPUTED = (*_OF_FORWARD_CODE, ValueKind.GRADIENT, ValueKind.BRIEF)
+_COMPUTED = (*_OF_FORWARD_CODE, ValueKind.GRADIENT, ValueKind.KERNEL_GRADIENT, ValueKind.BRIEF)
 
 
 def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
@@ -72,6 +73,9 @@ def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
 def _at_any_precision(ruling: Ruling, context: PairContext) -> Doubt | None:
     """An error that an estimate allows beyond its ceiling, or that one crossed ReLU may cause."""
     error = ruling.checks[0].observed
+    if context.kind is ValueKind.KERNEL_GRADIENT:
+        is_open = context.entry.floor is None and may_have_crossed_a_kink(context)
+        return Doubt.TIPPED_CHOICE if is_open and not _is_biased(context) else None
     if context.kind is ValueKind.SAMPLED_UPDATE:
         most = tuning.MOST_DRIFT_OF_ONE_KINK if context.history.has_error else 0.0
         is_one_row = context.measured.worst_row > tuning.MOST_JUDGED_ERROR + most
@@ -182,6 +186,8 @@ def _are_equal(a: Operation, b: Operation) -> bool:
 
 def _has_same_code(context: PairContext) -> bool:
     """Whether both sides ran the same operations with the same numbers, casts aside."""
+    if context.kind is ValueKind.KERNEL_GRADIENT:  # Only the forward pass's are recorded.
+        return False
     ref, cand = (_spelling(context.own_code(side)) for side in (0, 1))
     return bool(ref) and ref == cand and all(name != CALL for name, _ in ref)
 

@@ -41,6 +41,7 @@ class History:
     ) -> None:
         self.alignment = alignment
         self.noise, self.replayed = experiments.noise, experiments.replayed
+        self.inaccurate = experiments.inaccurate
         self.measured = measured
         self.reference = reference
         self.precisions = Precisions(alignment, left_in_half(alignment))
@@ -55,6 +56,8 @@ class History:
         """Whether any value so far has differed at all. If none has, nothing has drifted."""
         self.answers: dict[Hashable, Any] = {}
         """What the `remembered` functions have returned."""
+        self.of_kernels: dict[int | None, list[Ruling]] = defaultdict(list)
+        """By a lone kernel's call, the rulings on all but the gradients that leave it."""
         self._by_stage: dict[tuple[int, Stage], list[Ruling]] = defaultdict(list)
         self._by_weight: dict[object, list[Ruling]] = defaultdict(list)
         self._first_differences: dict[str, Ruling] = {}
@@ -78,6 +81,9 @@ class History:
             self.losses.append(made)
         entry = continued.entry
         self._by_stage[entry.step, entry.stage].append(continued)
+        is_of_call = entry.call is not None and entry.role is not Role.INPUT_GRADIENT
+        if is_of_call and self.alignment.reference.calls[entry.call or 0].is_lone_kernel:
+            self.of_kernels[entry.call].append(continued)
         if belongs_to_weight(entry):
             self._by_weight[weight_identity(continued.pair)].append(continued)
         if not continued.status.agrees:

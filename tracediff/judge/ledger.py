@@ -107,6 +107,11 @@ class _LoneValues:
         """The standing that closes a value or, if it stays open, why."""
         if entry.absent or entry.cached or entry.role in (Role.NAMED, Role.STRESS, Role.RESULT):
             return Standing.UNUSED  # What is named by hand is required elsewhere, or let off.
+        if entry.role is Role.INPUT_GRADIENT:
+            is_due = (
+                not entry.optional and self._side.trace.calls[entry.call or 0] in self._seen_runs
+            )
+            return Problem.GRADIENT_NOT_COMPARED if is_due else Standing.UNUSED
         if (entry.step, entry.checksum) in self._seen_bits:
             return Standing.COVERED
         if belongs_to_weight(entry):

@@ -68,6 +68,7 @@ class Quantity(StrEnum):
     UPDATE_ERROR = auto()
     SCORES = auto()
     INNER_TERM = auto()
+    ERROR_RATIO = auto()
     # Counts
     UPDATED_ELEMENTS = auto()
     UNEQUAL_ELEMENTS = auto()
@@ -158,6 +159,7 @@ class Reason(StrEnum):
     ZERO_GRADIENT = auto()
     UNUSED_GRADIENT = auto()
     ZERO_RESULT = auto()
+    WITHIN_FLOOR = auto()
     # The same mathematics in another form
     FOLDED_NORM = auto()
     OTHER_FORM = auto()
@@ -271,6 +273,7 @@ class Problem(Enum):
     USED_RESULT = auto()
     UNMATCHED_RUN = auto()
     UPDATE_NOT_COMPARED = auto()
+    GRADIENT_NOT_COMPARED = auto()
     NO_EVIDENCE = auto()
     # A value passed, but so would a fault
     ERROR_HAS_GROWN = auto()

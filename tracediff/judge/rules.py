@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from tracediff.config.tolerances import Tolerance
 from tracediff.frozen import Frozen
-from tracediff.judge import checks, settings
+from tracediff.judge import checks, kernels, settings
 from tracediff.judge.context import PairContext, ValueKind
 from tracediff.judge.doubts import doubt_about, tipped_as_measured
 from tracediff.judge.excuses import experts, forms, gradients, results, ties
@@ -22,6 +22,7 @@ from tracediff.judge.inner_values import inner_difference
 from tracediff.judge.model import Check, Doubt, Excuse, Problem, Quantity, Reason, Ruling, Status
 from tracediff.judge.noise import drift, forward
 from tracediff.judge.noise.allowance import Allowance, scale_error
+from tracediff.judge.noise.measured import value_key
 from tracediff.judge.noise.rounding import after_whole_model
 from tracediff.judge.noise.sources import NoiseSource
 from tracediff.judge.quantized import rules as quantized
@@ -109,7 +110,10 @@ _TIPPED_CHOICES = (
 )
 RULES: Mapping[ValueKind, Rule] = {
     ValueKind.FORWARD: Rule(
-        _by_rows_and_settings, _TIPPED_CHOICES, may_be_drawn=True, too_noisy=forward.too_noisy
+        _by_rows_and_settings,
+        [*_TIPPED_CHOICES, kernels.within_floor],
+        may_be_drawn=True,
+        too_noisy=forward.too_noisy,
     ),
     ValueKind.BRIEF: Rule(_by_rows, _TIPPED_CHOICES, may_be_drawn=True),
     ValueKind.STRESS: Rule(_by_rows_or_size),
@@ -119,6 +123,9 @@ RULES: Mapping[ValueKind, Rule] = {
         _as_a_whole, [forms.divided_loss], may_be_drawn=True, too_noisy=drift.too_noisy
     ),
     ValueKind.GRADIENT: Rule(_as_a_gradient, [gradients.zero_gradient, gradients.unused_gradient]),
+    ValueKind.KERNEL_GRADIENT: Rule(
+        kernels.gradient_checks, [kernels.within_floor, kernels.zero_gradient]
+    ),
     ValueKind.NAMED_GRADIENT: Rule(_as_a_whole, [gradients.zero_named_gradient]),
     ValueKind.STATE: Rule(
         _as_a_whole_and_by_scale, [forms.scaled_momentum, gradients.state_of_zero_gradient]
@@ -170,6 +177,9 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
         noise=context.noise,
         is_replayed=context.is_replayed,
     )
+    ratio = context.history.inaccurate and context.history.inaccurate.get(value_key(context.entry))
+    if ratio and not tolerance.is_explicit:
+        return ruling.replace(status=Status.after(context.difference), checks=[ratio])
     if not found.hold:
         return _differing(ruling, context, found.excuse)
     if tolerance.is_explicit:

@@ -285,6 +285,21 @@ Control: judge/test_controls.py::test_a_loss_that_falls_to_nothing_keeps_its_abs
 
 # Gradients
 
+KERNEL_BACKWARD_GAIN = Noise(2, 5, 2)
+"""What a half-precision kernel's backward pass may add, however accurate the reference's is.
+Control: kernels/test_backward.py::test_a_kernel_with_its_own_backward_passes"""
+MOST_ERROR_RATIO = 4
+"""How many times the reference's error a half-precision kernel may have, on ordinary values.
+Control: kernels/test_checking.py::test_a_kernel_that_rounds_at_each_step_passes"""
+LEAST_FOR_ERROR_RATIO = 256
+"""The fewest elements of which that ratio is more than chance.
+Control: none yet. Without it, a correct kernel could fail on a few values."""
+ROUNDING_RMS = 12**-0.5
+"""The root mean square of one rounding's error, in steps. It is the floor of that ratio.
+Control: kernels/test_checking.py::test_a_kernel_that_rounds_at_each_step_passes"""
+KERNEL_KINKS = 1.5
+"""On the root of a kernel's allowance, for the ReLUs inside it that may have crossed zero.
+Control: kernels/test_backward.py::test_a_relu_that_crosses_inside_a_kernel_is_no_failure"""
 KINKS = 2
 """On the root of the forward error, for the ReLUs that it takes across zero.
 Control: judge/test_controls.py::test_clamps_that_rounding_crosses_turn_a_gradient"""

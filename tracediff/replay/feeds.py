@@ -7,6 +7,7 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.measure.layouts import arrange
+from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 
 
@@ -19,16 +20,24 @@ class Feed:
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> "Feed":
         """`pairs` each cover one part of the same tensor of the candidate."""
-        entry = pairs[0].candidate.entry
-        parts = [plain_values(pair.reference.read()) for pair in pairs]
-        if not pairs[0].candidate.layout and pairs[0].keep is None:
-            return cls(parts[0])
-        values, where = np.zeros(entry.size, parts[0].dtype), np.zeros(entry.size, bool)
+        parts = [(pair.candidate, plain_values(pair.reference.read())) for pair in pairs]
+        return cls.of_parts(parts, [pair.keep for pair in pairs])
+
+    @classmethod
+    def of_parts(
+        cls, parts: Sequence[tuple[View, Array]], keeps: Sequence[Array | None] = ()
+    ) -> "Feed":
+        """`parts` are views of one tensor, with the values for each. `keeps` leave out padding."""
+        (first, own), keeps = parts[0], keeps or [None] * len(parts)
+        if not first.layout and keeps[0] is None:
+            return cls(own)
+        entry = first.entry
+        values, where = np.zeros(entry.size, own.dtype), np.zeros(entry.size, bool)
         positions = np.arange(entry.size).reshape(entry.shape)
-        for pair, part in zip(pairs, parts, strict=True):
-            targets = arrange(positions, pair.candidate.layout).reshape(part.shape)
+        for (view, part), keep in zip(parts, keeps, strict=True):
+            targets = arrange(positions, view.layout).reshape(part.shape)
             values[targets] = part
-            where[targets] = True if pair.keep is None else pair.keep
+            where[targets] = True if keep is None else keep
         return cls(values.reshape(entry.shape), None if where.all() else where.reshape(entry.shape))
 
 

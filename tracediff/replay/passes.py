@@ -1,7 +1,7 @@
 """A replay is one or two dry runs, from which the pairing is learnt, and then the real run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,9 @@ from tracediff.config.settings import load_config
 from tracediff.errors import TracediffError
 from tracediff.judge.noise.precision import coarsest_eps, is_low
 from tracediff.pipeline import aligned
+from tracediff.replay.feeds import Feed
 from tracediff.replay.injector import PlannedInjector
+from tracediff.replay.inputs import Key
 from tracediff.replay.mode import Mode
 from tracediff.replay.plan import Plan
 from tracediff.trace.dtypes import dtype_named
@@ -45,10 +47,13 @@ class Pass:
     recorded: Options | None = None
     """How the reference was recorded, if this is a run of the reference's own program."""
     rounding: Rounding | None = None
+    shaken: Mapping[Key, Feed] = field(default_factory=dict)
+    """Other values for some of the weights."""
 
     def plan(self) -> Plan:
         assert self.dry_run is not None
-        return Plan(aligned(self.reference, self.dry_run, load_config(self.config)), self.mode)
+        alignment = aligned(self.reference, self.dry_run, load_config(self.config))
+        return Plan(alignment, self.mode, self.shaken)
 
     def options(self) -> Options:
         """Records what the reference recorded."""
@@ -73,7 +78,7 @@ class Pass:
             full_steps=tuple(range(step, step + 1) for step in steps),
             # After an upcast, only the operations show what still ran in half precision.
             lines=(bool(trace.operation_blocks) or self.mode.upcast) and not self.is_dry,
-            activation_grads=any(entry.role is Role.OUTPUT_GRADIENT for entry in trace),
+            activation_grads=trace.has_activation_gradients,
             no_dropout=bool(trace.environment.get("no_dropout")),
         )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from tracediff.align.model import Alignment, Pair, weight_key
@@ -26,7 +26,9 @@ _SAME_MODEL = 0.5
 
 
 class Plan:
-    def __init__(self, alignment: Alignment, mode: Mode) -> None:
+    def __init__(self, alignment: Alignment, mode: Mode, shaken: Mapping[Key, Feed]) -> None:
+        """`shaken` are other values for some weights, by their keys in the first step."""
+        self._shaken = shaken
         self.mode = mode
         self.alignment = alignment
         _check_same_model(alignment)
@@ -73,6 +75,8 @@ class Plan:
         """What takes the place of one of the model's inputs or weights before it is recorded."""
         if key.stage is not Stage.PARAMETERS:
             return self._inputs.get(key)
+        if shaken := self._shaken.get(key._replace(step=0)):
+            return shaken
         pairs = self._pairs.get(key) if self.mode.weights and key.step == 0 else None
         return Feed.of(pairs) if pairs else None
 

@@ -25,6 +25,8 @@ from tracediff.trace.stages import Stage
 
 UNPAIRED = "unpaired"
 
+ExperimentName = Literal["first runs", "replay", "noise", "text", "accuracy", "weights", "inputs"]
+
 
 @dataclass(frozen=True)
 class StageSummary:
@@ -50,7 +52,7 @@ class StageSummary:
 class Experiment:
     """What one step of a check showed, as JSON has it."""
 
-    name: Literal["first runs", "replay", "noise", "text"]
+    name: ExperimentName
     verdict: Verdict | None
     """That of the comparison which followed it. None if it could not run."""
     summary: str

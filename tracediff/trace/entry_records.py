@@ -36,6 +36,7 @@ class EntryRecord(Entry, frozen=True, eq=False, kw_only=True, rename=_NOT_STORED
     made_by: Count | None = None
     noise: tuple[Size, Size, Size] | None = None
     fine_noise: tuple[Size, Size, Size] | None = None
+    floor: tuple[Size, Size] | None = None
     resolution: Size = 0.0
     chunk: str | None = None
     offset: Count | None = None

@@ -15,7 +15,10 @@ from tracediff.trace.model import CASE, LAUNCH, Setting, Settings, Trace
 
 HIDDEN = "<hidden>"
 """Stands for each argument of a recorded program."""
-_MODEL_OPTIONS = ("--model", "--backend", "--dtype", "--device", "--generate")
+_MODEL_OPTIONS = (
+    *("--model", "--backend", "--dtype", "--device"),
+    *("--generate", "--layers", "--padded", "--length"),
+)
 _VOCABULARY = re.compile(
     """
     inf | -inf | nan | none | auto | default | true | false | left | right | cpu | cuda | mps

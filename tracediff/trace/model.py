@@ -42,6 +42,9 @@ PRODUCTS = "products"
 EXTRACTS_TO = "extracts_to"
 """The fact that gives the suffix of the files that `extract` can cut from a graph."""
 
+REFUSED, NOT_FINITE = "sweep.refused", "sweep.not_finite"
+"""The settings of a swept case on which the kernel raised, and of one where it gave no number."""
+
 RAN_IN_CHILD = "ran_in_child"
 """The fact that a forked process ran a model, which was not recorded."""
 
@@ -62,6 +65,8 @@ class Role(StrEnum):
     LOSS = "loss"
     GRADIENT = "gradient"
     OUTPUT_GRADIENT = "output_gradient"
+    INPUT_GRADIENT = "input_gradient"
+    """What a kernel's backward pass hands to one of its arguments."""
     STATE = "state"
     STRESS = "stress"
     NAMED = "named"
@@ -70,6 +75,9 @@ class Role(StrEnum):
     """A few elements of each of a model's matrices. A comparison turns two into their change."""
     SETTING = "setting"
     """An optimizer's. Only a comparison makes entries of these."""
+
+
+CALL_GRADIENTS = (Role.OUTPUT_GRADIENT, Role.INPUT_GRADIENT)
 
 
 class Outlet(StrEnum):
@@ -128,6 +136,7 @@ class Entry(Frozen, frozen=True, eq=False, kw_only=True):
     fingerprint_of: tuple[int, ...] | None = None
     noise: tuple[float, float, float] | None = None
     fine_noise: tuple[float, float, float] | None = None
+    floor: tuple[float, float] | None = None
     outlet: Outlet | None = None
     descends: Descends = Descends.SURELY
     code: int = 0
@@ -194,6 +203,11 @@ class Call:
     @property
     def is_kernel(self) -> bool:
         return self.kind == "kernel"
+
+    @property
+    def is_lone_kernel(self) -> bool:
+        """Whether it is a kernel that no model called."""
+        return self.is_kernel and self.parent is None
 
     @property
     def is_function(self) -> bool:
@@ -308,6 +322,12 @@ class Trace:
         while call is not None:
             yield self.calls[call]
             call = self.calls[call].parent
+
+    @property
+    def has_activation_gradients(self) -> bool:
+        """Whether it was recorded with `--activation-grads`. A lone kernel has them anyway."""
+        calls = (entry.call for entry in self if entry.role is Role.OUTPUT_GRADIENT)
+        return any(call is None or not self.calls[call].is_lone_kernel for call in calls)
 
     def root_of(self, call: int | None) -> Call:
         return [*self.lineage(call)][-1]

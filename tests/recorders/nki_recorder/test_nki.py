@@ -79,6 +79,16 @@ def test_the_simulator(tmp_path, nki, kernels, monkeypatch, launch, cores):
     assert trace.environment["nki"] == nki.__version__
 
 
+def test_a_sweep_with_a_core_count_is_compared_with_numpy(tmp_path, nki, kernels):
+    few = {"arg0.shape[0]": [1, 127], "arg0.shape[1]": [1, 17]}
+    for name, add in (("a", lambda a, b: a + b), ("b", None)):
+        with tracediff.record(tmp_path / name):
+            tracediff.sweep(add or nki.simulate(kernels.add)[2], A, B, name="add", sizes=few)
+    report = tracediff.compare(tmp_path / "a", tmp_path / "b")
+    assert report.passed, report
+    assert tracediff.open(tmp_path / "b").kernels_ran_on == ["the NKI simulator"]
+
+
 def test_a_plain_call_that_is_simulated_and_calls_another(tmp_path, kernels, monkeypatch):
     monkeypatch.setenv("NKI_SIMULATOR", "1")
     with tracediff.record(tmp_path):

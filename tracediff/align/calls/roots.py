@@ -23,7 +23,7 @@ from tracediff.grouping import grouped
 from tracediff.measure.view import View
 from tracediff.text import counted
 from tracediff.trace.dtypes import Array, dtype_named
-from tracediff.trace.model import Call, Role
+from tracediff.trace.model import NOT_FINITE, REFUSED, Call, Role
 from tracediff.trace.stages import Stage
 
 _MOST_PARTS = 32
@@ -76,7 +76,8 @@ class RootMatcher:
                 continue
             for keys, call in zip(settled, found, strict=True):
                 keys.add(module_key(call))
-            yield RootGroup(found[:1], found[1:], Window(real=self._real(0, found[0])))
+            if not _is_dropped(*found):
+                yield RootGroup(found[:1], found[1:], Window(real=self._real(0, found[0])))
         ref, cand = (
             grouped((call for call in calls if module_key(call) not in keys), module_key)
             for calls, keys in zip(roots, settled, strict=True)
@@ -226,6 +227,11 @@ def lone_kernels(
             for call, other in zip_longest(references, candidates[: len(references)]):
                 lacking = call.case_text or f"call {call.occurrence + 1}"
                 yield (call, other) if other else Shortfall(call, f"{lacking} of {name}")
+
+
+def _is_dropped(ref: Call, cand: Call) -> bool:
+    """Whether it is a swept case that a side refused, or in which the reference is not finite."""
+    return REFUSED in ref.settings or NOT_FINITE in ref.settings or REFUSED in cand.settings
 
 
 class FusedMatcher:

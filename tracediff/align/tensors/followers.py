@@ -1,4 +1,4 @@
-"""Tensors that pair as another does: an output's gradient, its results under stress, and copies."""
+"""Tensors that pair as another does: its gradient, its results under stress, and copies."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 from tracediff.align.model import Pair
 from tracediff.align.side import Side
 from tracediff.measure.view import View
-from tracediff.trace.model import Entry, Role, Trace
+from tracediff.trace.model import CALL_GRADIENTS, Entry, Role, Trace
 
 
-def output_gradients(ref: Trace, cand: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
-    """The gradient of an output pairs as the output does."""
-    a, b = ({e.origin: e for e in t if e.role is Role.OUTPUT_GRADIENT} for t in (ref, cand))
+def call_gradients(ref: Trace, cand: Trace, pairs: Sequence[Pair]) -> Iterator[Pair]:
+    """The gradient of a call's tensor pairs as that does, unless a sweep found it not finite."""
+    a, b = ({e.origin: e for e in t if e.role in CALL_GRADIENTS} for t in (ref, cand))
     for pair in pairs:
         reference, candidate = a.get(pair.reference.entry.id), b.get(pair.candidate.entry.id)
-        if reference and candidate and pair.is_measurable:
+        if reference and candidate and pair.is_measurable and not reference.optional:
             views = View(reference, pair.reference.layout), View(candidate, pair.candidate.layout)
             yield Pair(*views, pair.evidence, pair.keep, basis=(pair,))
 

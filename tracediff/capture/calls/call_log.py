@@ -1,7 +1,7 @@
 """Writes module calls to the trace, as their values come to exist."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,6 +59,8 @@ class CallLog:
         self.weights = WeightLog(channel)
         self.passed_over = Nesting()
         """Within `with`, this thread runs a call inside a brief one, and nothing follows it."""
+        self.floors: Mapping[str, tuple[float, float]] = {}
+        """By slot, those of the outputs of the case that is being swept."""
         self._steps = steps
         self._kept = KeptResults()
         self._left_out = LeftOut(steps.options)
@@ -67,6 +69,9 @@ class CallLog:
         self._drew = False
         self._has_modules = False
         self._awaiting_gradient: dict[tuple[Site, str], list[Entry]] = {}
+        self._of_kernels: dict[tuple[Site, Role, str], list[Entry]] = {}
+        """The tensors of lone kernels in this step, whose backward pass may come at any time."""
+        steps.step_listeners.append(lambda _: self._of_kernels.clear())
         self._watched: dict[tuple[str, str, str | None], Entry] = {}
         self._received: set[int] = set()
 
@@ -186,7 +191,9 @@ class CallLog:
                 continue
             if opened.call.parent is None and len(outputs) > 1:
                 self._kept.watch(leaf.value, entry)
-            if leaf.slot in watched:
+            if leaf.slot in watched and opened.call.is_lone_kernel:
+                self._of_kernels.setdefault((site, Role.OUTPUT, leaf.slot), []).append(entry)
+            elif leaf.slot in watched:
                 self._awaiting_gradient.setdefault((site, leaf.slot), []).append(entry)
             # Under reentrant checkpointing, only the recomputed copy can be watched.
             if self._steps.options.activation_grads:
@@ -236,18 +243,29 @@ class CallLog:
         self._steps.end_step()
 
     def output_gradient(self, site: Site, gradient: Leaf) -> None:
+        self.kernel_gradient(site, Role.OUTPUT, [gradient])
         waiting = self._awaiting_gradient.get((site, gradient.slot))
         # A loop's body runs backwards through its iterations.
         output = waiting.pop() if waiting else None
         if output is None or output.step != self._steps.step.number:
             return
         self._received.add(output.id)
-        if self._steps.wants(Stage.GRADIENTS) and (
-            snapshot := self._steps.snapshot(gradient.value)
-        ):
-            about = {key: getattr(output, key) for key in ("root", "path", "slot", "occurrence")}
-            about |= {"role": Role.OUTPUT_GRADIENT, "call": output.call, "origin": output.id}
-            self._steps.add(output.name, Stage.GRADIENTS, snapshot, **about)
+        self.add_gradient(output, gradient.value)
+
+    def kernel_gradient(self, site: Site, role: Role, gradients: Sequence[Leaf]) -> None:
+        """Of an input or an output of a lone kernel."""
+        waiting = self._of_kernels.get((site, role, gradients[0].slot))
+        if waiting and (tensor := waiting.pop()).step == self._steps.step.number:
+            self.add_gradient(tensor, gradients[0].value)
+
+    def add_gradient(self, tensor: Entry, gradient: Any, **about: Any) -> None:
+        """Of a call's input or output."""
+        steps = self._steps
+        if steps.wants(Stage.GRADIENTS) and (snapshot := steps.snapshot(gradient)):
+            about |= {key: getattr(tensor, key) for key in ("root", "path", "slot", "occurrence")}
+            role = Role.INPUT_GRADIENT if tensor.role is Role.INPUT else Role.OUTPUT_GRADIENT
+            about |= {"role": role, "call": tensor.call, "origin": tensor.id}
+            steps.add(tensor.name, Stage.GRADIENTS, snapshot, **about)
 
     def settle_gradients(self) -> None:
         """After a backward pass, note the outputs whose gradients never came."""
@@ -299,7 +317,11 @@ class CallLog:
                 stage = Stage.INPUTS
                 steps.step.given.add(snapshot.checksum)
             name = f"{call.path}:{dotted('input', leaf.slot if position else '')}"
-            self._add(name if call.path else leaf.slot, stage, snapshot, call, Role.INPUT, leaf)
+            entry = self._add(
+                name if call.path else leaf.slot, stage, snapshot, call, Role.INPUT, leaf
+            )
+            if entry and call.is_lone_kernel and not call.brief:
+                self._of_kernels.setdefault((opened.site, Role.INPUT, leaf.slot), []).append(entry)
 
     def _add_output(self, opened: _OpenCall, call: Call, leaf: Leaf, label: str) -> Entry | None:
         stage = _output_stage(opened.site, call, leaf)
@@ -344,6 +366,8 @@ class CallLog:
         about: dict[str, Any] = {"root": call.root, "path": call.path, "call": call.id}
         about |= {"role": role, "slot": leaf.slot, "occurrence": call.occurrence}
         about |= {"cached": leaf.cached, "optional": leaf.is_plain}
+        if role is Role.OUTPUT and call.parent is None and leaf.slot in self.floors:
+            about["floor"] = self.floors[leaf.slot]
         origin = self._steps.step.producers.get(snapshot.checksum)
         if call.brief and (fingerprint := snapshot.brief()):
             about["fingerprint_of"], snapshot = snapshot.tensor.bits.shape, fingerprint

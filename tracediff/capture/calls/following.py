@@ -95,9 +95,10 @@ class Calls:
         return call if call and self.log.depth(threading.get_ident()) == len(frames) else None
 
     @contextmanager
-    def labelled(self, given: Mapping[str, Any]) -> Iterator[None]:
-        outer = self._thread.case
-        self._thread.case = {**outer, **{CASE + key: item for key, item in labels(given).items()}}
+    def labelled(self, given: Mapping[str, Any], facts: Settings | None = None) -> Iterator[None]:
+        """`facts` are kept beside the labels, and play no part in pairing."""
+        outer, own = self._thread.case, {CASE + key: item for key, item in labels(given).items()}
+        self._thread.case = {**outer, **own, **(facts or {})}
         try:
             yield
         finally:
@@ -128,6 +129,38 @@ class Calls:
             with self.log.passed_over:
                 return forward(*args, **kwargs)
         return channel.guard.call(partial(self._run, kind, module, place), forward, *args, **kwargs)
+
+    def watching_inputs(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`forward(*args, **kwargs)` of a lone kernel, with the gradients that leave it watched."""
+        channel, frames = self._channel, self._thread.frames
+        if not (channel.is_open and len(frames) == 1):
+            return forward(*args, **kwargs)
+        kind, site, watch = frames[0].kind, frames[0].site, None
+        with channel.guard, channel.unobserved:
+            given = self._leaves(
+                kind, kind.arguments(frames[0].module, args, kwargs), objects=False
+            )
+            leaves = list({id(leaf.value): leaf for leaf in reversed(given)}.values())[::-1]
+            if tensors := next(filter(None, (channel.framework_of(x.value) for x in leaves)), None):
+                own = [leaf for leaf in leaves if tensors.is_tensor(leaf.value)]
+                receivers = [partial(self._receive_input_gradient, site, x.slot) for x in own]
+                watch = tensors.watch_inputs([leaf.value for leaf in own], receivers)
+                for leaf in own:
+                    if id(leaf.value) in watch.stand_ins:
+                        self._operations.stand_in(watch.stand_ins[id(leaf.value)], leaf.value)
+                args, kwargs = channel.replaced((args, kwargs), watch.stand_ins)
+        result = forward(*args, **kwargs)
+        with channel.guard, channel.unobserved:
+            if watch:
+                watch.end([leaf.value for leaf in self._leaves(kind, result, objects=True)])
+        return result
+
+    def _receive_input_gradient(self, site: Site, slot: str, gradient: Any) -> Any:
+        with self._channel.guard:
+            self._channel.deliver(
+                partial(self.log.kernel_gradient, site, Role.INPUT), [Leaf(slot, gradient)]
+            )
+        return gradient
 
     def passes_over(self, kind: Modules, module: Any) -> None:
         """Report a call that is not recorded. In a forked child, that leaves the verdict open."""
@@ -365,7 +398,8 @@ class Calls:
     def _watch_gradients(self, site: Site, outputs: Iterable[Leaf]) -> dict[int, Any]:
         """For the id of each output that has a gradient, the tensor to use in its place."""
         watched = {}
-        for leaf in outputs if self._channel.options.activation_grads else ():
+        is_lone_kernel = site.kind == "kernel" and not self._thread.frames
+        for leaf in outputs if self._channel.options.activation_grads or is_lone_kernel else ():
             tensors = self._channel.framework_of(leaf.value)
             if tensors and not leaf.cached and id(leaf.value) not in watched:
                 receive = partial(self._receive_gradient, site, leaf.slot)

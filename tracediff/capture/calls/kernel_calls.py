@@ -25,7 +25,8 @@ class KernelCalls(Modules):
         kwargs: Mapping[str, Any],
     ) -> Any:
         """A recorder wraps this, where its framework must know that a kernel is running."""
-        return self._calls.run(self, launch, target, args, kwargs)
+        watched = partial(self._calls.watching_inputs, target)
+        return self._calls.run(self, launch, watched, args, kwargs)
 
     def is_module(self, value: object) -> bool:
         return isinstance(value, Launch)

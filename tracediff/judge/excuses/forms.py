@@ -37,7 +37,7 @@ from tracediff.trace.model import Entry, Role
 from tracediff.trace.operations import Graph
 from tracediff.trace.stages import Stage
 
-_SCALED = (Role.LOSS, Role.GRADIENT, Role.OUTPUT_GRADIENT)
+_SCALED = (Role.LOSS, Role.GRADIENT, Role.OUTPUT_GRADIENT, Role.INPUT_GRADIENT)
 
 
 # Weights

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tracediff.align.model import Pair
+from tracediff.judge.model import Check
 from tracediff.judge.noise.allowance import Noise
 from tracediff.judge.noise.precision import is_low
 from tracediff.measure.measurement import Measurement
@@ -59,6 +60,8 @@ class Experiments:
     noise: MeasuredNoise = field(default_factory=MeasuredNoise)
     replayed: Collection[ValueKey] = frozenset()
     """The reference's values that a replay of the candidate computed in float32, and got right."""
+    inaccurate: Mapping[ValueKey, Check] = field(default_factory=dict)
+    """Those in which the candidate proved far less accurate than the reference."""
 
 
 def value_key(entry: Entry) -> ValueKey:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tracediff.judge import tuning
+from tracediff.judge import kernels, tuning
 from tracediff.judge.checks import is_discrete
 from tracediff.judge.context import PairContext, ValueKind, first_update
 from tracediff.judge.history import History, remembered
@@ -32,6 +32,7 @@ _FORMULAS: Mapping[ValueKind, Callable[[PairContext], Allowance]] = {
     ValueKind.RESULT: results.of_result,
     ValueKind.LOSS: training.of_loss,
     ValueKind.GRADIENT: training.of_gradient,
+    ValueKind.KERNEL_GRADIENT: kernels.of_gradient,
     ValueKind.NAMED_GRADIENT: training.of_named_gradient,
     ValueKind.STATE: training.of_state,
     ValueKind.LOADED: training.of_loaded_weight,
@@ -47,6 +48,7 @@ _FLOORS: Mapping[ValueKind, Callable[[PairContext], Allowance]] = {
     ValueKind.FORWARD: forward.least_of_call_tensor,
     ValueKind.RESULT: results.least_of_result,
     ValueKind.GRADIENT: training.least_of_gradient,
+    ValueKind.KERNEL_GRADIENT: kernels.least_of_gradient,
 }
 """What is allowed however little noise was measured, since a port may use another algorithm.
 
@@ -119,6 +121,8 @@ def _is_like_measured_runs(context: PairContext) -> bool:
     Only then can measured noise narrow an estimate. After an update, a candidate that keeps its
     weights in half precision has such a source.
     """
+    if context.kind is ValueKind.KERNEL_GRADIENT:
+        return True
     if context.entry.step > first_update(context.history):
         return False
     if context.kind is not ValueKind.FORWARD:

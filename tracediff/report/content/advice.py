@@ -33,8 +33,8 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
     is_forward = ruling.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
     if is_forward and judgement.alignment.calls and (replay := _replay(judgement)):
         return replay
-    has_output_gradients = any(entry.role is Role.OUTPUT_GRADIENT for entry in candidate)
-    if ruling.entry.role is Role.GRADIENT and candidate.calls and not has_output_gradients:
+    is_of_weight = ruling.entry.role is Role.GRADIENT
+    if is_of_weight and candidate.calls and not candidate.has_activation_gradients:
         return "record both sides again with: tracediff record --activation-grads ..."
     if is_widespread:
         return None  # No one tensor would show more than the report does.

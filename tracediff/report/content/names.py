@@ -20,4 +20,8 @@ def short_name(ruling: Ruling, divergence: Divergence, alignment: Alignment) -> 
         is_its_own = ruling is divergence.ruling or entry.role is Role.NAMED
         return entry.label if is_its_own else entry.slot or entry.stage
     module = divergence.calls[0 if entry is ruling.entry else 1].path
+    if entry.role is Role.INPUT_GRADIENT:
+        return (
+            f"the gradient of {entry.slot if entry.slot[:1].isalpha() else f'input {entry.slot}'}"
+        )
     return entry.label.removeprefix(f"{module}.").removeprefix(f"{module}:").replace(":", " ")

@@ -19,7 +19,7 @@ from tracediff.report.figures.sensitivity import Sensitivity
 from tracediff.report.findings import Experiment, Findings
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Descends, Entry, Outlet, Role
+from tracediff.trace.model import REFUSED, Descends, Entry, Outlet, Role
 from tracediff.trace.stages import Stage
 
 _FEWEST_PLOTTED = 8
@@ -115,6 +115,12 @@ def _reach(findings: Findings) -> Iterator[Line]:
     judgement = findings.judgement
     if judgement.alignment.is_judged_by_ends:
         yield Line("reach", "some runs do not line up, and are judged by their results alone")
+    calls = judgement.alignment.candidate.calls.values()
+    if refused := [call for call in calls if REFUSED in call.settings]:
+        first = f"{refused[0].case_text} ({refused[0].settings[REFUSED]})"
+        yield Line(
+            "refused", f"the candidate raises in {counted(len(refused), 'case')}, such as {first}"
+        )
     compared = {e.checksum for pair in judgement.alignment.pairs for e in pair.entries}
     lone = (
         x for x in judgement.unpaired if _is_telling(x.entry) and x.entry.checksum not in compared

@@ -90,6 +90,7 @@ REASONS = {
     Reason.TIPPED_CODES: "rounding tipped values over a threshold of the quantiser",
     Reason.REPLAYED: "rounding can account for it, and it agrees in a float32 replay",
     Reason.ZERO_GRADIENT: "the gradient is zero but for rounding",
+    Reason.WITHIN_FLOOR: "one rounding of the inputs moves the reference's own as far",
     Reason.UNUSED_GRADIENT: "neither side updates it in this step",
     Reason.ZERO_RESULT: "it is zero but for the rounding in its sources",
     Reason.FOLDED_NORM: "the batch norm after it is folded in, with the right values",
@@ -182,6 +183,9 @@ PROBLEMS = {
     Problem.ONLY_ESTIMATED: (
         f"{_TOO_NOISY}: its error is far above rounding, and only an estimate allows it. "
         "Use `tracediff check`, or record the reference with --noise"
+    ),
+    Problem.GRADIENT_NOT_COMPARED: (
+        f"{_OPEN} has a gradient on one side only. Differentiate the same arguments on both"
     ),
     Problem.LOSS_NOT_COMPARED: (
         f"{_OPEN} was not compared, nor was anything else of its step. {_PAIR_IT}"

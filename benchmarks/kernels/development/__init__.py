@@ -1,0 +1,1 @@
+"""The kernels that `check_kernel` was developed on."""

@@ -1,0 +1,186 @@
+"""Tries one case on both kernels, and shrinks a case that fails."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+import numpy as np
+
+from tracediff.kernels.accuracy import Excess, Values, Yardstick, as_floats, is_judged
+from tracediff.kernels.cases import Case, Cases
+from tracediff.kernels.running import Outcome, Runner
+from tracediff.kernels.values import LAYOUTS
+from tracediff.trace.dtypes import Array
+
+_LARGEST_TILE = 256
+
+
+class Ending(Enum):
+    PASSED = auto()
+    DROPPED = auto()
+    """The reference raises, or is not finite, or the user's constraints rule the case out."""
+    REFUSED = auto()
+    """Only the candidate raises."""
+    # The ways to fail
+    COUNT = auto()
+    SHAPE = auto()
+    NOT_FINITE = auto()
+    UNWRITTEN = auto()
+    OVERWRITES = auto()
+    DIFFERS = auto()
+    IMPRECISE = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """How one case came out."""
+
+    case: Case
+    ending: Ending
+    name: str = ""
+    """Of the value at fault."""
+    facts: Mapping[str, object] = field(default_factory=dict)
+    excess: Excess | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        if self.ending is Ending.REFUSED:
+            return self.case.is_example
+        return self.ending not in (Ending.PASSED, Ending.DROPPED)
+
+
+@dataclass(frozen=True, eq=False)
+class Contest:
+    """Two kernels that are to agree."""
+
+    reference: Runner
+    candidate: Runner
+    usual: Values
+    """What the reference gives for the example."""
+    _tried: dict[Case, Trial] = field(default_factory=dict)
+    _hasty: set[Case] = field(default_factory=set)
+
+    @property
+    def cases(self) -> Cases:
+        return self.reference.cases
+
+    @property
+    def trials(self) -> list[Trial]:
+        return list(self._tried.values())
+
+    @property
+    def failed(self) -> list[Trial]:
+        return list(filter(_has_failed, self._tried.values()))
+
+    def can_show(self, case: Case) -> bool:
+        """Whether the candidate can be given the case's layout."""
+        has_strides = self.candidate.framework.has_strides and not self.candidate.takes_pointers
+        return has_strides or case.variation not in LAYOUTS
+
+    def trial(self, case: Case) -> Trial:
+        """Once one case has failed, the others only show a pattern, and are nudged less."""
+        if case not in self._tried:
+            is_hasty = any(map(_has_failed, self._tried.values()))
+            self._tried[case] = self._try(case, is_hasty=is_hasty)
+            self._hasty.update([case] if is_hasty else [])
+        return self._tried[case]
+
+    def surely_fails(self, case: Case) -> bool:
+        if self.trial(case).has_failed and case in self._hasty:
+            self._hasty.remove(case)
+            self._tried[case] = self._try(case, is_hasty=False)
+        return self._tried[case].has_failed
+
+    def shrunk(self, case: Case) -> Trial:
+        """The simplest case that still fails: no odd values or layout, and the smallest sizes."""
+        while simpler := next(filter(self.surely_fails, self._simpler(case)), None):
+            case = simpler
+        return self._tried[case]
+
+    def try_tiles(self, case: Case) -> None:
+        """With each axis at each even size, which shows how large a mishandled tile is."""
+        for old, allowed in self.cases.allowed_sizes.items() if case.sizes else ():
+            even = (
+                case.resized({old: size})
+                for size in allowed
+                if not size % 2 and size <= _LARGEST_TILE
+            )
+            for other in filter(self.cases.is_affordable, even):
+                self.trial(other)
+
+    def _simpler(self, case: Case) -> Iterator[Case]:
+        if case.is_example:
+            yield Case(tuple((size, size) for size in self.cases.example.axes))
+        if case.variation:
+            yield replace(case, variation="", target=0)
+        if case.dtype:
+            yield replace(case, dtype="")
+        for old, size in case.sizes:
+            smaller = (new for new in self.cases.allowed_sizes.get(old, ()) if new < size)
+            yield from (case.resized({old: new}) for new in smaller)
+
+    def _try(self, case: Case, *, is_hasty: bool) -> Trial:
+        if not self.cases.admits(case):
+            return Trial(case, Ending.DROPPED)
+        inputs = self.cases.inputs_of(case)
+        try:
+            own = self.reference.run(case, inputs)
+        except Exception:
+            return Trial(case, Ending.DROPPED)
+        judged = {
+            name: x
+            for name, x in own.values.items()
+            if case.is_example or is_judged({name: x}, self.usual)
+        }
+        if not judged.keys() >= own.results.keys():
+            return Trial(case, Ending.DROPPED)
+        try:
+            other = self.candidate.run(case, inputs, room=list(own.values.values()))
+        except Exception as error:
+            return Trial(case, Ending.REFUSED, facts={"error": error})
+        if failed := self._in_effects(case, own, other):
+            return failed
+        yardstick, given = (
+            Yardstick(self.reference, case, inputs, own, self.usual, is_hasty=is_hasty),
+            _named_as(own, other),
+        )
+        trials = (_of_value(case, name, given[name], yardstick) for name in judged if name in given)
+        return next(filter(None, trials), Trial(case, Ending.PASSED))
+
+    def _in_effects(self, case: Case, own: Outcome, other: Outcome) -> Trial | None:
+        for name in other.changed:
+            if name not in (*self.reference.writes, *own.changed):
+                return Trial(case, Ending.OVERWRITES, name)
+        if self.reference.framework is self.candidate.framework:
+            for name in set(own.changed) & set(self.reference.writes) - set(self.candidate.writes):
+                return Trial(case, Ending.UNWRITTEN, name)
+        counts = {"expected": len(own.results), "found": len(other.results)}
+        return Trial(case, Ending.COUNT, facts=counts) if len(set(counts.values())) > 1 else None
+
+
+def _has_failed(trial: Trial) -> bool:
+    return trial.has_failed
+
+
+def _named_as(own: Outcome, other: Outcome) -> Values:
+    """The candidate's values. Results pair by their keys, or else in their order."""
+    if own.results.keys() == other.results.keys():
+        return other.values
+    return replace(
+        other, results=dict(zip(own.results, other.results.values(), strict=True))
+    ).values
+
+
+def _of_value(case: Case, name: str, given: Array, yardstick: Yardstick) -> Trial | None:
+    expected = yardstick.expected[name]
+    if given.shape != expected.shape:
+        shapes = {"expected": list(expected.shape), "found": list(given.shape)}
+        return Trial(case, Ending.SHAPE, name, shapes)
+    own, other = as_floats(expected), as_floats(given)
+    is_finite = np.isfinite(own) & np.isfinite(other)
+    if count := (~is_finite & (own != other) & ~(np.isnan(own) & np.isnan(other))).sum():
+        return Trial(case, Ending.NOT_FINITE, name, {"count": int(count), "size": own.size})
+    if (excess := yardstick.excess(name, given)) is None:
+        return None
+    ending = Ending.IMPRECISE if excess.is_only_imprecise else Ending.DIFFERS
+    return Trial(case, ending, name, {"dtype": expected.dtype.name}, excess)
