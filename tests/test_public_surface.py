@@ -25,11 +25,11 @@ FLAGS = {
     "check": f"-o --output --force --no-replay --no-sandbox {MODEL} "
     "--include --exclude --depth --steps --activation-grads --no-dropout "
     "--no-lines --config --tol --stage --strict --no-strict --baseline --json --markdown "
-    "--junit --html --tensor --scheduler -v --verbose",
+    "--junit --html --partial --summary --tensor --scheduler -v --verbose",
     "record": f"{PROGRAM} --include --exclude --stage --depth --steps --activation-grads "
     "--no-dropout --no-lines --sketch-weights --noise --no-sandbox",
     "compare": "--config --tol --stage --strict --no-strict --baseline --json --markdown --junit "
-    "--html --tensor --scheduler -v --verbose",
+    "--html --partial --summary --tensor --scheduler -v --verbose",
     "align": "-o --output --config --force",
     "replay": f"{PROGRAM} --weights --isolate --upcast --stress --config --no-sandbox",
     "extract": "-o --output --step --model --force",
@@ -75,7 +75,8 @@ KINDS = (
     "inputs lost_update mask missing nan nibble_order nonzero normalization offset optimizer "
     "overflow padding permutation position precision quantizer_rounding quantizer_scale random "
     "reduction replicas residual scale_rounding setting shape shift softmax statistic "
-    "stopped_gradient swizzle ties transpose unwritten weights argument operation sampling"
+    "stopped_gradient swizzle ties transpose unfinished unwritten weights argument operation "
+    "sampling"
 )
 
 

@@ -155,7 +155,7 @@ def test_a_replay_does_not_settle_a_doubt_that_is_not_about_rounding():
         (["logged.py", "logged.py 'open"], "no closing quotation"),
         (["logged.py > log", "logged.py"], "the reference holds the shell's '>'"),
         (["logged.py", "A=1"], "names no program"),
-        (["logged.py", "other/bin/python logged.py"], "in its own Python"),
+        (["logged.py", "other/bin/python logged.py"], "no other/bin/python to run"),
         (["logged.py", "logged.py", "--tol", "all:atoll=1"], "atoll"),
         (["logged.py", "logged.py", "--steps", "x"], "cannot read 'x'"),
         (["logged.py", "logged.py", "--html", "model.py"], "never replaced"),

@@ -64,7 +64,7 @@ def test_a_line_is_read_as_it_would_be_typed(line, meant):
         ("env -i python a.py", "through env"),
         ("time python a.py", "through time"),
         (f"{Path(sys.executable).with_name('torchrun')} a.py", "-m torch.distributed.run"),
-        ("other/bin/python a.py", "in its own Python"),
+        ("other/bin/python a.py", "no other/bin/python to run"),
         ("python true", "no script at true"),
     ],
 )

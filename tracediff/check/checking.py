@@ -32,6 +32,7 @@ from tracediff.runs.runner import STDERR, Program, Runner
 from tracediff.streams import warn
 from tracediff.trace.destination import move_in
 from tracediff.trace.journal import journals
+from tracediff.trace.model import Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
 
@@ -42,26 +43,27 @@ TRACES = (*_SIDES, _UPCAST, _REPLAY, *_SHAKEN)
 
 
 @contextmanager
-def runner_for(folder: Path, *, sandboxes: bool) -> Iterator[Runner]:
-    """A runner whose traces no other check sees. At the end they replace those in `folder`."""
+def runner_for(folder: Path, names: Sequence[str], *, sandboxes: bool) -> Iterator[Runner]:
+    """A runner whose traces no other check sees. At the end they replace these in `folder`."""
     with Runner.beside(folder, sandboxes=sandboxes) as runner:
         try:
             yield runner
         except TracediffError:  # What was recorded may show why a program failed.
-            _keep_traces(runner, folder)
+            _keep_traces(runner, folder, names)
             raise
-        _keep_traces(runner, folder)
+        _keep_traces(runner, folder, names)
 
 
-def _keep_traces(runner: Runner, folder: Path) -> None:
-    if any(journals(runner.traces / name) for name in TRACES):
-        move_in({folder / name: runner.traces / name for name in TRACES}, force=True)
+def _keep_traces(runner: Runner, folder: Path, names: Sequence[str]) -> None:
+    if any(journals(runner.traces / name) for name in names):
+        move_in({folder / name: runner.traces / name for name in names}, force=True)
 
 
 @dataclass(frozen=True)
 class Checker:
     runner: Runner
-    reference: Program
+    reference: Program | Trace
+    """A trace is only read, so no experiment can run on that side."""
     candidate: Program
     folder: Path
     """Where the traces will be once the check has ended, and so where its report says they are."""
@@ -78,9 +80,15 @@ class Checker:
     _log: list[Experiment] = field(default_factory=list)
 
     def findings(self) -> Findings:
-        self._record(self.reference, _REFERENCE)
-        self._record(self.candidate, _CANDIDATE)
+        if isinstance(self.reference, Program) and (status := self._record(_REFERENCE)):
+            raise _nothing_compared(_REFERENCE, status)
+        if status := self._record(_CANDIDATE):
+            return self._up_to_crash(status)
         found = self._compared(_REFERENCE, _CANDIDATE)
+        if found.unfinished:
+            return found
+        if self.reruns and found.unloaded:
+            return self._with_weights_given(found)
         needs = needs_text_test(found) or needs_replay(found.judgement) or needs_noise(found)
         first = found
         if self.reruns and needs:
@@ -89,6 +97,27 @@ class Checker:
         if found.verdict is Verdict.PASS:
             found = self._failure_when_shaken(first) or found
         return replace(found, experiments=self._log)
+
+    def _up_to_crash(self, status: int) -> Findings:
+        path = self.runner.traces / _CANDIDATE
+        trace = open_trace(path) if journals(path) else None
+        if trace is None or trace.complete or not trace.calls:
+            raise _nothing_compared(_CANDIDATE, status)
+        warn(f"the candidate ended with status {status}, so it is compared as far as it got")
+        return self._compared(_REFERENCE, _CANDIDATE)
+
+    def _with_weights_given(self, first: Findings) -> Findings:
+        """The first findings, with what the logic is like once the weights are the reference's."""
+        try:
+            if obstacle := obstacle_to_replay(*first.judgement.alignment.traces):
+                raise _UnsettledError(obstacle)
+            warn("some weights are not loaded, so replaying the candidate with the reference's")
+            upcast = is_low(coarsest_eps(first.judgement.alignment.candidate))
+            self._replay(_CANDIDATE, _REFERENCE, _REPLAY, Mode(weights=True, upcast=upcast))
+            self._log.append(experiments.of_given_weights(self._compared(_REFERENCE, _REPLAY)))
+        except _UnsettledError as reason:
+            self._could_not_run("weights", f"the logic was not checked: {reason}")
+        return replace(first, experiments=self._log)
 
     def _go_on_from(self, first: Findings) -> None:
         if not self._has_run("first runs"):
@@ -118,14 +147,9 @@ class Checker:
             raise _UnsettledError(obstacle or "--no-replay was given")
         self._go_on_from(first)
         warn("ones and zeros hide a dropped term, so replaying both sides with other weights")
-        mode, programs = (
-            Mode(upcast=is_low(precision_of(first.judgement))),
-            (self.reference, self.candidate),
-        )
-        for program, side, name, feeds in zip(
-            programs, _SIDES, _SHAKEN, neutral.shaken(), strict=True
-        ):
-            self._replay(program, side, name, mode, shaken=feeds)
+        mode = Mode(upcast=is_low(precision_of(first.judgement)))
+        for side, name, feeds in zip(_SIDES, _SHAKEN, neutral.shaken(), strict=True):
+            self._replay(side, side, name, mode, shaken=feeds)
         found = self._compared(*_SHAKEN, baseline=None)
         _check_same_start(found)
         return found
@@ -168,7 +192,7 @@ class Checker:
 
     def _followed(self) -> Findings:
         warn("quantisation hides faults, so replaying the reference on the candidate's values")
-        self._replay(self.reference, _CANDIDATE, _REPLAY, Mode(isolate=True, upcast=True))
+        self._replay(_REFERENCE, _CANDIDATE, _REPLAY, Mode(isolate=True, upcast=True))
         # These two say what the reference is, and here the sides have changed places.
         found = self._compared(_CANDIDATE, _REPLAY, strict=None, baseline=None)
         if found.verdict is Verdict.FAIL:
@@ -182,10 +206,10 @@ class Checker:
         source = _REFERENCE
         if is_low(coarsest_eps(reference)):
             warn("rounding hides small faults, so replaying the reference in float32")
-            self._replay(self.reference, _REFERENCE, _UPCAST, Mode(upcast=True))
+            self._replay(_REFERENCE, _REFERENCE, _UPCAST, Mode(upcast=True))
             source = _UPCAST
         warn("replaying the candidate in float32, with the reference's inputs")
-        self._replay(self.candidate, source, _REPLAY, Mode(isolate=self.isolates, upcast=True))
+        self._replay(_CANDIDATE, source, _REPLAY, Mode(isolate=self.isolates, upcast=True))
         anew = partial(self._compared, source, _REPLAY, baseline=None)
         found = self._with_text_tested(anew(), source, anew)
         return self._with_noise(found, precision_of(first), anew) if source == _REFERENCE else found
@@ -195,7 +219,9 @@ class Checker:
         if self._has_run("noise") or not needs_noise(found):
             return found
         try:
-            add_noise(self.runner, self.reference, self._plain_trace, self.recorded, eps)
+            add_noise(
+                self.runner, self._program(_REFERENCE), self._path(_REFERENCE), self.recorded, eps
+            )
         except (TracediffError, OSError) as error:
             self._could_not_run("noise", f"it was not measured: {self._shown(error)}")
             return found
@@ -218,48 +244,57 @@ class Checker:
 
     @cached_property
     def _descent_test(self) -> DescentTest:
-        return DescentTest(self.runner, self.reference, self._plain_trace, self.recorded)
+        return DescentTest(
+            self.runner, self._program(_REFERENCE), self._path(_REFERENCE), self.recorded
+        )
 
-    @property
-    def _plain_trace(self) -> Path:
-        return self.runner.traces / _REFERENCE
+    def _program(self, side: str) -> Program:
+        program = self.reference if side == _REFERENCE else self.candidate
+        if not isinstance(program, Program):
+            raise TracediffError("the reference was given as a trace, and must run again for that")
+        return program
+
+    def _path(self, name: str) -> Path:
+        is_given = name == _REFERENCE and isinstance(self.reference, Trace)
+        return Path(self._trace(name).path) if is_given else self.runner.traces / name
+
+    def _trace(self, name: str) -> Trace:
+        if name == _REFERENCE and isinstance(self.reference, Trace):
+            return self.reference
+        return replace(open_trace(self.runner.traces / name), path=str(self.folder / name))
 
     def _has_run(self, experiment: str) -> bool:
         return any(done.name == experiment for done in self._log)
 
-    def _record(self, program: Program, name: str) -> None:
-        warn(f"recording the {name}")
-        places = f"--output={self.runner.traces / name}", f"--shown-as={self.folder / name}"
-        if status := self.runner.run(program, "record", *places, *self.record_options):
-            raise TracediffError(f"the {name} ended with status {status}, so nothing was compared.")
+    def _record(self, side: str) -> int:
+        """Returns the program's exit status."""
+        warn(f"recording the {side}")
+        places = f"--output={self.runner.traces / side}", f"--shown-as={self.folder / side}"
+        return self.runner.run(self._program(side), "record", *places, *self.record_options)
 
-    def _replay(self, program: Program, source: str, name: str, mode: Mode, **more: Any) -> None:
-        side, traces = _CANDIDATE if program is self.candidate else _REFERENCE, self.runner.traces
+    def _replay(self, side: str, source: str, name: str, mode: Mode, **more: Any) -> None:
+        traces = self.runner.traces
         is_own = side == source
         final = passes.Pass(
-            traces / source,
+            self._path(source),
             traces / name,
             mode,
             config=self.config.absolute() if self.config and side == _CANDIDATE else None,
             shown_as=self.folder / name,
             # The plain run shows which tensor is which, unless it left some out.
-            dry_run=traces / side if is_own or not self.recorded.is_narrowed else None,
+            dry_run=self._path(side) if is_own or not self.recorded.is_narrowed else None,
             recorded=self.recorded if is_own else None,
             **more,
         )
         try:
             passes.check(final)
-            processes.replay(self.runner, program, final, STDERR)
+            processes.replay(self.runner, self._program(side), final, STDERR)
         except (TracediffError, OSError, processes.RerunError) as error:
             why = self._shown(error)
             raise _UnsettledError(f"the {side} did not run in the replay ({why})") from None
 
     def _compared(self, reference: str, candidate: str, **changes: object) -> Findings:
-        traces = (
-            replace(open_trace(self.runner.traces / name), path=str(self.folder / name))
-            for name in (reference, candidate)
-        )
-        return self.compare(*traces, **changes)
+        return self.compare(self._trace(reference), self._trace(candidate), **changes)
 
     def _could_not_run(self, name: ExperimentName, why: str) -> None:
         warn(f"{name}: {why}")
@@ -272,6 +307,10 @@ class Checker:
 
 class _UnsettledError(Exception):
     """Why a replay tells no more than the first runs."""
+
+
+def _nothing_compared(side: str, status: int) -> TracediffError:
+    return TracediffError(f"the {side} ended with status {status}, so nothing was compared.")
 
 
 def _right_in_float32(replayed: Judgement, is_followed: bool) -> set[ValueKey]:

@@ -1,6 +1,7 @@
 """Says what each run of a check showed, for the one report that it ends with."""
 
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 from tracediff.check.model_inputs import ModelInputs
 from tracediff.judge.model import Verdict
@@ -61,6 +62,17 @@ def of_shaking(found: Findings, weights: Sequence[Entry]) -> Experiment:
     outcome = "the sides differ" if found.verdict is Verdict.FAIL else headline(found)
     text = f"with other values than ones or zeros in {_names(weights)}, {outcome}"
     return Experiment("weights", found.verdict, text)
+
+
+def of_given_weights(found: Findings) -> Experiment:
+    first = found.faults[0][1] if found.faults else None
+    details = (
+        [first.cause, *(f"{Path(x.file).name}:{x.line}" for x in first.lines.candidate[:1])]
+        if first
+        else []
+    )
+    text = ", ".join(filter(None, [headline(found), *details]))
+    return Experiment("weights", found.verdict, f"with the reference's weights, {text}")
 
 
 def of_model_inputs(found: Findings, inputs: ModelInputs) -> Iterator[Experiment]:

@@ -1,10 +1,12 @@
 """`tracediff check`."""
 
+import os
+import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,6 +18,11 @@ from tracediff.cli.program import model_input_options, sandbox_option
 from tracediff.cli.record import recording_options
 from tracediff.errors import TracediffError
 from tracediff.trace.stages import Stage
+
+if TYPE_CHECKING:
+    from tracediff.runs.command import Command
+    from tracediff.runs.runner import Program
+    from tracediff.trace.model import Trace
 
 _FOLDER = Path("traces", "check")
 _OF_EACH = ("model", "backend", "dtype", "device")
@@ -54,7 +61,8 @@ def check(
 ) -> None:
     """Record two programs, and say whether the second agrees with the first.
 
-    Put each program in quotes with its arguments. If rounding could hide a fault or explain a
+    Put each program in quotes with its arguments. The reference may be a trace instead.
+    If rounding could hide a fault or explain a
     difference, experiments follow, which change none of your files. The traces are kept.
     """
     from tracediff.check.checking import TRACES, Checker, runner_for
@@ -66,6 +74,8 @@ def check(
     from tracediff.streams import warn
     from tracediff.trace.destination import check_claim
     from tracediff.trace.journal import journals
+    from tracediff.trace.model import Trace
+    from tracediff.trace.opening import open as open_trace
 
     model = {key: given.pop(key) for key in (*_OF_EACH, *_OF_BOTH)}
     comparison = Comparison.take(given)
@@ -77,20 +87,32 @@ def check(
             'give two programs, each in quotes with its arguments: "reference.py ARGS" '
             '"port.py ARGS". Or give --model with two of --backend.'
         )
-    parsed = map(Command.parse, programs, ("reference", "candidate"))
     inputs = ModelInputs() if programs else ModelInputs.chosen(_checked(model))
-    words = _model_words(model | {"padded": None, "length": None} | inputs.options)
-    ours, theirs = map(Program, parsed if programs else map(Command, words))
+    ours: Program | Trace
+    if programs:
+        is_trace = _is_trace(programs[0])
+        ours = (
+            open_trace(programs[0])
+            if is_trace
+            else Program(Command.parse(programs[0], "reference"))
+        )
+        theirs = Program(Command.parse(programs[1], "candidate"))
+    else:
+        words = _model_words(model | {"padded": None, "length": None} | inputs.options)
+        ours, theirs = map(Program, map(Command, words))
     folder = output or _FOLDER
-    traces = [folder / name for name in TRACES]
+    # A trace that is given stays, though it may be the one that an earlier check left here.
+    kept = Path(ours.path).resolve() if isinstance(ours, Trace) else None
+    names = [name for name in TRACES if (folder / name).resolve() != kept]
+    traces = [folder / name for name in names]
     if output and not force and (earlier := next(filter(journals, traces), None)):
         raise TracediffError(f"{earlier} holds a trace. Add --force to replace it.")
-    comparison.check_files(traces)
+    comparison.check_files([*traces, *filter(None, [kept])])
     comparison.check_settings()
     for trace in traces:
         check_claim(trace, force=True)
     stages = set(map(Stage.parse, comparison.stages))
-    with runner_for(folder, sandboxes=not no_sandbox) as runner:
+    with runner_for(folder, names, sandboxes=not no_sandbox) as runner:
         findings = Checker(
             runner,
             reference=ours,
@@ -104,10 +126,39 @@ def check(
             isolates=not stages or Stage.ACTIVATIONS in stages,
         ).findings()
         done = [*findings.experiments, *of_model_inputs(findings, inputs)]
-        findings = replace(findings, experiments=done)
+        is_repeatable = bool(programs) and isinstance(ours, Program)
+        again = [
+            _again(folder, theirs.command, shown) if is_repeatable else None
+            for shown in (False, True)
+        ]
+        findings = replace(findings, experiments=done, again=again[0])
         warn(f"the traces are in {folder}")
-        status = comparison.report(Result([findings]))
+        status = comparison.report(
+            Result([findings]), again=again[1], programs=_by_trace(folder, ours, theirs)
+        )
     sys.exit(status)
+
+
+def _is_trace(word: str) -> bool:
+    from tracediff.trace.journal import journals
+
+    is_one_word = " " not in word.strip() or os.path.exists(word)  # noqa: PTH110
+    return is_one_word and ("://" in word or word.endswith(".zip") or bool(journals(Path(word))))
+
+
+def _again(folder: Path, candidate: "Command", with_arguments: bool) -> str:
+    """The check of the same candidate, against the reference's trace."""
+    elsewhere = [] if folder == _FOLDER else ["-o", str(folder), "--force"]
+    line = candidate.line(with_arguments=with_arguments)
+    return shlex.join(["tracediff", "check", str(folder / "reference"), line, *elsewhere])
+
+
+def _by_trace(folder: Path, *sides: "Program | Trace") -> dict[str, Sequence[str]]:
+    from tracediff.runs.runner import Program
+
+    named = zip(("reference", "candidate"), sides, strict=True)
+    plain = {k: x.command for k, x in named if isinstance(x, Program) and x.command.is_plain}
+    return {str(folder / name): command.words for name, command in plain.items()}
 
 
 def _checked(given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """The options that say how to compare and where to report, which `compare` and `check` share."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
@@ -33,6 +34,7 @@ comparison_options = options(
         default=None,
         help="Fail if any tensor of the reference has no partner. [only those named by hand]",
     ),
+    click.option("--partial", is_flag=True, help="Judge only as far as the candidate goes."),
     click.option(
         "--baseline", type=PATH_OR_URL, metavar="TRACE", help="The reference at another precision."
     ),
@@ -52,6 +54,7 @@ class Comparison:
     tol: tuple[str, ...]
     stages: tuple[str, ...]
     strict: bool | None
+    partial: bool
     baseline: str | None
     tensor: str | None
     scheduler: str | None
@@ -90,10 +93,11 @@ class Comparison:
 
         settings = self.config, self.tol, self.stages, self.strict, self.baseline
         with nullcontext() if self.scheduler is None else on_cluster(self.scheduler):
-            return result_of(reference, candidates, *settings, self.shown)
+            result = result_of(reference, candidates, *settings, self.shown)
+        return result.with_each(is_partial=True) if self.partial else result
 
-    def report(self, result: "Result") -> int:
-        """Returns the exit status."""
+    def report(self, result: "Result", **on_screen: Any) -> int:
+        """Returns the exit status. `on_screen` are findings that no file or log may hold."""
         from tracediff.report.content.tensor_view import tensor_summaries
         from tracediff.report.destinations import STDOUT
         from tracediff.report.formats import console, terminal
@@ -106,6 +110,8 @@ class Comparison:
             except TracediffError as error:
                 print_error(error)
                 status = COULD_NOT_TELL
+        if on_screen and sys.stdout.isatty():
+            result = result.with_each(**on_screen)
         if self.tensor is not None:
             lines = terminal.in_full(tensor_summaries(result, self.tensor))
         elif self.verbose:

@@ -68,6 +68,7 @@ Kind = Literal[
     "swizzle",
     "ties",
     "transpose",
+    "unfinished",
     "unwritten",
     "weights",
 ]

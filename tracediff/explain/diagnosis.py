@@ -54,6 +54,7 @@ class Needs(IntEnum):
 # The narrower explanations come first.
 _DETECTORS: Sequence[tuple[Detector, Needs]] = (
     (inputs.other_shape, Needs.NOTHING),
+    (given.unloaded_weight, Needs.NOTHING),
     (given.wrong_shape, Needs.NOTHING),
     (operations.sampling, Needs.NOTHING),
     (precision.non_finite, Needs.NOTHING),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tracediff.align.model import SIDES, Alignment, Pair, PairKind, Unpaired, weight_key
-from tracediff.align.side import Side, belongs_to_weight
+from tracediff.align.side import Side, belongs_to_weight, module_key
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import tolerance_for
 from tracediff.grouping import grouped
@@ -18,7 +18,7 @@ from tracediff.judge.model import (
     Ruling,
     Verdict,
 )
-from tracediff.trace.model import CHANGED, RAN_IN_CHILD, Descends, Entry, Outlet, Role, Trace
+from tracediff.trace.model import CHANGED, RAN_IN_CHILD, Call, Descends, Entry, Outlet, Role, Trace
 from tracediff.trace.stages import FORWARD, Stage
 
 SANITY_RULES = ("finite", "nonzero")
@@ -67,7 +67,7 @@ def missing(evidence: Evidence) -> list[Gap]:
         return stopped  # That explains whatever is missing.
     lost = [entry for entry in evidence.lone if not entry.absent]
     found = [*_missing_stages(evidence, lost), *_shortfalls(alignment), *_extra_steps(alignment)]
-    found = found or list(_idle_kernels(alignment, lost))
+    found = found or [*_idle_kernels(alignment, lost), *_unreached_outputs(evidence, lost)]
     with_elements = list(filter(_has_elements, pairs))
     has_output = any(_is_output(pair) or evidence.stages for pair in with_elements)
     if not (has_output or identical_files(alignment)):
@@ -239,6 +239,33 @@ def _shortfalls(alignment: Alignment) -> Iterator[Gap]:
     for shortfall in alignment.shortfalls:
         outputs = alignment.reference.tensors_of(shortfall.call, Role.OUTPUT)
         yield _fails(Problem.SHORTFALL, outputs, lacking=shortfall.lacking)
+
+
+def first_unported(alignment: Alignment, reference: Side) -> Iterator[Call]:
+    """The first call with weights after the last that has a partner, and then its idle callers."""
+    calls, paired = list(reference.trace.calls.values()), {own for own, _, _ in alignment.calls}
+    firsts = {module_key(call): call for call in reversed(calls) if call.parent is not None}
+    owners = [call for key, call in firsts.items() if key in reference.owned]
+    last = max((call.id for call in owners if call in paired), default=None)
+    later = [call.id for call in owners if last is not None and call.id > last]
+    for call in reference.trace.lineage(min(later, default=None)):
+        if last is not None and call.id > last:
+            yield call
+
+
+def _unreached_outputs(evidence: Evidence, lost: Sequence[Entry]) -> Iterator[Gap]:
+    """A model's main output, if the candidate has only the modules that give a lesser one."""
+    alignment, reference = evidence.alignment, evidence.reference
+    lone = [entry for entry in lost if entry.stage is Stage.LOGITS]
+    first = next(first_unported(alignment, reference), None) if lone else None
+    if first is None:
+        return
+    run = reference.trace.root_of(first.id)
+    main = reference.main_tensor(run, Role.OUTPUT)
+    is_paired = any(run is own for own, _, _ in alignment.calls)
+    if is_paired and main and main in lone:
+        compared = {pair.reference.entry.checksum for pair in alignment.pairs}
+        yield from [_fails(Problem.NO_MAIN_OUTPUT, [main])] if main.checksum not in compared else ()
 
 
 def _idle_kernels(alignment: Alignment, lost: Sequence[Entry]) -> Iterator[Gap]:

@@ -250,6 +250,7 @@ class Problem(Enum):
     SHORTFALL = auto()
     IDLE_KERNEL = auto()
     NO_OUTPUT = auto()
+    NO_MAIN_OUTPUT = auto()
     NOTHING_COMPARED = auto()
     REQUIRED = auto()
     UNSAVED = auto()

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from tracediff.judge.model import Judgement, Reason, Ruling, Status, Verdict
-from tracediff.report.content.advice import next_command
+from tracediff.explain.unloaded import unloaded_weights
+from tracediff.judge.frontier import Frontier, unfinished_at
+from tracediff.judge.model import Gap, Judgement, Reason, Ruling, Status, Verdict
+from tracediff.report.content.advice import next_command, with_weights
 from tracediff.report.content.notes import notes_on
+from tracediff.report.content.progress import how_far, name_of, what_is_next
 from tracediff.report.content.wording import gap_text
 from tracediff.report.faults import Explanation, Place, Places
 from tracediff.report.figures.cases import Case, cases_of, in_common
@@ -63,10 +66,26 @@ class Findings:
     judgement: Judgement = field(repr=False)
     experiments: Sequence[Experiment] = ()
     """The runs of a check, if it made more than the first two."""
+    is_partial: bool = False
+    """Whether the candidate is to be judged only as far as it goes."""
+    programs: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By a trace's path, its program with the arguments that the trace hides. Only for a screen."""
+    again: str | None = None
+    """The command that repeats a check without running its reference."""
 
     @cached_property
     def verdict(self) -> Verdict:
-        return self.judgement.verdict
+        return Verdict.PASS if self.is_partial and self.unfinished else self.judgement.verdict
+
+    @cached_property
+    def unfinished(self) -> Frontier | None:
+        """Where the candidate stops, if it is right up to there."""
+        return unfinished_at(self.judgement)
+
+    @property
+    def gaps(self) -> Sequence[Gap]:
+        """That a port is unfinished accounts for all that it lacks."""
+        return () if self.unfinished else self.judgement.gaps
 
     @property
     def divergences(self) -> Sequence[Place]:
@@ -85,7 +104,13 @@ class Findings:
     @property
     def gap_faults(self) -> Iterator[Explanation]:
         """What is wrong though no pair differs, such as a tensor that the candidate lacks."""
-        for gap in self.judgement.gaps:
+        if frontier := self.unfinished:
+            call, reference = frontier.next, self.judgement.alignment.reference
+            cause = f"the port is unfinished: {how_far(frontier)}"
+            evidence = f"next is {what_is_next(frontier, reference)}"
+            place = Stage.ACTIVATIONS, call.step, name_of(call), None
+            yield Explanation(*place, cause, "unfinished", evidence)
+        for gap in self.gaps:
             if (entry := gap.entry) is not None and gap.verdict is Verdict.FAIL:
                 name = entry.path or entry.name
                 kind = gap.broken_rule.quantity.value if gap.broken_rule else "missing"
@@ -135,6 +160,11 @@ class Findings:
         return max(passed, key=lambda ruling: ruling.check.share, default=None)
 
     @cached_property
+    def unloaded(self) -> Sequence[Ruling]:
+        """The weights that the candidate has not loaded."""
+        return () if self.verdict is Verdict.PASS else unloaded_weights(self.judgement)
+
+    @cached_property
     def unproven(self) -> Sequence[Entry]:
         """The reference's results that differ, but that may not follow from the model."""
         return [r.entry for r in self.judgement.rulings if r.is_excused_as(Reason.UNPROVEN)]
@@ -168,7 +198,7 @@ class Findings:
 
     @cached_property
     def notes(self) -> Sequence[str]:
-        notes = list(notes_on(self.judgement))
+        notes = [] if self.unfinished else list(notes_on(self.judgement))
         is_hidden = is_hidden_by_quantization(self.judgement) and not self._is_confirmed
         hidden = (
             "the noise of quantisation could hide a fault here; `replay --isolate` sets it aside"
@@ -177,9 +207,24 @@ class Findings:
 
     @property
     def next_command(self) -> str | None:
-        if self._is_confirmed:
+        if self._is_confirmed or self.unfinished:
             return None
-        return next_command(self.judgement, is_widespread=any(d.also for _, d in self.faults[:1]))
+        is_widespread = any(found.also for _, found in self.faults[:1])
+        if self.unloaded:
+            return None if self.experiments else with_weights(self._with_programs)
+        return next_command(self._with_programs, is_widespread=is_widespread)
+
+    @property
+    def _with_programs(self) -> Judgement:
+        alignment = self.judgement.alignment
+        reference, candidate = (
+            replace(x, environment={**x.environment, "program": list(self.programs[x.path])})
+            if x.path in self.programs
+            else x
+            for x in alignment.traces
+        )
+        alignment = replace(alignment, reference=reference, candidate=candidate)
+        return replace(self.judgement, alignment=alignment)
 
     @property
     def _is_confirmed(self) -> bool:
@@ -188,4 +233,4 @@ class Findings:
 
     @cached_property
     def _places(self) -> Places:
-        return Places.of(self.judgement)
+        return Places((), ()) if self.unfinished else Places.of(self.judgement)

@@ -1,8 +1,9 @@
 """The outcome of comparing a reference with one candidate or several, which every format shows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from tracediff.judge.model import Verdict
 from tracediff.report.findings import Findings
@@ -21,6 +22,10 @@ class Result:
     """Each two candidates against each other."""
     focus: str | None = None
     """The name of a tensor that the reader wants to see."""
+
+    def with_each(self, **changes: Any) -> "Result":
+        """With other fields in the findings about each candidate."""
+        return replace(self, comparisons=[replace(x, **changes) for x in self.comparisons])
 
     @cached_property
     def worst(self) -> Findings:

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from pathlib import Path
 from tracediff.capture.programs.launcher import check_script
 from tracediff.errors import TracediffError
 from tracediff.trace.journal import journals
+from tracediff.version import VERSION
 
 _QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\."""
 _WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"\\])+""", re.DOTALL)
@@ -35,6 +37,7 @@ class Command:
     variables: Mapping[str, str] = field(default_factory=dict)
     flags: Sequence[str] = ()
     """Python's own options, such as `-O`."""
+    python: str = sys.executable
 
     @classmethod
     def parse(cls, text: str, side: str) -> "Command":
@@ -44,13 +47,14 @@ class Command:
         """
         words = [text] if os.path.isfile(text) else list(_words(text, side))
         variables = _take_variables(words)
-        is_python = bool(words) and words[0] in ("python", "python3", sys.executable)
+        is_python = bool(words) and bool(_PYTHON.fullmatch(Path(words[0]).name))
+        python = _interpreter(words[0], side) if is_python else sys.executable
         flags = _take_flags(words := words[1:]) if is_python else ()
         if words in ([], ["-m"]):
             raise TracediffError(f'the {side} names no program. Give one, as in "a.py --seed 0".')
         if words[0].startswith("-m"):
             module = filter(None, [words[0].removeprefix("-m")])
-            return cls(["-m", *module, *words[1:]], variables, flags)
+            return cls(["-m", *module, *words[1:]], variables, flags, python)
         if words[0].startswith("-"):
             raise TracediffError(
                 f"the {side} gives Python the option {words[0][:2]}, which `check` does not take. "
@@ -59,18 +63,36 @@ class Command:
         if not is_python and _is_native(words):
             return cls(["--exec", *words], variables)
         if journals(Path(words[0])):
-            raise TracediffError(f"{words[0]} is a trace already. Use `tracediff compare`.")
+            raise TracediffError(f"{words[0]} is a trace, not a program. Use `tracediff compare`.")
         check_script(words[0])
-        return cls(words, variables, flags)
+        return cls(words, variables, flags, python)
 
     @property
     def is_users_code(self) -> bool:
         """False for `--model`, which only tracediff's own code runs."""
         return not self.words[0].startswith("--model")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its words alone say how to run it."""
+        return not (self.variables or self.flags) and self.python == sys.executable
+
+    def line(self, *, with_arguments: bool) -> str:
+        """As `check` takes it. No variable's value is ever in it."""
+        words = [word for word in self.words if word != "--exec"]
+        named = len(words) if with_arguments else 1 + (words[0] == "-m")
+        python = [] if self.python == sys.executable and not self.flags else [self.python]
+        return " ".join(
+            [
+                *(f"{name}=<its value>" for name in self.variables),
+                shlex.join([*python, *self.flags, *words[:named]]),
+                *["<its arguments>"] * (len(words) > named),
+            ]
+        )
+
     def under(self, *subcommand: object) -> list[str]:
         """The process that runs it under one of tracediff's commands."""
-        return [sys.executable, *self.flags, "-m", "tracediff", *map(str, subcommand), *self.words]
+        return [self.python, *self.flags, "-m", "tracediff", *map(str, subcommand), *self.words]
 
 
 def _words(text: str, side: str) -> Iterator[str]:
@@ -102,6 +124,22 @@ def _if_in_double_quotes(quoted: re.Match[str]) -> str:
     return re.sub(r"\\.", "", quoted[0]) if quoted[0].startswith('"') else ""
 
 
+def _interpreter(word: str, side: str) -> str:
+    """A plain `python` is our own. Another must have this version of tracediff."""
+    if word in ("python", "python3", sys.executable):
+        return sys.executable
+    if (found := shutil.which(word)) is None:
+        raise TracediffError(f"there is no {word} to run the {side} with.")
+    asked = [found, "-c", "import tracediff; print(tracediff.__version__)"]
+    version = subprocess.run(asked, capture_output=True, text=True).stdout.strip()
+    if version != VERSION:
+        has = f"tracediff {version}, not {VERSION}" if version else "no tracediff"
+        raise TracediffError(
+            f"{word}, which runs the {side}, has {has}. Install this version there too."
+        )
+    return str(Path(found).absolute())  # Not resolved: the link is what makes it an environment.
+
+
 def _take_variables(words: list[str]) -> dict[str, str]:
     variables: dict[str, str] = {}
     while words and _BEFORE_PROGRAM.match(" ".join(words)) and not os.path.isfile(words[0]):
@@ -122,11 +160,6 @@ def _take_flags(words: list[str]) -> tuple[str, ...]:
 def _is_native(words: Sequence[str]) -> bool:
     """Whether the first word is a compiled program. One that only starts Python is refused."""
     name = Path(words[0]).name
-    if _PYTHON.fullmatch(name):
-        raise TracediffError(
-            f"`check` runs both programs in its own Python, not in {words[0]}. Leave that "
-            "out, or run `tracediff record` in each environment and then `tracediff compare`."
-        )
     if name.endswith(".py"):
         return False
     path = shutil.which(words[0])

@@ -179,6 +179,11 @@ def program_positions() -> list[tuple[str, int]]:
     return found
 
 
+def is_ours(frame: FrameType) -> bool:
+    """Whether it runs tracediff's own code, or a recorder's."""
+    return _owner(frame.f_globals.get("__name__")) in (_Owner.COMMAND, _Owner.RECORDER)
+
+
 def call_positions(function: Callable[..., Any]) -> list[tuple[str, int] | None]:
     """The line that is calling a function, and the function's last, if those are the program's."""
     plain = inspect.unwrap(function)

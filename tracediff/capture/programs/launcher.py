@@ -11,6 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType, TracebackType
 
+from tracediff.capture.calls.describe import is_ours
 from tracediff.capture.recorder import installed_recorders
 from tracediff.errors import TracediffError
 
@@ -57,11 +58,26 @@ def run_module(module: str, args: Sequence[str]) -> None:
 
 
 def print_program_error(error: BaseException) -> None:
-    """Print the program's traceback, without the frames that launched it."""
-    traceback: TracebackType | None = error.__traceback__
+    """Print the traceback that the program would have had without a recording."""
+    traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_globals.get("__name__") != "__main__":
         traceback = traceback.tb_next
-    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    chain, seen = [error.with_traceback(traceback)], set()
+    for link in chain:
+        seen.add(id(link))
+        link.with_traceback(_without_our_frames(link.__traceback__))
+        chain += [x for x in (link.__cause__, link.__context__) if x and id(x) not in seen]
+    sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    kept: list[TracebackType] = []
+    while traceback:
+        kept += [] if is_ours(traceback.tb_frame) else [traceback]
+        traceback = traceback.tb_next
+    for own in reversed(kept):
+        traceback = TracebackType(traceback, own.tb_frame, own.tb_lasti, own.tb_lineno)
+    return traceback
 
 
 def _prepare(name: str, args: Sequence[str], folder: Path) -> None:

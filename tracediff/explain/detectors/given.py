@@ -8,16 +8,26 @@ import numpy as np
 from tracediff.align.model import UnpairedKind, weight_key
 from tracediff.align.side import belongs_to_weight, owner_key
 from tracediff.explain.context import Cause, FaultContext, relative_error
+from tracediff.explain.unloaded import unloaded_weights
 from tracediff.explain.wording import check_text
 from tracediff.judge.model import Quantity
 from tracediff.judge.noise.allowance import scale_error
 from tracediff.measure.values import known_values
 from tracediff.measure.view import View
-from tracediff.text import listed
+from tracediff.text import counted, listed
 from tracediff.trace.model import Entry, Role
 from tracediff.trace.stages import Stage
 
 _UNRELATED = 0.2
+
+
+def unloaded_weight(context: FaultContext) -> Cause | None:
+    if context.entry.stage is not Stage.PARAMETERS:
+        return None
+    if context.ruling not in (unloaded := unloaded_weights(context.judgement)):
+        return None
+    evidence = f"the candidate still has the initial values of {counted(len(unloaded), 'weight')}"
+    return Cause("weights", "different weights: not loaded, or initialised at random", evidence)
 
 
 def wrong_shape(context: FaultContext) -> Cause | None:

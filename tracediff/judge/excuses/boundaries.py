@@ -116,7 +116,7 @@ def other_quantities(alignment: Alignment) -> dict[Pair, Excuse]:
         return {}
     reference = Side(alignment.reference)
     boundaries = list(_boundaries(alignment, reference))
-    finder = _Finder(reference, Graph(alignment.candidate), boundaries)
+    finder = _Finder(reference, alignment.candidate, boundaries)
     # What follows a tensor that a replay replaced agrees, whatever the tensor was.
     suspects = [item for item in boundaries if item.is_gross and not item.pair.candidate.entry.fed]
     # A boundary lies in the code, so it shows in most calls of that code, and in most elements.
@@ -175,9 +175,10 @@ def _hidden_eps(trace: Trace) -> dict[str, float]:
 class _Finder:
     """Looks for the consumer that shows a gross difference to be no fault."""
 
-    def __init__(self, reference: Side, candidate: Graph, boundaries: Sequence[_Boundary]) -> None:
+    def __init__(self, reference: Side, candidate: Trace, boundaries: Sequence[_Boundary]) -> None:
         self._reference = reference
-        self._graphs = reference.graph, candidate
+        self._graphs = reference.graph, Graph(candidate)
+        self._has_crashed = not candidate.complete
         outputs = [item for item in boundaries if item.role is Role.OUTPUT]
         self._outputs = grouped(outputs, lambda item: item.calls[0].id)
         self._stacked = {owner_key(k) for k, w in reference.weights.items() if is_stack(w.shape)}
@@ -276,9 +277,16 @@ class _Finder:
         return None
 
     def _shapes_recover(self, item: _Boundary) -> bool:
-        """Whether the model's results have the right shapes, as they would not after a fault."""
-        root = self._reference.trace.root_of(item.calls[0].id)
-        return all(other.pair.is_measurable for other in self._outputs.get(root.id, ()))
+        """Whether the model's results have the right shapes, as they would not after a fault.
+
+        If the candidate crashed before it had any, the outermost call that ended speaks for them.
+        """
+        around = [*self._reference.trace.lineage(item.calls[0].id)][::-1]
+        results = [self._outputs.get(call.id, ()) for call in around]
+        if not self._has_crashed:
+            return all(other.pair.is_measurable for other in results[0])
+        ended = next(filter(None, results), None)
+        return ended is not None and all(other.pair.is_measurable for other in ended)
 
 
 def _is_handed_on(item: _Boundary, other: _Boundary) -> bool:

@@ -19,6 +19,8 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
     if not judgement.divergences:
         return _without_fault(judgement)
     ruling = judgement.divergences[0].ruling
+    if not candidate.complete:
+        return None  # Its program would end in the same way again.
     if ruling.draw and ruling.draw.only_side:
         return "put both models in the same mode, and record them again"
     if ruling.doubt:
@@ -43,6 +45,11 @@ def next_command(judgement: Judgement, *, is_widespread: bool) -> str | None:
         trace, entry = reference, ruling.entry
     name = entry.name.rpartition(":")[0] if part_name(ruling.pair) else entry.label
     return _command("show", trace.path, name)
+
+
+def with_weights(judgement: Judgement) -> str | None:
+    """The command that checks the logic of a candidate whose weights are not loaded."""
+    return _isolation(judgement, "--weights")
 
 
 def _without_fault(judgement: Judgement) -> str | None:

@@ -1,5 +1,6 @@
 """What a report says about one comparison. A piece added here appears in every format."""
 
+import re
 from collections.abc import Iterator
 from pathlib import PureWindowsPath
 
@@ -7,11 +8,13 @@ from tracediff.align.model import SIDES, Alignment
 from tracediff.explain.lines import BlamedLine, BlamedLines
 from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
+from tracediff.judge.frontier import crashed_in
 from tracediff.judge.gaps import unshown_stages
 from tracediff.judge.model import Divergence, Verdict
 from tracediff.report.content import tables, text_plots
 from tracediff.report.content.names import known_as, short_name
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
+from tracediff.report.content.progress import how_far, name_of, what_is_next
 from tracediff.report.content.wording import DOUBTS, drop_text, gap_text
 from tracediff.report.faults import Explanation
 from tracediff.report.figures.quantization_cost import loss_to_quantization
@@ -23,15 +26,20 @@ from tracediff.trace.model import REFUSED, Descends, Entry, Outlet, Role
 from tracediff.trace.stages import Stage
 
 _FEWEST_PLOTTED = 8
+_VERSION = re.compile(r"\d+\.\d")
 _TRAINING = (Stage.LOSS, Stage.GRADIENTS, Stage.OPTIMIZER, Stage.UPDATES)
 _LATER = {Stage.GRADIENTS, Stage.RESULTS}
 
 
 def summary_of(findings: Findings) -> Summary:
+    lead = Lines("Finding", list(_lead(findings)), Prominence.LEAD)
+    if findings.unfinished:  # The counts would show failures, where there is only nothing yet.
+        return Summary(findings.verdict, headline(findings), (lead,), "")
     pieces = (
-        Lines("Finding", list(_lead(findings)), Prominence.LEAD),
+        lead,
         tables.block(findings),
         tables.failing_cases(findings),
+        tables.unloaded(findings),
         Lines("Other faults", list(_other_faults(findings))),
         Plot("Error by depth", [] if findings.cases else list(_plot(findings))),
         tables.stages(findings),
@@ -45,6 +53,8 @@ def summary_of(findings: Findings) -> Summary:
 
 
 def headline(findings: Findings) -> str:
+    if findings.unfinished:
+        return f"unfinished: {how_far(findings.unfinished)}"
     if findings.faults:
         first = findings.faults[0][1]
         place = f"{first.stage}, step {first.step}"
@@ -145,11 +155,14 @@ def _is_telling(entry: Entry) -> bool:
 
 def _lead(findings: Findings) -> Iterator[Line]:
     judgement = findings.judgement
-    if findings.faults:
+    if findings.unfinished:
+        yield Line("next", what_is_next(findings.unfinished, judgement.alignment.reference))
+    elif findings.faults:
         yield from fault_lines(*findings.faults[0], judgement.alignment)
     elif findings.verdict is Verdict.PASS:
         yield from _margins(findings)
         yield from _reach(findings)
+    yield from _crash(findings)
     yield from map(_experiment_line, findings.experiments)
     yield from (Line("precision", drop_text(drop)) for drop in judgement.precision_drops)
     yield from _cases(findings)
@@ -162,10 +175,35 @@ def _lead(findings: Findings) -> Iterator[Line]:
         yield Line("loses", f"{loss.result} is off by {loss.error:.1e}{most}")
     for side, places in findings.kernels_ran_on.items():
         yield Line("ran on", f"{' and '.join(places)} (the {side}'s kernels)")
-    for gap in judgement.gaps[0 if findings.faults else 1 :]:
+    for gap in findings.gaps[0 if findings.faults else 1 :]:
         yield Line("also", gap_text(gap))
+    yield from _versions(findings)
     if command := findings.next_command:
         yield Line("next", command, is_code=command.startswith("tracediff "))
+    if findings.again and findings.verdict is not Verdict.PASS:
+        yield Line("again", findings.again, is_code=True)
+
+
+def _crash(findings: Findings) -> Iterator[Line]:
+    if found := crashed_in(findings.judgement):
+        call, frontier = found
+        if frontier.done and not findings.faults:
+            yield Line("agree", f"everything through {name_of(frontier.done)}", Verdict.PASS)
+        expected = what_is_next(frontier, findings.judgement.alignment.reference)
+        yield Line("stopped", f"in {name_of(call)}. There the reference runs {expected}")
+
+
+def _versions(findings: Findings) -> Iterator[Line]:
+    """The libraries that both sides have, in other versions."""
+    ours, theirs = (trace.environment for trace in findings.judgement.alignment.traces)
+    other = [
+        f"{name} {own} and {theirs[name]}"
+        for name, own in ours.items()
+        if name != "tracediff" and own != theirs.get(name, own)
+        if all(_VERSION.match(str(x)) and isinstance(x, str) for x in (own, theirs[name]))
+    ]
+    if other and findings.verdict is not Verdict.PASS:
+        yield Line("versions", f"the sides ran {', '.join(other)}")
 
 
 def _experiment_line(experiment: Experiment) -> Line:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tracediff.align.model import Unpaired
+from tracediff.align.model import Pair, Unpaired
 from tracediff.explain.quantized_context import Block
 from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
@@ -90,6 +90,20 @@ def block(findings: Findings) -> Table:
     index = ", ".join(":" if axis == shown.axis else str(i) for axis, i in enumerate(shown.start))
     header = [f"block [{index}]", "scale", *(str(shown.start[shown.axis] + n) for n in places)]
     return Table(title, rows, Prominence.LEAD, header=header)
+
+
+def unloaded(findings: Findings) -> Table:
+    pairs = (ruling.pair for ruling in findings.unloaded)
+    rows = [[x.candidate.entry.name, x.reference.entry.name, _layout(x)] for x in pairs]
+    header = ["not loaded", "seems to be the reference's", "layout"]
+    return Table("Weights that are not loaded", rows, header=header, left=3)
+
+
+def _layout(pair: Pair) -> str:
+    """Values that were never loaded cannot show whether a square is transposed."""
+    steps = ", ".join(str(step) for view in pair.views for step in view.layout)
+    ours, theirs = (list(entry.shape) for entry in pair.entries)
+    return f"{theirs} from {ours}: {steps}" if steps else f"{ours}"
 
 
 def environments(findings: Findings) -> Table:

@@ -150,6 +150,7 @@ PROBLEMS = {
     Problem.NO_MATCHING_STAGE: "the candidate has no matching {stage} at step {steps}",
     Problem.SHORTFALL: "the candidate lacks {lacking}",
     Problem.IDLE_KERNEL: "the candidate's {kernel} gives no {names}{for_case}",
+    Problem.NO_MAIN_OUTPUT: "the candidate lacks {name}, and the modules that make it",
     Problem.NO_OUTPUT: f"no output could be compared. {_CHECK_NAMES}",
     Problem.NOTHING_COMPARED: f"nothing could be compared. {_CHECK_NAMES}",
     Problem.REQUIRED: "the candidate lacks {names}",

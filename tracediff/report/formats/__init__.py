@@ -11,11 +11,11 @@ class Format(NamedTuple):
     """A pattern for how that text begins, which tells an earlier report from any other file."""
 
 
+_JSON = r'\{\s*"schema": \d+,\s*"verdict": "'
 # In the order in which they are written, so the slowest is last.
 FORMATS = {
-    "json": Format(
-        "Write JSON.", f"{__name__}.as_json:as_text", r'\{\s*"schema": \d+,\s*"verdict": "'
-    ),
+    "summary": Format("Write short JSON, to act on.", f"{__name__}.brief:as_summary", _JSON),
+    "json": Format("Write JSON.", f"{__name__}.as_json:as_text", _JSON),
     "markdown": Format(
         "Write a pull-request comment.",
         f"{__name__}.markdown:as_markdown",

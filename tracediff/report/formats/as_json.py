@@ -48,13 +48,13 @@ def _comparison(findings: Findings) -> dict[str, Any]:
     states = Counter(judgement.ledger.standings.values())
     return {
         "schema": SCHEMA,
-        "verdict": judgement.verdict,
+        "verdict": findings.verdict,
         "reference": judgement.alignment.reference.path,
         "candidate": judgement.alignment.candidate.path,
         "first_divergence": first and asdict(first),
         "faults": [*(asdict(d) for _, d in findings.faults), *map(asdict, findings.gap_faults)],
         "divergences": [asdict(explanation) for _, explanation in findings.divergences],
-        "problems": [gap_text(gap) for gap in judgement.gaps],
+        "problems": [gap_text(gap) for gap in findings.gaps],
         "experiments": list(map(asdict, findings.experiments)),
         "notes": findings.notes,
         "coverage": findings.coverage,

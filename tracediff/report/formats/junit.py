@@ -7,7 +7,7 @@ from tracediff.explain.wording import check_text
 from tracediff.judge.model import Status, Verdict
 from tracediff.report.content.overview import overview_of
 from tracediff.report.content.pieces import Line, Lines
-from tracediff.report.content.summary import fault_lines, summary_of
+from tracediff.report.content.summary import fault_lines, headline, summary_of
 from tracediff.report.content.wording import gap_text
 from tracediff.report.findings import Findings, StageSummary
 from tracediff.report.formats import terminal
@@ -40,6 +40,9 @@ def as_junit(result: Result) -> str:
 
 
 def _cases(findings: Findings) -> Iterator[Element]:
+    if findings.unfinished:
+        yield _case("as far as the port goes", findings.verdict, headline(findings))
+        return
     for stage, summary in findings.stages.items():
         case = _case(f"stage {stage}", summary.verdict, _tally(summary))
         if summary.verdict is Verdict.PASS and not summary.paired:
