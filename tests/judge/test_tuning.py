@@ -5,6 +5,7 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
+import tracediff
 from benchmarks.verdicts.table import read_table
 from tracediff.judge import tuning
 
@@ -14,7 +15,8 @@ NAMES = {name for name in vars(tuning) if name.isupper()}
 
 
 def test_every_number_in_the_table_is_read():
-    read = {name for path in SOURCES for name in re.findall(r"tuning\.(\w+)", path.read_text())}
+    sources = Path(tracediff.__file__).parent.rglob("*.py")
+    read = {name for path in sources for name in re.findall(r"tuning\.([A-Z]\w+)", path.read_text())}
     assert read == NAMES
 
 

@@ -147,4 +147,4 @@ def test_a_model_inside_a_kernel_keeps_its_gradients(tmp_path):
     run = tracediff.kernel(lambda x: model(x).sum(), name="loss_of")
     recorded(tmp_path, lambda: run(torch.tensor(X)).backward())
     gradients = [entry.name for entry in tracediff.open(tmp_path) if entry.stage == "gradients"]
-    assert gradients == ["weight", "bias"]
+    assert gradients == ["loss_of:output", "weight", "bias"]

@@ -84,8 +84,9 @@ class Findings:
 
     @property
     def gaps(self) -> Sequence[Gap]:
-        """That a port is unfinished accounts for all that it lacks."""
-        return () if self.unfinished else self.judgement.gaps
+        """That a port is unfinished accounts for all that it surely lacks."""
+        is_settled = self.unfinished and self.verdict is not Verdict.INCONCLUSIVE
+        return () if is_settled else self.judgement.gaps
 
     @property
     def divergences(self) -> Sequence[Place]:

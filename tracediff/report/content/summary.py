@@ -175,7 +175,7 @@ def _lead(findings: Findings) -> Iterator[Line]:
         yield Line("loses", f"{loss.result} is off by {loss.error:.1e}{most}")
     for side, places in findings.kernels_ran_on.items():
         yield Line("ran on", f"{' and '.join(places)} (the {side}'s kernels)")
-    for gap in findings.gaps[0 if findings.faults else 1 :]:
+    for gap in findings.gaps[0 if findings.faults or findings.unfinished else 1 :]:
         yield Line("also", gap_text(gap))
     yield from _versions(findings)
     if command := findings.next_command:
