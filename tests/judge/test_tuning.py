@@ -15,7 +15,7 @@ NAMES = {name for name in vars(tuning) if name.isupper()}
 
 
 def test_every_number_in_the_table_is_read():
-    sources = Path(tracediff.__file__).parent.rglob("*.py")
+    sources = set(Path(tracediff.__file__).parent.rglob("*.py")) - {TABLE}
     read = {name for path in sources for name in re.findall(r"tuning\.([A-Z]\w+)", path.read_text())}
     assert read == NAMES
 
