@@ -32,7 +32,7 @@ FLAGS = {
     "--html --partial --summary --tensor --scheduler -v --verbose",
     "align": "-o --output --config --force",
     "replay": f"{PROGRAM} --weights --isolate --upcast --stress --config --no-sandbox",
-    "extract": "-o --output --step --model --force",
+    "extract": "-o --output --step --model --plain --force",
     "archive": "--stage --include --sketch --baseline --anonymous --force",
     "verify": "",
     "show": "-v --verbose",

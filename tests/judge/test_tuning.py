@@ -16,7 +16,9 @@ NAMES = {name for name in vars(tuning) if name.isupper()}
 
 def test_every_number_in_the_table_is_read():
     sources = set(Path(tracediff.__file__).parent.rglob("*.py")) - {TABLE}
-    read = {name for path in sources for name in re.findall(r"tuning\.([A-Z]\w+)", path.read_text())}
+    read = {
+        name for path in sources for name in re.findall(r"tuning\.([A-Z]\w+)", path.read_text())
+    }
     assert read == NAMES
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tracediff.cli.completion import PATH, PATH_OR_URL
-from tracediff.text import byte_size, listed, printable
+from tracediff.text import byte_size, counted, listed, printable
 
 
 @click.command()
@@ -16,9 +16,16 @@ from tracediff.text import byte_size, listed, printable
 @click.option(
     "--model", type=PATH, metavar="FILE", help="The recorded .onnx file, if it has moved."
 )
+@click.option("--plain", is_flag=True, help="Write a folder of raw arrays, for another language.")
 @click.option("--force", is_flag=True, help="Replace what is already there.")
 def extract(
-    trace: str, module: str, output: Path, step: int | None, model: Path | None, force: bool
+    trace: str,
+    module: str,
+    output: Path,
+    step: int | None,
+    model: Path | None,
+    plain: bool,
+    force: bool,
 ) -> None:
     """Write a trace of one call of MODULE, for a bug report or a unit test.
 
@@ -27,7 +34,12 @@ def extract(
     """
     from tracediff.replay.extraction import extract_call
     from tracediff.replay.graph_extraction import can_extract_to, extract_graph
+    from tracediff.replay.plain_extraction import extract_plain
 
+    if plain:
+        count = extract_plain(trace, module, output, step=step, force=force)
+        click.echo(printable(f"tracediff: wrote {counted(count, 'array')} to {output}"), err=True)
+        return
     if can_extract_to(output):
         files = extract_graph(trace, module, output, model=model, step=step, force=force)
         click.echo(printable(f"tracediff: wrote {module} to {listed(map(str, files))}"), err=True)

@@ -42,6 +42,8 @@ def unfinished_at(judgement: Judgement) -> Frontier | None:
     if judgement.verdict is Verdict.PASS or not alignment.candidate.complete:
         return None
     reference = Side(alignment.reference)
+    if alignment.candidate.dumped_at:
+        return _end_of_dump(judgement, reference)
     unported = list(first_unported(alignment, reference))
     if not (unported and _lacks_only_what_follows(judgement, unported[-1])):
         return None
@@ -57,6 +59,21 @@ def unfinished_at(judgement: Judgement) -> Frontier | None:
         if not any(_agree(own, entry, eps) for own in inputs):
             return None
     return _frontier(reference, unported[-1])
+
+
+def _end_of_dump(judgement: Judgement, reference: Side) -> Frontier | None:
+    """After the last value that it has, if all of those agree and it lacks the model's output."""
+    calls, entries = reference.trace.calls, [ruling.entry for ruling in judgement.rulings]
+    last = max((e for e in entries if e.call is not None), key=lambda entry: entry.id, default=None)
+    if last is None or last.call is None or judgement.divergences:
+        return None
+    # The call that it is the input of has yet to run, but not one that it is the output of.
+    begun = last.call if last.role is Role.INPUT else reference.last_within[last.call] + 1
+    first = next(
+        (call for call in calls.values() if call.id >= begun and call.parent is not None), None
+    )
+    is_short = first and first.step == last.step and _lacks_only_what_follows(judgement, first)
+    return _frontier(reference, first) if first and is_short else None
 
 
 def crashed_in(judgement: Judgement) -> tuple[Call, Frontier] | None:

@@ -21,13 +21,14 @@ from tracediff.judge.excuses.draws import draw_before
 from tracediff.judge.inner_values import inner_difference
 from tracediff.judge.model import Check, Doubt, Excuse, Problem, Quantity, Reason, Ruling, Status
 from tracediff.judge.noise import drift, forward
-from tracediff.judge.noise.allowance import Allowance, scale_error
+from tracediff.judge.noise.allowance import Allowance, TermName, scale_error
 from tracediff.judge.noise.measured import value_key
 from tracediff.judge.noise.rounding import after_whole_model
 from tracediff.judge.noise.sources import NoiseSource
 from tracediff.judge.quantized import rules as quantized
 from tracediff.judge.quantized.formats import QuantizedPair, is_quantized
 from tracediff.judge.updates import update_checks
+from tracediff.trace.model import Role
 from tracediff.trace.stages import Stage
 
 _OF_A_MODULE = (Quantity.EPS, Quantity.DROPOUT)
@@ -164,7 +165,7 @@ def rule_on(context: PairContext, noise: NoiseSource) -> Ruling:
         return Ruling(
             pair, measured, status, found_checks, tolerance, excuse=excuse, eps=context.eps
         )
-    estimated = _against_allowance(context, noise.allowance(context))
+    estimated = _against_allowance(context, _with_lost_digits(context, noise.allowance(context)))
     found = _with_disputes(_against_exact_limits(context, tolerance, estimated), disputes)
     ruling = Ruling(
         pair,
@@ -269,3 +270,11 @@ def _is_doubt_in_gradient(earlier: Ruling | None, context: PairContext) -> bool:
 
 def _is_only_rounding(context: PairContext) -> bool:
     return context.measured.typical_row <= after_whole_model(context.eps).limit.typical
+
+
+def _with_lost_digits(context: PairContext, allowance: Allowance) -> Allowance:
+    """Of a tensor that was dumped as text."""
+    lost = max(entry.resolution * (entry.role is Role.NAMED) for entry in context.pair.entries)
+    return (
+        allowance.plus(TermName.DIGITS, lost / (context.measured.size or 1)) if lost else allowance
+    )

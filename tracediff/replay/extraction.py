@@ -37,7 +37,7 @@ def load_call(path: str | os.PathLike[str]) -> RecordedCall:
         )
     root = next(iter(trace.calls.values()))
     inputs, outputs = (trace.tensors_of(root, role) for role in (Role.INPUT, Role.OUTPUT))
-    groups = inputs, list(_weights(trace, root)), outputs
+    groups = inputs, list(weights_of(trace, root)), outputs
     given, weights, results = ({entry.name: entry.read() for entry in group} for group in groups)
     return RecordedCall(given, weights, results, root.settings)
 
@@ -104,7 +104,7 @@ def _copy(trace: Trace, top: Call, writer: TraceWriter) -> None:
 
     writer.add_environment(trace.environment)
     writer.add_note(f"extracted from the call of {top.path or top.root} in step {top.step}")
-    for weight in _weights(trace, top):
+    for weight in weights_of(trace, top):
         add(weight, name=inside(weight.path))
     copies: dict[int | None, Call] = {}
     for call in trace.calls.values():
@@ -144,7 +144,7 @@ def _as_root(entry: Entry) -> dict[str, Any]:
     return {"name": name, "stage": Stage.ACTIVATIONS if entry.cached else stage}
 
 
-def _weights(trace: Trace, call: Call) -> Iterator[Entry]:
+def weights_of(trace: Trace, call: Call) -> Iterator[Entry]:
     prefix = f"{call.path}." if call.path else ""
     for entry in trace:
         is_weight = (entry.stage, entry.step, entry.root) == (

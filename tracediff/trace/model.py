@@ -286,6 +286,8 @@ class Trace:
     operation_blocks: Sequence[Entry] = field(default=(), repr=False)
     """The bytes that `operations.Graph` reads."""
     lines: Mapping[int, SourceLine] = field(default_factory=dict, repr=False)
+    dumped_at: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """A dump's names in the order in which they were written, with their source lines if known."""
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)

@@ -11,7 +11,7 @@ from tracediff.grouping import grouped
 from tracediff.judge.frontier import crashed_in
 from tracediff.judge.gaps import unshown_stages
 from tracediff.judge.model import Divergence, Verdict
-from tracediff.report.content import tables, text_plots
+from tracediff.report.content import dumps, tables, text_plots
 from tracediff.report.content.names import known_as, short_name
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
 from tracediff.report.content.progress import how_far, name_of, what_is_next
@@ -157,11 +157,13 @@ def _lead(findings: Findings) -> Iterator[Line]:
     judgement = findings.judgement
     if findings.unfinished:
         yield Line("next", what_is_next(findings.unfinished, judgement.alignment.reference))
+        yield from dumps.unmatched(judgement)
     elif findings.faults:
         yield from fault_lines(*findings.faults[0], judgement.alignment)
     elif findings.verdict is Verdict.PASS:
         yield from _margins(findings)
         yield from _reach(findings)
+        yield from dumps.unmatched(judgement)
     yield from _crash(findings)
     yield from map(_experiment_line, findings.experiments)
     yield from (Line("precision", drop_text(drop)) for drop in judgement.precision_drops)
@@ -178,7 +180,9 @@ def _lead(findings: Findings) -> Iterator[Line]:
     for gap in findings.gaps[0 if findings.faults or findings.unfinished else 1 :]:
         yield Line("also", gap_text(gap))
     yield from _versions(findings)
-    if command := findings.next_command:
+    if findings.faults and dumps.is_of_a_dump(judgement):
+        yield from dumps.bracket(judgement)
+    elif command := findings.next_command:
         yield Line("next", command, is_code=command.startswith("tracediff "))
     if findings.again and findings.verdict is not Verdict.PASS:
         yield Line("again", findings.again, is_code=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from tracediff.errors import TracediffError
-from tracediff.trace.foreign import numpy_files, pickle_files, safetensors_files
+from tracediff.trace.foreign import numpy_files, pickle_files, plain_files, safetensors_files
 from tracediff.trace.foreign.tensor import ForeignTensor, reading
 
 READERS: Mapping[str, Callable[[Path], Iterable[ForeignTensor]]] = {
@@ -13,6 +13,7 @@ READERS: Mapping[str, Callable[[Path], Iterable[ForeignTensor]]] = {
     ".npy": numpy_files.read_npy,
     ".npz": numpy_files.read_npz,
     **dict.fromkeys([".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle"], pickle_files.read),
+    **dict.fromkeys(plain_files.RAW_TYPES, plain_files.read),
 }
 """By suffix. Of two files in a folder that have one key, the earlier kind keeps it as its name."""
 

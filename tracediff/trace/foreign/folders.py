@@ -9,7 +9,7 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from tracediff.errors import TracediffError
-from tracediff.trace.foreign import safetensors_files, zarr_stores
+from tracediff.trace.foreign import plain_files, safetensors_files, zarr_stores
 from tracediff.trace.foreign.files import READERS, tensors_in
 from tracediff.trace.foreign.pickle_files import NoTensorsError
 from tracediff.trace.foreign.tensor import ONLY_ARRAY, ForeignTensor
@@ -19,6 +19,7 @@ from tracediff.trace.model import UnreadFile
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 # macOS leaves a `._` twin of each file on disks that are not its own.
 _NOT_DATA = re.compile(r"\._.*|__MACOSX|\.git")
+_CHECKPOINT_STARTS = (b"version https://git-lfs", b"PK\x03\x04", b"\x80\x02\x8a")
 
 
 def read_folder(root: Path) -> tuple[list[ForeignTensor], list[UnreadFile]] | None:
@@ -27,8 +28,25 @@ def read_folder(root: Path) -> tuple[list[ForeignTensor], list[UnreadFile]] | No
         return [zarr_stores.read(root, root, ONLY_ARRAY)], []
     dump = _Dump(root)
     dump.add_folder(root, ())
+    if not dump.tensors and (plain := list(_plain_arrays(root, dump.unread))):
+        return plain, [x for x in dump.unread if root / x.name not in {t.file for t in plain}]
     is_dump = dump.tensors or dump.unread or zarr_stores.is_node(root)
     return (list(dump.tensors.values()), dump.unread) if is_dump else None
+
+
+def _plain_arrays(root: Path, unread: Iterable[UnreadFile]) -> Iterator[ForeignTensor]:
+    """A `.bin` file is one only if it is no pickle or zip, as a damaged checkpoint would be."""
+    raw = (root / file.name for file in unread if file.name.lower().endswith(plain_files.UNTYPED))
+    texts = (x for x in sorted(root.iterdir()) if x.suffix.lower() in plain_files.TEXT)
+    for file in (*filter(_is_raw, raw), *texts):
+        name = file.relative_to(root).with_suffix("").as_posix()
+        yield from (replace(tensor, name=name) for tensor in plain_files.read(file))
+
+
+def _is_raw(file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(len(_CHECKPOINT_STARTS[0]))
+    return bool(start) and not (start.startswith(_CHECKPOINT_STARTS) or file.stat().st_size % 4)
 
 
 class _Dump:

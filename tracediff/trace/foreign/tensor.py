@@ -29,6 +29,8 @@ class ForeignTensor:
     in_checkpoint: bool = False
     copy_of: str | None = None
     """The tensor that this one repeats: as a tied weight, or in a second format."""
+    resolution: float = 0.0
+    """Of one that was saved as text."""
 
     def bits(self) -> Array:
         with reading(self.file, self.name):

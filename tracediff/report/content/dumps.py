@@ -1,0 +1,51 @@
+"""Says between which two tensors of a dump a fault lies, and what to dump next."""
+
+from collections.abc import Iterator
+
+from tracediff.align.side import Side
+from tracediff.align.tensors.dumped import BY_PLACE, distinct_values
+from tracediff.judge.model import Judgement, Ruling
+from tracediff.report.content.pieces import Line
+from tracediff.text import counted, listed
+from tracediff.trace.model import Trace
+
+
+def is_of_a_dump(judgement: Judgement) -> bool:
+    """Whether the candidate is a dump, and the reference a recording that can place its tensors."""
+    reference, candidate = judgement.alignment.traces
+    return bool(candidate.dumped_at and reference.calls)
+
+
+def bracket(judgement: Judgement) -> Iterator[Line]:
+    wrong, (reference, dump) = judgement.divergences[0].ruling, judgement.alignment.traces
+    values = distinct_values(Side(reference))
+    if wrong.entry.call is None:
+        return
+    earlier = (r for r in judgement.rulings if r.status.agrees and r.entry.id < wrong.entry.id)
+    right = max(earlier, key=lambda ruling: ruling.entry.id, default=None)
+    start = f"{_dumped(right, dump)}, which agrees," if right else "the start"
+    yield Line("between", f"{start} and {_dumped(wrong, dump)}")
+    if wrong.pair.evidence == BY_PLACE:
+        yield Line(
+            "unsure", f"it is like nothing there, and is taken for {wrong.entry.label} by its place"
+        )
+    first = right.entry.id if right else -1
+    if unseen := [
+        e for e in values if first < e.id < wrong.entry.id and e.checksum != wrong.entry.checksum
+    ]:
+        middle = unseen[len(unseen) // 2]
+        among = f"the middle one of {counted(len(unseen), 'tensor')} between them"
+        yield Line("next", f"dump your {middle.label} {list(middle.shape)}, {among}")
+    else:
+        yield Line("next", "read the code between them: the reference has no tensor there")
+
+
+def unmatched(judgement: Judgement) -> Iterator[Line]:
+    names = [item.entry.name for item in judgement.unpaired if item.side == "candidate"]
+    if names and is_of_a_dump(judgement):
+        yield Line("reach", f"the reference recorded nothing like {listed(names)}")
+
+
+def _dumped(ruling: Ruling, dump: Trace) -> str:
+    name = ruling.pair.candidate.entry.name
+    return f"{name} ({line})" if (line := dump.dumped_at.get(name)) else name
