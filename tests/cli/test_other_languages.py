@@ -166,6 +166,15 @@ def test_a_wrong_output_after_right_layers_fails_even_in_part(reference):
     assert done.exit_code == 1
 
 
+@pytest.mark.parametrize("rows", [slice(None), -1])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (-1, "fail")])
+def test_a_flat_output_may_have_the_references_name(reference, rows, factor, verdict):
+    [output] = (entry.read() for entry in tracediff.open(reference) if entry.name == "output")
+    Path("dump").mkdir()
+    (factor * output[0, rows]).tofile("dump/output.f32")
+    assert tracediff.compare(reference, "dump").verdict == verdict
+
+
 def test_a_shape_that_does_not_fit_is_named():
     np.zeros(5, "f4").tofile("x.2x3.f32")
     with pytest.raises(tracediff.TracediffError, match="5 values, not the 2x3"):

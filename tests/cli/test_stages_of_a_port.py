@@ -88,6 +88,7 @@ def test_the_summary_has_the_error_the_allowance_and_the_line(checked):
 def test_a_crash_is_compared_as_far_as_it_got_and_never_passes(checked):
     done, _ = checked("raises", "--partial", status=2)
     assert "everything through blocks.0" in done.stdout
+    assert json.loads(Path("s.json").read_text())["remarks"][0].startswith("stopped: in layers.1")
     assert "in layers.1. There the reference runs blocks.1" in done.stdout
     plain = subprocess.run([sys.executable, PORT, "raises"], capture_output=True, text=True)
     assert plain.stderr[plain.stderr.index("Traceback") :] in done.stderr

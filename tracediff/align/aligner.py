@@ -14,7 +14,7 @@ from tracediff.align.names import Prefixes
 from tracediff.align.preparing import prepared
 from tracediff.align.sampling import Sampler
 from tracediff.align.side import Side, belongs_to_weight
-from tracediff.align.tensors.dumped import dumped_pairs
+from tracediff.align.tensors.dumped import with_dumped
 from tracediff.align.tensors.followers import call_gradients, copies, stress_results
 from tracediff.align.tensors.named import NamedPairer, pair_by_hand, step_losses
 from tracediff.align.tensors.of_calls import CallPair, TensorPairer, laid_out
@@ -76,7 +76,7 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
     rest = [[e for e in _nameable(side) if e not in claimed] for side in (ref, cand)]
     name_prefixes = cache(lambda: Prefixes.between(_names(ref), _names(cand)))
     pairs += named.settle(list(named.namesakes(rest[0], rest[1], name_prefixes)))
-    pairs += dumped_pairs(ref, cand.trace, pairs, sampler)
+    pairs = with_dumped(ref, cand.trace, pairs, sampler)
     pairs += [*copies(ref.trace, cand.trace, pairs), *totals]
     results = ResultPairer((ref, cand), pairs, sampler)
     pairs += results.pairs(has_parted=bool(roots.token_mismatches))

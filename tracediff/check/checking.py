@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from tracediff.align.model import UnpairedKind
 from tracediff.capture.options import Options
 from tracediff.check import accuracy, experiments
 from tracediff.check.planning import (
@@ -30,9 +31,10 @@ from tracediff.report.content.summary import headline
 from tracediff.report.findings import Experiment, ExperimentName, Findings
 from tracediff.runs.runner import STDERR, Program, Runner
 from tracediff.streams import warn
+from tracediff.text import listed
 from tracediff.trace.destination import move_in
 from tracediff.trace.journal import journals
-from tracediff.trace.model import Trace
+from tracediff.trace.model import Role, Trace
 from tracediff.trace.opening import open as open_trace
 from tracediff.trace.stages import Stage
 
@@ -114,7 +116,10 @@ class Checker:
             warn("some weights are not loaded, so replaying the candidate with the reference's")
             upcast = is_low(coarsest_eps(first.judgement.alignment.candidate))
             self._replay(_CANDIDATE, _REFERENCE, _REPLAY, Mode(weights=True, upcast=upcast))
-            self._log.append(experiments.of_given_weights(self._compared(_REFERENCE, _REPLAY)))
+            found = self._compared(_REFERENCE, _REPLAY)
+            if found.faults and (lone := _lone_parameters(found.judgement)):
+                raise _UnsettledError(f"none of the reference's weights is known to be {lone}")
+            self._log.append(experiments.of_given_weights(found))
         except _UnsettledError as reason:
             self._could_not_run("weights", f"the logic was not checked: {reason}")
         return replace(first, experiments=self._log)
@@ -311,6 +316,13 @@ class _UnsettledError(Exception):
 
 def _nothing_compared(side: str, status: int) -> TracediffError:
     return TracediffError(f"the {side} ended with status {status}, so nothing was compared.")
+
+
+def _lone_parameters(judgement: Judgement) -> str:
+    """The names of the candidate's that have no partner, and so kept their own values."""
+    lone = (item for item in judgement.unpaired if item.side == _CANDIDATE)
+    own = (x.entry for x in lone if x.kind is not UnpairedKind.TIED and not x.entry.absent)
+    return listed(dict.fromkeys(entry.name for entry in own if entry.role is Role.PARAMETER))
 
 
 def _right_in_float32(replayed: Judgement, is_followed: bool) -> set[ValueKey]:

@@ -127,6 +127,8 @@ def diagnose(divergence: Divergence, judgement: Judgement, graphs: Sequence[Grap
     with np.errstate(all="ignore"):
         region = region_of(ruling, judgement, graphs)
     found = _diagnosis(FaultContext(divergence, judgement, region))
+    if judgement.alignment.candidate.dumped_at:
+        return found  # Any of the lines between two dumps may be at fault.
     return replace(found, lines=blamed_lines(ruling, judgement, graphs, region, found.cause))
 
 

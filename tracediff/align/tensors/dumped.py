@@ -20,15 +20,29 @@ _RIGHT = 0.05
 _BY_VALUES, BY_PLACE = "its values", "its place in the dump"
 
 
-def dumped_pairs(ref: Side, dump: Trace, paired: Sequence[Pair], sampler: Sampler) -> list[Pair]:
-    """Those beside the ones that are paired already. None if no tensor is known by its values."""
-    if not (dump.dumped_at and ref.trace.calls) or any(
-        p.reference.entry.stage not in FORWARD for p in paired
-    ):
-        return []
-    known = {pair.candidate.entry: pair for pair in paired}
+def with_dumped(ref: Side, dump: Trace, pairs: Sequence[Pair], sampler: Sampler) -> list[Pair]:
+    """The pairs that have been made by name, and those that a dump's values add."""
+    is_forward = all(pair.reference.entry.stage in FORWARD for pair in pairs)
+    if not (dump.dumped_at and ref.trace.calls and is_forward):
+        return list(pairs)
+    named = [pair if pair.is_measurable else _fitted(pair, ref, sampler) for pair in pairs]
+    return [*named, *_by_values(ref, dump, named, sampler)]
+
+
+def _fitted(pair: Pair, ref: Side, sampler: Sampler) -> Pair:
+    """A dump may be flat, or lack the batch axis, or all but the last row."""
+    views = list(_views(ref, [pair.reference.entry]))
+    found = _by_nearness(pair.candidate.entry, views, sampler) if len(pair.present) == 2 else []
+    return found[0][1].replace(evidence=pair.evidence) if found else pair
+
+
+def _by_values(ref: Side, dump: Trace, paired: Sequence[Pair], sampler: Sampler) -> list[Pair]:
+    known = {pair.candidate.entry for pair in paired}
     taken = {pair.reference.entry.checksum for pair in paired}
-    offered = grouped((x for x in _views(ref) if x.entry.checksum not in taken), lambda x: x.size)
+    offered = grouped(
+        (x for x in _views(ref, distinct_values(ref)) if x.entry.checksum not in taken),
+        lambda x: x.size,
+    )
     turns = {name: turn for turn, name in enumerate(dump.dumped_at)}
     loose = sorted((e for e in dump if e not in known), key=lambda entry: turns[entry.name])
     rivals = {entry: _by_nearness(entry, offered.get(entry.size, ()), sampler) for entry in loose}
@@ -63,9 +77,9 @@ def distinct_values(ref: Side) -> list[Entry]:
     return sorted((entry for own in outputs for entry in own), key=lambda entry: entry.id)
 
 
-def _views(ref: Side) -> Iterator[View]:
+def _views(ref: Side, entries: Sequence[Entry]) -> Iterator[View]:
     """With the last row of a model's output, which is all that a decoder need compute."""
-    for entry in distinct_values(ref):
+    for entry in entries:
         yield View(entry)
         if entry in ref.model_outputs and len(entry.shape) > 1 and (rows := entry.shape[-2]) > 1:
             yield View(entry).then(Slice(-2, rows - 1, rows))

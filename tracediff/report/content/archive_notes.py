@@ -17,7 +17,7 @@ def notes_on_archives(judgement: Judgement) -> Iterator[str]:
     sides = {"reference": alignment.reference, "candidate": alignment.candidate}
     sketches = [side for side, trace in sides.items() if any(map(sketch_of, trace))]
     estimated = [ruling for ruling in judgement.rulings if ruling.pair.is_sampled]
-    if sketches:
+    if sketches and estimated:
         subject = (
             f"the {sketches[0]} holds sketches" if len(sketches) == 1 else "both hold sketches"
         )

@@ -32,7 +32,7 @@ _LATER = {Stage.GRADIENTS, Stage.RESULTS}
 
 
 def summary_of(findings: Findings) -> Summary:
-    lead = Lines("Finding", list(_lead(findings)), Prominence.LEAD)
+    lead = Lines("Finding", list(lead_lines(findings)), Prominence.LEAD)
     if findings.unfinished:  # The counts would show failures, where there is only nothing yet.
         return Summary(findings.verdict, headline(findings), (lead,), "")
     pieces = (
@@ -153,7 +153,7 @@ def _is_telling(entry: Entry) -> bool:
     return entry.role is Role.RESULT and is_meant and not is_count
 
 
-def _lead(findings: Findings) -> Iterator[Line]:
+def lead_lines(findings: Findings) -> Iterator[Line]:
     judgement = findings.judgement
     if findings.unfinished:
         yield Line("next", what_is_next(findings.unfinished, judgement.alignment.reference))

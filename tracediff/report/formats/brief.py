@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tracediff.explain.wording import check_text
-from tracediff.report.content.summary import headline
+from tracediff.report.content.summary import headline, lead_lines
 from tracediff.report.content.wording import gap_text
 from tracediff.report.faults import Explanation
 from tracediff.report.findings import Findings
@@ -15,6 +15,7 @@ from tracediff.text import clipped
 _MOST_BYTES = 4000
 _ROOM = ((400, 3), (200, 3), (120, 2), (60, 1), (12, 1))
 """The longest text and the longest list, each less than the last, until it fits."""
+_REMARKS = ("stopped", "between", "unsure", "reach", "versions")
 _COMMANDS = ("next", "again")
 
 
@@ -26,6 +27,7 @@ def as_summary(result: Result) -> str:
 
 
 def _summary(findings: Findings) -> dict[str, Any]:
+    lines = list(lead_lines(findings))
     first, alignment = findings.first_divergence, findings.judgement.alignment
     return {
         "schema": SCHEMA,
@@ -42,7 +44,8 @@ def _summary(findings: Findings) -> dict[str, Any]:
         "experiments": [
             f"{x.name}: {x.verdict or 'not run'}: {x.summary}" for x in findings.experiments
         ],
-        "next": findings.next_command,
+        "remarks": [f"{x.label}: {x.text}" for x in lines if x.label in _REMARKS],
+        "next": next((x.text for x in lines if x.label == "next"), None),
         "again": findings.again,
     }
 

@@ -54,7 +54,7 @@ def file_name(name: str, values: Array) -> str:
 def _read_text(path: Path) -> Iterator[ForeignTensor]:
     words = list(filter(None, _SEPARATORS.split(path.read_text("utf-8-sig", "replace"))))
     try:
-        values = np.array(words, np.float64)
+        values: Array = np.array(words, np.float64)
     except ValueError:
         return
     if words:
