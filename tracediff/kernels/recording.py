@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tracediff.capture import api
 from tracediff.capture.kernel import kernel
 from tracediff.capture.session import Session
@@ -98,4 +100,5 @@ def _labels(runner: Runner, case: Case) -> dict[str, str]:
 
 
 def _figures(floor: Array) -> Floor:
+    floor = floor.clip(max=np.finfo(np.float32).max)  # A nudge may take a divisor to nothing.
     return rms(floor), float(floor.max(initial=0))
