@@ -175,6 +175,12 @@ def test_a_flat_output_may_have_the_references_name(reference, rows, factor, ver
     assert tracediff.compare(reference, "dump").verdict == verdict
 
 
+def test_raw_bfloat16():
+    (np.array([1.5, -2], "f4").view("u4") >> 16).astype("u2").tofile("x.bf16")
+    [entry] = tracediff.open("x.bf16")
+    assert (entry.dtype, entry.read().tolist()) == ("bfloat16", [1.5, -2])
+
+
 def test_a_shape_that_does_not_fit_is_named():
     np.zeros(5, "f4").tofile("x.2x3.f32")
     with pytest.raises(tracediff.TracediffError, match="5 values, not the 2x3"):

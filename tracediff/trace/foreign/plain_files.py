@@ -11,19 +11,18 @@ from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from tracediff.errors import TracediffError
-from tracediff.trace.dtypes import Array
+from tracediff.trace.dtypes import Array, as_values, dtype_named
 from tracediff.trace.foreign.tensor import ONLY_ARRAY, ForeignTensor
 from tracediff.trace.mapped import map_array
 
 RAW_TYPES = {
-    **{f".f{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f".i{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
-    ".bf16": np.dtype(ml_dtypes.bfloat16),
-    ".u8": np.dtype("u1"),
+    **{f".f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f".i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    ".bf16": "bfloat16",
+    ".u8": "uint8",
 }
 UNTYPED, TEXT = (".bin", ".raw"), (".txt", ".csv")
 """These may be anything, so they are arrays only in a folder that has no other tensors."""
@@ -36,18 +35,21 @@ def read(path: Path) -> Iterator[ForeignTensor]:
     if path.suffix.lower() in TEXT:
         yield from _read_text(path)
         return
-    dtype, size = RAW_TYPES.get(path.suffix.lower(), RAW_TYPES[".f32"]), path.stat().st_size
-    if size % dtype.itemsize:
-        raise TracediffError(f"{path} has {size:,} bytes, which are not whole {dtype.name} values.")
-    shape = _shape_of(path, size // dtype.itemsize)
-    yield ForeignTensor(
-        path, "raw", ONLY_ARRAY, dtype.name, shape, partial(map_array, path, dtype, shape)
-    )
+    dtype, size = RAW_TYPES.get(path.suffix.lower(), "float32"), path.stat().st_size
+    stored = np.dtype(str(dtype_named(dtype).stored_as))
+    if size % stored.itemsize:
+        raise TracediffError(f"{path} has {size:,} bytes, which are not whole {dtype} values.")
+    shape = _shape_of(path, size // stored.itemsize)
+    yield ForeignTensor(path, "raw", ONLY_ARRAY, dtype, shape, partial(_mapped, path, dtype, shape))
+
+
+def _mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> Array:
+    return as_values(map_array(path, np.dtype(str(dtype_named(dtype).stored_as)), shape), dtype)
 
 
 def file_name(name: str, values: Array) -> str:
     """What `read` takes back as these values."""
-    [suffix] = (suffix for suffix, dtype in RAW_TYPES.items() if dtype == values.dtype)
+    [suffix] = (suffix for suffix, dtype in RAW_TYPES.items() if dtype == values.dtype.name)
     return f"{name}.{'x'.join(map(str, values.shape)) or 1}{suffix}"
 
 
