@@ -22,7 +22,7 @@ from tracediff.kernels.running import Runner, with_buffers
 from tracediff.kernels.trials import Contest, Ending, Trial
 from tracediff.progress import progress
 
-_ENOUGH_FAILURES = 24
+_ENOUGH_FAILURES, _SECONDS_FOR_OTHERS = 24, 30
 """To tell what they share. A failing case costs several times as much as a passing one."""
 
 
@@ -55,7 +55,9 @@ def check_kernel(
         cases = [contest.cases.parsed(only)] if only else _in_turn(contest)
         with progress(f"Checking {names[1]}", len(cases)) as advance:
             for case in cases:
-                if len(contest.failed) < _ENOUGH_FAILURES:
+                if len(contest.failed) < _ENOUGH_FAILURES and contest.is_within(
+                    _SECONDS_FOR_OTHERS
+                ):
                     contest.trial(case)
                 advance(1)
         simplest = (trial.case for trial in sorted(contest.failed, key=_intricacy))

@@ -1,8 +1,10 @@
 """Tries one case on both kernels, and shrinks a case that fails."""
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import takewhile
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from tracediff.kernels.values import LAYOUTS
 from tracediff.trace.dtypes import Array
 
 _LARGEST_TILE = 256
+_SECONDS_TO_SHRINK = 60
 
 
 class Ending(Enum):
@@ -59,6 +62,11 @@ class Contest:
     """What the reference gives for the example."""
     _tried: dict[Case, Trial] = field(default_factory=dict)
     _hasty: set[Case] = field(default_factory=set)
+    _failed_at: list[float] = field(default_factory=list)
+
+    def is_within(self, seconds: float) -> bool:
+        """Of the first failure. The verdict is known by then, and the rest only describes it."""
+        return not self._failed_at or time.monotonic() - self._failed_at[0] < seconds
 
     @property
     def cases(self) -> Cases:
@@ -80,9 +88,10 @@ class Contest:
     def trial(self, case: Case) -> Trial:
         """Once one case has failed, the others only show a pattern, and are nudged less."""
         if case not in self._tried:
-            is_hasty = any(map(_has_failed, self._tried.values()))
+            is_hasty = bool(self._failed_at)
             self._tried[case] = self._try(case, is_hasty=is_hasty)
             self._hasty.update([case] if is_hasty else [])
+            self._failed_at.extend([time.monotonic()] * self._tried[case].has_failed)
         return self._tried[case]
 
     def surely_fails(self, case: Case) -> bool:
@@ -93,7 +102,7 @@ class Contest:
 
     def shrunk(self, case: Case) -> Trial:
         """The simplest case that still fails: no odd values or layout, and the smallest sizes."""
-        while simpler := next(filter(self.surely_fails, self._simpler(case)), None):
+        while simpler := next(filter(self.surely_fails, self._in_time(self._simpler(case))), None):
             case = simpler
         return self._tried[case]
 
@@ -105,8 +114,11 @@ class Contest:
                 for size in allowed
                 if not size % 2 and size <= _LARGEST_TILE
             )
-            for other in filter(self.cases.is_affordable, even):
+            for other in filter(self.cases.is_affordable, self._in_time(even)):
                 self.trial(other)
+
+    def _in_time(self, cases: Iterable[Case]) -> Iterator[Case]:
+        return takewhile(lambda _: self.is_within(_SECONDS_TO_SHRINK), cases)
 
     def _simpler(self, case: Case) -> Iterator[Case]:
         if case.is_example:
