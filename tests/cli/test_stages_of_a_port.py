@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import torch
 import transformers
 
 import tracediff
-from tests.cli import staged_port
+from tests.cli import staged_port, t5_port
 from tests.cli.test_check import check
 
 pytestmark = pytest.mark.slow
@@ -107,6 +108,54 @@ def test_weights_that_are_not_loaded_are_named_and_the_logic_is_checked(checked)
     assert "PASS: with the reference's weights" in done.stdout
     done, _ = checked("unloaded wrong", status=1)
     assert "FAIL: with the reference's weights, first divergence in blocks.0" in done.stdout
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    path = tmp_path_factory.mktemp("t5") / "reference"
+    command = "-m", "tracediff", "record", "-o", path, t5_port.__file__, "reference"
+    subprocess.run([sys.executable, *command], check=True)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("no-weights keys-first", "PASS: with the reference's weights"),
+        ("no-ln1 no-ln2", "PASS: with the reference's weights"),
+        ("no-weights scaled", "the scale of the attention scores"),
+        ("no-weights short", "unfinished: agrees through encoder.block.0;"),
+        ("no-weights keys-first numbered", "NOT RUN: the logic was not checked: nothing shows"),
+        ("fused no-query no-key no-value", "initial values of layers.0.attend.qkv.weight, and"),
+    ],
+)
+def test_a_port_with_other_names_that_has_not_loaded_its_weights(t5, words, said):
+    done = check(t5, f"{t5_port.__file__} {words}", status=1)
+    assert "different weights: not loaded" in done.stdout
+    assert said in done.stdout
+
+
+def test_the_manuals_bisection_finds_the_commit_and_skips_one_that_crashes(reference, monkeypatch):
+    manual = Path(__file__).parents[2] / "docs" / "porting.md"
+    [command] = (x for x in manual.read_text().splitlines() if x.startswith("git bisect run"))
+    Path("good").symlink_to(reference)
+    Path("repository").mkdir()
+    monkeypatch.chdir("repository")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
+    subprocess.run([*git, "init", "-q"], check=True)
+    for number, word in enumerate(["right", "right", "raises", "right", "wrong", "wrong"]):
+        Path("run.py").write_text(
+            f"import runpy, sys  # {number}\nsys.argv.append({word!r})\n"
+            f"runpy.run_path({PORT!r}, run_name='__main__')\n"
+        )
+        subprocess.run([*git, "add", "run.py"], check=True)
+        subprocess.run([*git, "commit", "-qm", f"change {number}"], check=True)
+    subprocess.run([*git, "bisect", "start", "HEAD", "HEAD~5"], check=True)
+    subprocess.run(shlex.split(command), check=True)
+    log = subprocess.run([*git, "bisect", "log"], capture_output=True, text=True).stdout
+    assert re.search(r"# skip: .* change 2", log)
+    assert re.search(r"# first .?bad.? commit: .* change 4", log)
 
 
 def test_the_report_offers_a_check_against_the_kept_trace():

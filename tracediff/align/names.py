@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 
 Words = tuple[str, ...]
 
@@ -36,6 +37,29 @@ def without_numbers(path: str) -> str:
 
 def type_words(name: str) -> str:
     return re.sub(r"[^a-z]", "", name.lower()).removesuffix("activation")
+
+
+def order_by_stems(paths: Sequence[str], others: Sequence[str]) -> list[int] | None:
+    """For each of some sibling modules, the index of its counterpart. None if names do not tell.
+
+    `wq, wk, wv` against `key_proj, value_proj, query_proj` gives `[2, 0, 1]`.
+    """
+    own, theirs = _stems(paths), list(enumerate(_stems(others)))
+    found = [
+        [n for n, b in theirs if a and b and (a.startswith(b) or b.startswith(a))] for a in own
+    ]
+    order = [matches[0] for matches in found if len(matches) == 1]
+    return order if sorted(order) == list(range(len(others))) else None
+
+
+def _stems(paths: Sequence[str]) -> list[str]:
+    """The paths, without the beginning and the end that they all share."""
+    start, end = _shared_start(paths), _shared_start([path[::-1] for path in paths])
+    return [path[start : len(path) - end].lower() for path in paths]
+
+
+def _shared_start(texts: Sequence[str]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))))
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,11 @@ class Side:
             tensors.sort(key=self.trace.is_overwritten)
         return next((e for e in tensors if e.stage is not Stage.LOSS), next(iter(tensors), None))
 
+    def branch_point(self, call: Call) -> tuple[int | None, str | int]:
+        """The same for calls of one caller that take one input, and so could run in any order."""
+        given = self.main_tensor(call, Role.INPUT)
+        return call.parent, (given and given.checksum) or call.id
+
     def producer(self, call: Call) -> Call | None:
         """The innermost call whose output, bit for bit, is this call's main input."""
         entry = self.main_tensor(call, Role.INPUT)

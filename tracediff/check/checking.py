@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tracediff.align.model import UnpairedKind
+from tracediff.align.side import Side, module_key, owner_of
 from tracediff.capture.options import Options
 from tracediff.check import accuracy, experiments
 from tracediff.check.planning import (
@@ -20,6 +21,7 @@ from tracediff.check.planning import (
 )
 from tracediff.check.shaking import NeutralWeights
 from tracediff.errors import TracediffError
+from tracediff.explain.unloaded import interchangeable
 from tracediff.judge.model import Check, Judgement, Verdict
 from tracediff.judge.noise.measured import Experiments, ValueKey, value_key
 from tracediff.judge.noise.precision import coarsest_eps, is_low
@@ -119,6 +121,8 @@ class Checker:
             found = self._compared(_REFERENCE, _REPLAY)
             if found.faults and (lone := _lone_parameters(found.judgement)):
                 raise _UnsettledError(f"none of the reference's weights is known to be {lone}")
+            if found.faults and (guessed := _guessed_at_fault(first, found.judgement)):
+                raise _UnsettledError(f"nothing shows which is which of {guessed}. Load those")
             self._log.append(experiments.of_given_weights(found))
         except _UnsettledError as reason:
             self._could_not_run("weights", f"the logic was not checked: {reason}")
@@ -323,6 +327,15 @@ def _lone_parameters(judgement: Judgement) -> str:
     lone = (item for item in judgement.unpaired if item.side == _CANDIDATE)
     own = (x.entry for x in lone if x.kind is not UnpairedKind.TIED and not x.entry.absent)
     return listed(dict.fromkeys(entry.name for entry in own if entry.role is Role.PARAMETER))
+
+
+def _guessed_at_fault(first: Findings, replayed: Judgement) -> str:
+    """The names of weights that, given in the wrong order, could cause a replay's first fault."""
+    reference, calls = Side(first.judgement.alignment.reference), replayed.divergences[0].calls
+    within = {module_key(call) for call in reference.subtree(calls[:1] if calls else ())}
+    groups = interchangeable(first.unloaded, reference)
+    pairs = next((x for x in groups if owner_of(x[0].reference.entry) in within), ())
+    return listed(pair.candidate.entry.name for pair in pairs)
 
 
 def _right_in_float32(replayed: Judgement, is_followed: bool) -> set[ValueKey]:

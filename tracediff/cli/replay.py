@@ -11,6 +11,7 @@ from tracediff.cli.completion import PATH, PATH_OR_URL
 from tracediff.cli.program import Program, output_options, program_options, sandbox_option
 from tracediff.errors import TracediffError
 from tracediff.replay.mode import Mode
+from tracediff.streams import warn
 
 
 class _ReferenceAmongOptions(click.Command):
@@ -77,6 +78,8 @@ def replay(
             status = error.status
         if journals(final.output):
             move_in({output: final.output}, force=force, keeps_previous=bool(status))
+    if not status:
+        warn("for a verdict, give this trace to `tracediff compare`, after its reference")
     sys.exit(status)
 
 

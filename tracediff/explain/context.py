@@ -8,7 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from tracediff.align.model import Pair
+from tracediff.align.model import SIDES, Pair
+from tracediff.align.side import belongs_to_weight
 from tracediff.explain.axes import Axis, axes_of
 from tracediff.explain.regions import RegionSide
 from tracediff.judge.model import Divergence, Judgement, Quantity, Ruling
@@ -18,6 +19,7 @@ from tracediff.measure.layouts import Slice
 from tracediff.measure.sketches.estimates import sampled_sides
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Entry
+from tracediff.trace.stages import Stage
 
 _MOST_ELEMENTS = 1 << 22
 _EXPLAINED = 0.3
@@ -95,6 +97,17 @@ class FaultContext:
     @property
     def entry(self) -> Entry:
         return self.ruling.entry
+
+    @cached_property
+    def lone_weights(self) -> tuple[list[Entry], list[Entry]]:
+        """Each side's first weights within the blamed module that have no partner."""
+        found: tuple[list[Entry], list[Entry]] = [], []
+        for side, call, own in zip(SIDES, self.divergence.calls or (), found, strict=False):
+            lone = (item.entry for item in self.judgement.unpaired if item.side == side)
+            first = (e for e in lone if e.stage is Stage.PARAMETERS and not e.step)
+            within = (e for e in first if not call.path or e.path.startswith(f"{call.path}."))
+            own.extend(filter(belongs_to_weight, within))
+        return found
 
     @cached_property
     def values(self) -> tuple[Array, Array]:

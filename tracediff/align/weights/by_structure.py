@@ -1,13 +1,14 @@
 """Matches the weights that values cannot: new biases and gains, tied weights, and wrong ones."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from operator import attrgetter
 
 from tracediff.align.layouts.cuts import Cut, cut_like, cuts_in
 from tracediff.align.model import SideName, weight_key
-from tracediff.align.names import attribute
+from tracediff.align.names import attribute, order_by_stems
 from tracediff.align.sampling import SAME_WEIGHT
 from tracediff.align.side import ModuleKey, Side, module_key, owner_key, owner_of
 from tracediff.align.weights.links import Link, Links
@@ -29,19 +30,15 @@ def link_by_position(links: Links) -> None:
     sides = links.reference, links.candidate
     ref, cand = (_unlinked_modules(links, side) for side in sides)
     ref, cand = _unstacked(ref, cand, sides[0]), _unstacked(cand, ref, sides[1])
+    if not links.all:
+        ref = _ported_so_far(ref, cand)
     places = [_Places(links, side) for side in sides]
-    clues: Sequence[tuple[str, Callable[[_Places, _Unit], Hashable]]] = (
-        ("takes the output of a paired module", _Places.producer),
-        ("called just after a paired module", _Places.previous),
-        ("called just before a paired module", _Places.following),
-        ("same place in the call order", lambda places, unit: 0),
-    )
-    for evidence, clue in clues:
-        others = grouped(cand, lambda unit: (unit.size, clue(places[1], unit)))  # noqa: B023
+    for form, (evidence, clue) in product(_FORMS, _CLUES):
+        others = grouped(cand, lambda unit: (form(unit), clue(places[1], unit)))  # noqa: B023
         matched: set[_Unit] = set()
-        for key, units in grouped(ref, lambda u: (u.size, clue(places[0], u))).items():  # noqa: B023
+        for key, units in grouped(ref, lambda u: (form(u), clue(places[0], u))).items():  # noqa: B023
             if key[1] is not None and len(units) == len(others.get(key, ())):
-                for unit, other in zip(units, others[key], strict=True):
+                for unit, other in _in_order(units, others[key], links.reference):
                     _link_within_module(links, unit.weights, other.weights, evidence)
                     matched |= {unit, other}
         ref, cand = ([unit for unit in units if unit not in matched] for units in (ref, cand))
@@ -92,6 +89,11 @@ class _Unit:
         return max(view.size for view in self.weights)
 
     @property
+    def lengths(self) -> tuple[int, ...]:
+        """Those of its largest weight's axes, in any layout."""
+        return tuple(sorted(n for n in max(self.weights, key=lambda v: v.size).shape if n > 1))
+
+    @property
     def checksum(self) -> str | None:
         """That of its largest weight, which modules that are tied have in common."""
         return max(self.weights, key=lambda view: view.size).entry.checksum
@@ -127,6 +129,33 @@ class _Places:
             nearest[call] = latest
             latest = self._anchors.get(call, latest)
         return nearest
+
+
+_FORMS: Sequence[Callable[[_Unit], Hashable]] = (attrgetter("lengths"), attrgetter("size"))
+_CLUES: Sequence[tuple[str, Callable[[_Places, _Unit], Hashable]]] = (
+    ("takes the output of a paired module", _Places.producer),
+    ("called just after a paired module", _Places.previous),
+    ("called just before a paired module", _Places.following),
+    ("same place in the call order", lambda places, unit: 0),
+)
+
+
+def _ported_so_far(ref: list[_Unit], cand: Sequence[_Unit]) -> list[_Unit]:
+    """The reference's first modules, if the candidate has just those. Otherwise all of them."""
+    first = ref[: len(cand)]
+    is_begun = Counter(unit.size for unit in first) == Counter(unit.size for unit in cand)
+    return first if is_begun else ref
+
+
+def _in_order(
+    ref: Sequence[_Unit], cand: Sequence[_Unit], reference: Side
+) -> Iterator[tuple[_Unit, _Unit]]:
+    """Pairs them as they are called, but parallel branches by their names, where those tell."""
+    pairs = zip(ref, cand, strict=True)
+    for branches in grouped(pairs, lambda pair: reference.branch_point(pair[0].call)).values():
+        own, others = zip(*branches, strict=True)
+        order = order_by_stems(*([unit.call.path for unit in side] for side in (own, others)))
+        yield from zip(own, [others[n] for n in order] if order else others, strict=True)
 
 
 def calls_using(weight: View, calls: Sequence[Call]) -> Sequence[Call]:

@@ -3,12 +3,11 @@
 import numpy as np
 
 from tracediff.align.model import weight_key
-from tracediff.align.side import Side, belongs_to_weight, owner_key
+from tracediff.align.side import Side, owner_key
 from tracediff.align.weights.folding import Norm
 from tracediff.explain.context import Cause, FaultContext, relative_error
 from tracediff.explain.detectors.arithmetic import fitted_factor
 from tracediff.measure.floats import finite_floats
-from tracediff.trace.model import Entry
 from tracediff.trace.stages import Stage
 
 _SAME_EPS = 0.05
@@ -37,12 +36,7 @@ def folded_eps(context: FaultContext) -> Cause | None:
 
 def other_table(context: FaultContext) -> Cause | None:
     """One side may load a fixed table, such as of positions, that the other computes."""
-    if context.divergence.calls is None:
-        return None
-    ours, theirs = (
-        [e for e in _lone_weights(context, side) if _is_within(e.path, call.path) and e.shape[1:]]
-        for side, call in zip(("reference", "candidate"), context.divergence.calls, strict=True)
-    )
+    ours, theirs = ([e for e in side if e.shape[1:]] for side in context.lone_weights)
     for a, b in ((a, b) for a in ours for b in theirs if a.size == b.size):
         error = relative_error(finite_floats(a.read()), finite_floats(b.read()).reshape(a.shape))
         if a.shape[-1] == b.shape[-1] and context.allowed < error < 1.2:
@@ -51,12 +45,3 @@ def other_table(context: FaultContext) -> Cause | None:
                 "weights", "a fixed table, such as of positions, has other values", evidence
             )
     return None
-
-
-def _lone_weights(context: FaultContext, side: str) -> list[Entry]:
-    lone = (item.entry for item in context.judgement.unpaired if item.side == side)
-    return [e for e in lone if belongs_to_weight(e) and e.stage is Stage.PARAMETERS and not e.step]
-
-
-def _is_within(path: str, module: str) -> bool:
-    return not module or path.startswith(f"{module}.")
