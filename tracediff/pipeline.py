@@ -8,10 +8,12 @@ from pathlib import Path
 
 from tracediff.align.aligner import align
 from tracediff.align.model import Alignment
+from tracediff.align.tensors.dumped import with_wrong_dumps
 from tracediff.baseline import noise_shown_by
 from tracediff.config.settings import Config, load_config
 from tracediff.errors import TracediffError
 from tracediff.judge.judging import judge
+from tracediff.judge.model import Judgement, Verdict
 from tracediff.judge.noise.measured import Experiments, MeasuredNoise
 from tracediff.judge.pairs import reviewed
 from tracediff.measure.verification import verify
@@ -85,7 +87,7 @@ def result_of(
     alignments = [align(ours, candidate, settings) for candidate in theirs]
     noise = given or MeasuredNoise.stored_in(alignments[0].reference)
     experiments = replace(shown or Experiments(), noise=noise)
-    judgements = [judge(alignment, settings, selected, experiments) for alignment in alignments]
+    judgements = [_judged(alignment, settings, selected, experiments) for alignment in alignments]
     alignments = [judgement.alignment for judgement in judgements]
     return Result(
         list(map(Findings, judgements)),
@@ -94,6 +96,17 @@ def result_of(
             for (i, one), (j, other) in combinations(enumerate(alignments, start=1), 2)
         },
     )
+
+
+def _judged(
+    alignment: Alignment, config: Config, stages: set[Stage], shown: Experiments
+) -> Judgement:
+    """A dump that does not pass is judged again, with the tensors that may be its wrong ones."""
+    first = judge(alignment, config, stages, shown)
+    if first.verdict is Verdict.PASS or not alignment.candidate.dumped_at:
+        return first
+    fuller = with_wrong_dumps(alignment, [r.pair for r in first.rulings if r.status.agrees])
+    return judge(fuller, config, stages, shown) if fuller else first
 
 
 def aligned(reference: Source, candidate: Source, config: Config) -> Alignment:

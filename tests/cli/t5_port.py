@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 WORDS = set(sys.argv[1:])
-VOCABULARY, WIDTH, HEADS, HIDDEN, BLOCKS, BUCKETS = 50, 16, 2, 24, 2, 8
+VOCABULARY, WIDTH, HEADS, HIDDEN, BLOCKS, BUCKETS = 50, 16, 2, 24, 6, 8
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(1, 5))
 PROJECTIONS = ("w1", "w2", "w3", "w4") if "numbered" in WORDS else ("query", "key", "value", "out")
 NAMES = {

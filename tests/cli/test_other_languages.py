@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import tracediff
-from tests.cli import staged_port
+from tests.cli import staged_port, t5_port
 from tracediff.cli import main
 
 pytestmark = pytest.mark.slow
@@ -157,6 +157,28 @@ def test_a_tensor_that_is_like_nothing_pairs_by_its_place(reference, garbage):
     assert report.verdict == "fail"
     assert "x, which agrees, and w" in str(report), str(report)
     assert command("compare", reference, "dump", "--partial").exit_code == 1
+
+
+def test_a_gross_fault_is_placed_though_the_output_is_nearly_right(reference):
+    report = dumped(
+        reference, np.save, lambda own: {"w": 1.3 * own["w"], "last": 1.01 * own["last"]}
+    )
+    assert "x, which agrees, and w" in str(report), str(report)
+
+
+def test_one_branch_that_agrees_does_not_clear_the_others():
+    words = "record", "-o", "t5", t5_port.__file__, "reference"
+    subprocess.run([sys.executable, "-m", "tracediff", *words], check=True)
+    attention = "encoder.block.0.layer.0.SelfAttention"
+    recorded = {entry.name.removeprefix(attention): entry for entry in tracediff.open("t5")}
+    Path("dump").mkdir()
+    np.save("dump/values", recorded[".v:output"].read())
+    np.save("dump/mixed", 1.2 * recorded[".o:input"].read())
+    text = str(tracediff.compare("t5", "dump"))
+    assert "one of 4 tensors" in text  # q, k, and the position bias's input and output.
+    assert "has no parameters" not in text
+    np.save("dump/queries", 1.2 * recorded[".q:output"].read())
+    assert tracediff.compare("t5", "dump").first_divergence.candidate == "queries"
 
 
 def test_a_wrong_output_after_right_layers_fails_even_in_part(reference):

@@ -18,7 +18,7 @@ from tracediff.replay.inputs import Key, key_of, model_inputs, searches_beams
 from tracediff.replay.mode import Mode
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import dtype_named
-from tracediff.trace.model import Entry, Role
+from tracediff.trace.model import Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 _SAME_MODEL = 0.5
@@ -130,9 +130,15 @@ def _is_in_other_units(sampler: Sampler, pair: Pair) -> bool:
     return is_momentum and sampler.distance(pair.reference, pair.candidate) > 1.5
 
 
+def _size_of_weights(trace: Trace) -> int:
+    weights = (e for e in trace if e.stage is Stage.PARAMETERS and e.step == 0)
+    return sum({entry.checksum: entry.size for entry in weights}.values())
+
+
 def _check_same_model(alignment: Alignment) -> None:
-    weights = (e for e in alignment.reference if e.stage is Stage.PARAMETERS and e.step == 0)
-    total = sum({entry.checksum: entry.size for entry in weights}.values())
+    """The candidate may be an unfinished port, so the smaller of the two models counts."""
+    whole, ported = map(_size_of_weights, alignment.traces)
+    total = min(whole, ported or whole)
     paired = sum(pair.reference.size for pair in alignment.weights if pair.is_measurable)
     logits = (p for p in alignment.pairs if p.reference.entry.stage is Stage.LOGITS)
     outputs = (Sampler().distance(*pair.views) for pair in logits if pair.is_measurable)

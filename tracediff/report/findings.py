@@ -96,7 +96,10 @@ class Findings:
     @property
     def faults(self) -> Sequence[Place]:
         """One for each thing to fix."""
-        return self._places.by_cause
+        places = self._places.by_cause
+        if self._has_passed("weights") and self.unloaded:  # So all the rest follows from those.
+            return [x for x in places if x[0].ruling.entry.stage is Stage.PARAMETERS] or places
+        return places
 
     @property
     def first_divergence(self) -> Explanation | None:
@@ -230,7 +233,10 @@ class Findings:
     @property
     def _is_confirmed(self) -> bool:
         """Whether a replay has found no fault, so that there is no use in advising one."""
-        return any(x.name == "replay" and x.verdict is Verdict.PASS for x in self.experiments)
+        return self._has_passed("replay")
+
+    def _has_passed(self, experiment: ExperimentName) -> bool:
+        return any(x.name == experiment and x.verdict is Verdict.PASS for x in self.experiments)
 
     @cached_property
     def _places(self) -> Places:

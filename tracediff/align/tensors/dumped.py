@@ -1,18 +1,21 @@
 """Pairs a dump that has a port's own names with a recorded reference, by values and by order.
 
-A port also dumps values that the reference never recorded. So a tensor that is near to nothing is
-taken for a wrong one only if no later tensor is right.
+A port also dumps values that the reference never recorded. So a tensor that is far from all of
+those is taken for a wrong one only once the judge has said which of the others agree.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tracediff.align.model import Pair
+from tracediff.align.model import Alignment, Pair
 from tracediff.align.sampling import UNRELATED, Sampler
 from tracediff.align.side import Side
 from tracediff.grouping import grouped
 from tracediff.measure.layouts import Slice
 from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role, Trace
+from tracediff.trace.operations import Graph
 from tracediff.trace.stages import FORWARD
 
 _RIGHT = 0.05
@@ -22,11 +25,15 @@ _BY_VALUES, BY_PLACE = "its values", "its place in the dump"
 
 def with_dumped(ref: Side, dump: Trace, pairs: Sequence[Pair], sampler: Sampler) -> list[Pair]:
     """The pairs that have been made by name, and those that a dump's values add."""
-    is_forward = all(pair.reference.entry.stage in FORWARD for pair in pairs)
-    if not (dump.dumped_at and ref.trace.calls and is_forward):
+    if not _is_placeable(ref, dump, pairs):
         return list(pairs)
     named = [pair if pair.is_measurable else _fitted(pair, ref, sampler) for pair in pairs]
     return [*named, *_by_values(ref, dump, named, sampler)]
+
+
+def _is_placeable(ref: Side, dump: Trace, pairs: Sequence[Pair]) -> bool:
+    is_forward = all(pair.reference.entry.stage in FORWARD for pair in pairs)
+    return bool(dump.dumped_at and ref.trace.calls and is_forward)
 
 
 def _fitted(pair: Pair, ref: Side, sampler: Sampler) -> Pair:
@@ -37,31 +44,69 @@ def _fitted(pair: Pair, ref: Side, sampler: Sampler) -> Pair:
 
 
 def _by_values(ref: Side, dump: Trace, paired: Sequence[Pair], sampler: Sampler) -> list[Pair]:
+    rivals = _rivals(ref, dump, distinct_values(ref), paired, sampler).values()
+    right = (pair for found in rivals for distance, pair in found[:1] if distance <= _RIGHT)
+    return sorted(right, key=_place)
+
+
+def with_wrong_dumps(alignment: Alignment, agreeing: Sequence[Pair]) -> Alignment | None:
+    """With the tensors that may be wrong ones, as nothing that agrees was computed from them.
+
+    None if there are none.
+    """
+    ref, dump = Side(alignment.reference), alignment.candidate
+    if not _is_placeable(ref, dump, alignment.pairs):
+        return None
+    values = suspects(ref, [pair.reference.entry for pair in agreeing])
+    turns = {name: turn for turn, name in enumerate(dump.dumped_at)}
+    last, wrong = max(map(_place, agreeing), default=-1), list[Pair]()
+    for entry, rivals in _rivals(ref, dump, values, alignment.pairs, Sampler()).items():
+        later = [pair for _, pair in rivals if _place(pair) > last]
+        if rivals and rivals[0][0] < UNRELATED:
+            wrong.append(rivals[0][1])
+        elif later and agreeing and not wrong and _comes_after(entry, agreeing, turns):
+            wrong.append(min(later, key=_place).replace(evidence=BY_PLACE))
+    paired = {entry for pair in wrong for entry in pair.entries}
+    unpaired = [item for item in alignment.unpaired if item.entry not in paired]
+    pairs = sorted([*alignment.pairs, *wrong], key=_place)
+    return replace(alignment, pairs=pairs, unpaired=unpaired) if wrong else None
+
+
+def suspects(ref: Side, agreeing: Sequence[Entry], wrong: Entry | None = None) -> list[Entry]:
+    """The values before `wrong`, or else the end, for which none of `agreeing` answers.
+
+    Those after the last of them, and those on other branches: `v` says nothing of `q`.
+    """
+    values = [e for e in distinct_values(ref) if wrong is None or e.id <= wrong.id]
+    last, cleared = max((entry.id for entry in agreeing), default=-1), set[int | None]()
+    for entry in agreeing:
+        cleared |= _sources(ref.graph, entry, cleared)
+    ends = [wrong] if wrong else values[-1:]
+    branches = {id for end in ends for id in _sources(ref.graph, end, cleared)} - cleared
+    known = {entry.checksum for entry in (*agreeing, wrong) if entry}
+    return [e for e in values if (e.id > last or e.made_by in branches) and e.checksum not in known]
+
+
+def _sources(graph: Graph, entry: Entry, stops: set[int | None]) -> set[int | None]:
+    maker = graph.maker(entry)
+    return {x.id for x in graph.behind(maker, stops, sys.maxsize)} if maker else set()
+
+
+def _place(pair: Pair) -> int:
+    return pair.reference.entry.id
+
+
+def _rivals(
+    ref: Side, dump: Trace, values: Sequence[Entry], paired: Sequence[Pair], sampler: Sampler
+) -> dict[Entry, list[tuple[float, Pair]]]:
+    """For the dump's lone tensors, in the order of writing, the free values of their size."""
     known = {pair.candidate.entry for pair in paired}
     taken = {pair.reference.entry.checksum for pair in paired}
-    offered = grouped(
-        (x for x in _views(ref, distinct_values(ref)) if x.entry.checksum not in taken),
-        lambda x: x.size,
-    )
+    free = (view for view in _views(ref, values) if view.entry.checksum not in taken)
+    offered = grouped(free, lambda view: view.size)
     turns = {name: turn for turn, name in enumerate(dump.dumped_at)}
     loose = sorted((e for e in dump if e not in known), key=lambda entry: turns[entry.name])
-    rivals = {entry: _by_nearness(entry, offered.get(entry.size, ()), sampler) for entry in loose}
-    right = {e: found[0][1] for e, found in rivals.items() if found and found[0][0] <= _RIGHT}
-    agreeing = [
-        *right.values(),
-        *(p for p in paired if p.is_measurable and sampler.distance(*p.views) <= _RIGHT),
-    ]
-    last = max((pair.reference.entry.id for pair in agreeing), default=-1)
-    wrong = []
-    for entry in (entry for entry in loose if entry not in right):
-        later = [(far, pair) for far, pair in rivals[entry] if pair.reference.entry.id > last]
-        if later and later[0][0] < UNRELATED:
-            wrong.append(later[0][1])
-        elif later and agreeing and not wrong and _comes_after(entry, agreeing, turns):
-            first = min((pair for _, pair in later), key=lambda pair: pair.reference.entry.id)
-            wrong.append(first.replace(evidence=BY_PLACE))
-    found = [*right.values(), *wrong]
-    return sorted(found, key=lambda pair: pair.reference.entry.id)
+    return {entry: _by_nearness(entry, offered.get(entry.size, ()), sampler) for entry in loose}
 
 
 def _comes_after(entry: Entry, agreeing: Sequence[Pair], turns: dict[str, int]) -> bool:

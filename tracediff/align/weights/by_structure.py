@@ -137,6 +137,7 @@ _CLUES: Sequence[tuple[str, Callable[[_Places, _Unit], Hashable]]] = (
     ("called just after a paired module", _Places.previous),
     ("called just before a paired module", _Places.following),
     ("same place in the call order", lambda places, unit: 0),
+    ("same place before the last paired module", lambda p, unit: bool(p.following(unit)) or None),
 )
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from tracediff.align.side import Side
-from tracediff.align.tensors.dumped import BY_PLACE, distinct_values
+from tracediff.align.tensors.dumped import BY_PLACE, suspects
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.report.content.pieces import Line
-from tracediff.text import counted, listed
+from tracediff.text import listed
 from tracediff.trace.model import Trace
 
 
@@ -18,24 +18,21 @@ def is_of_a_dump(judgement: Judgement) -> bool:
 
 def bracket(judgement: Judgement) -> Iterator[Line]:
     wrong, (reference, dump) = judgement.divergences[0].ruling, judgement.alignment.traces
-    values = distinct_values(Side(reference))
     if wrong.entry.call is None:
         return
-    earlier = (r for r in judgement.rulings if r.status.agrees and r.entry.id < wrong.entry.id)
-    right = max(earlier, key=lambda ruling: ruling.entry.id, default=None)
+    earlier = [r for r in judgement.rulings if r.status.agrees and r.entry.id < wrong.entry.id]
+    unseen = suspects(Side(reference), [ruling.entry for ruling in earlier], wrong.entry)
+    before = (ruling for ruling in earlier if not unseen or ruling.entry.id < unseen[0].id)
+    right = max(before, key=lambda ruling: ruling.entry.id, default=None)
     start = f"{_dumped(right, dump)}, which agrees," if right else "the start"
     yield Line("between", f"{start} and {_dumped(wrong, dump)}")
     if wrong.pair.evidence == BY_PLACE:
-        yield Line(
-            "unsure", f"it is like nothing there, and is taken for {wrong.entry.label} by its place"
-        )
-    first = right.entry.id if right else -1
-    if unseen := [
-        e for e in values if first < e.id < wrong.entry.id and e.checksum != wrong.entry.checksum
-    ]:
-        middle = unseen[len(unseen) // 2]
-        among = f"the middle one of {counted(len(unseen), 'tensor')} between them"
-        yield Line("next", f"dump your {middle.label} {list(middle.shape)}, {among}")
+        taken = f"it is like nothing there, and is taken for {wrong.entry.label} by its place"
+        yield Line("unsure", f"{taken}. If the reference has no such value, leave it out")
+    if unseen:
+        middle, count = unseen[len(unseen) // 2], len(unseen)
+        among = f"the middle one of {count} tensors" if count > 1 else "the only tensor"
+        yield Line("next", f"dump your {middle.label} {list(middle.shape)}, {among} between them")
     else:
         yield Line("next", "read the code between them: the reference has no tensor there")
 

@@ -10,7 +10,7 @@ from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
 from tracediff.judge.frontier import crashed_in
 from tracediff.judge.gaps import unshown_stages
-from tracediff.judge.model import Divergence, Verdict
+from tracediff.judge.model import Divergence, Problem, Verdict
 from tracediff.report.content import dumps, tables, text_plots
 from tracediff.report.content.names import known_as, short_name
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
@@ -178,7 +178,8 @@ def lead_lines(findings: Findings) -> Iterator[Line]:
     for side, places in findings.kernels_ran_on.items():
         yield Line("ran on", f"{' and '.join(places)} (the {side}'s kernels)")
     for gap in findings.gaps[0 if findings.faults or findings.unfinished else 1 :]:
-        yield Line("also", gap_text(gap))
+        if gap.problem is not Problem.NO_STAGE or not dumps.is_of_a_dump(judgement):
+            yield Line("also", gap_text(gap))
     yield from _versions(findings)
     if findings.faults and dumps.is_of_a_dump(judgement):
         yield from dumps.bracket(judgement)

@@ -75,7 +75,7 @@ TERMS = {
 }
 
 _OTHER_QUANTITY = "not the same quantity"
-_OTHER_BOUNDARY = f"{_OTHER_QUANTITY}: the module's boundary differs"
+_OTHER_BOUNDARY = f"{_OTHER_QUANTITY}, or of no effect with this input"
 REASONS = {
     Reason.NEAR_TIE: "a near tie in {source} went the other way in {rows}",
     Reason.REROUTED: "a near tie in {source} rerouted {tokens}",
@@ -121,9 +121,9 @@ REASONS = {
     Reason.DISPATCH_ORDER: (
         f"{_OTHER_QUANTITY}: each side hands rows to its experts in its own order"
     ),
-    Reason.RESULTS_AGREE: f"{_OTHER_BOUNDARY}, and its results agree",
-    Reason.CONSUMER_AGREES: f"{_OTHER_BOUNDARY}, and what follows agrees",
-    Reason.PARENT_AGREES: f"{_OTHER_BOUNDARY}, and its parent agrees",
+    Reason.RESULTS_AGREE: f"{_OTHER_BOUNDARY}: its results agree",
+    Reason.CONSUMER_AGREES: f"{_OTHER_BOUNDARY}: what follows agrees",
+    Reason.PARENT_AGREES: f"{_OTHER_BOUNDARY}: its parent agrees",
     Reason.UNSEEN_TIE: "two sketches cannot show whether a near tie went the other way",
     Reason.UNSEEN_FORM: (
         "it may be stored in another form, which a sketch of its results cannot show"
