@@ -218,3 +218,25 @@ def test_copied_layers_pair_though_their_weights_are_equal(tmp_path):
     renamed = scrambled(tracediff.open(run(tmp_path / "b", model, X)))
     report = tracediff.compare(run(tmp_path / "a", model, X), renamed).to_dict()
     assert (report["verdict"], report["unpaired"]) == ("pass", [])
+
+
+def test_an_unloaded_weight_pairs_within_the_part_that_is_ported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    a, b, c = (nn.Linear(16, 16) for _ in range(3))
+    near, far, fresh = (nn.Embedding(5, 16) for _ in range(3))
+    places = torch.arange(5)
+
+    def whole(m, x):
+        return m.c(m.b(m.a(x) + m.near(places)) + m.far(places))
+
+    def begun(m, x):
+        return m.second(m.table(places) + m.first(x))
+
+    with torch.no_grad():
+        with tracediff.record("reference"):
+            Function(whole, a=a, b=b, c=c, near=near, far=far)(X)
+        with tracediff.record("port"):
+            Function(begun, first=a, second=b, table=fresh)(X)
+    first = tracediff.compare("reference", "port").first_divergence
+    assert (first.reference, first.candidate) == ("near.weight", "table.weight")

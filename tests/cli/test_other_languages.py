@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
 import tracediff
@@ -156,6 +157,7 @@ def test_a_tensor_that_is_like_nothing_pairs_by_its_place(reference, garbage):
     report = dumped(reference, np.save, lambda own: {k: garbage(own[k]) for k in ("w", "last")})
     assert report.verdict == "fail"
     assert "x, which agrees, and w" in str(report), str(report)
+    assert "by its place" in str(report)
     assert command("compare", reference, "dump", "--partial").exit_code == 1
 
 
@@ -164,6 +166,29 @@ def test_a_gross_fault_is_placed_though_the_output_is_nearly_right(reference):
         reference, np.save, lambda own: {"w": 1.3 * own["w"], "last": 1.01 * own["last"]}
     )
     assert "x, which agrees, and w" in str(report), str(report)
+
+
+class TwoHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.lesser = torch.nn.Linear(8, 12), torch.nn.Linear(8, 6)
+
+    def forward(self, x, order):
+        results = {name: getattr(self, name)(x) for name in order}
+        return results["main"], results["lesser"]
+
+
+@pytest.mark.parametrize("order", [("main", "lesser"), ("lesser", "main")])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.3, "fail")])
+def test_a_right_output_does_not_hide_a_wrong_one(order, factor, verdict):
+    torch.manual_seed(0)
+    with torch.no_grad(), tracediff.record("heads"):
+        first, second = TwoHeads()(torch.randn(3, 8), order)
+    Path("dump").mkdir()
+    np.save("dump/scores", first.numpy())
+    np.save("dump/extra", factor * second.numpy())
+    report = tracediff.compare("heads", "dump")
+    assert report.verdict == verdict, str(report)
 
 
 def test_one_branch_that_agrees_does_not_clear_the_others():

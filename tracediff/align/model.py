@@ -28,6 +28,8 @@ class PairKind(Enum):
     """Two results with one name, key, file or label."""
     OTHER_ROW_ORDER = auto()
     """Two results of one name, each with its rows in the order of its own batches."""
+    BY_PLACE = auto()
+    """A dumped tensor that is like nothing, and the value that comes next in the reference."""
     REORDERED_CHANNELS = auto()
     """Two weights, one with its channels in another order within an axis."""
 

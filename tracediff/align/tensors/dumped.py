@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tracediff.align.model import Alignment, Pair
+from tracediff.align.model import Alignment, Pair, PairKind
 from tracediff.align.sampling import UNRELATED, Sampler
 from tracediff.align.side import Side
 from tracediff.grouping import grouped
@@ -20,7 +20,6 @@ from tracediff.trace.stages import FORWARD
 
 _RIGHT = 0.05
 """So near, two tensors are the same quantity, be the difference rounding or a fault."""
-_BY_VALUES, BY_PLACE = "its values", "its place in the dump"
 
 
 def with_dumped(ref: Side, dump: Trace, pairs: Sequence[Pair], sampler: Sampler) -> list[Pair]:
@@ -58,14 +57,16 @@ def with_wrong_dumps(alignment: Alignment, agreeing: Sequence[Pair]) -> Alignmen
     if not _is_placeable(ref, dump, alignment.pairs):
         return None
     values = suspects(ref, [pair.reference.entry for pair in agreeing])
-    turns = {name: turn for turn, name in enumerate(dump.dumped_at)}
     last, wrong = max(map(_place, agreeing), default=-1), list[Pair]()
+    turns = _turns(dump)
+    last_turn = max((turns[pair.candidate.entry.name] for pair in agreeing), default=len(turns))
     for entry, rivals in _rivals(ref, dump, values, alignment.pairs, Sampler()).items():
         later = [pair for _, pair in rivals if _place(pair) > last]
         if rivals and rivals[0][0] < UNRELATED:
             wrong.append(rivals[0][1])
-        elif later and agreeing and not wrong and _comes_after(entry, agreeing, turns):
-            wrong.append(min(later, key=_place).replace(evidence=BY_PLACE))
+        elif later and not wrong and turns[entry.name] > last_turn:
+            first = min(later, key=_place)
+            wrong.append(first.replace(evidence="its place in the dump", kind=PairKind.BY_PLACE))
     paired = {entry for pair in wrong for entry in pair.entries}
     unpaired = [item for item in alignment.unpaired if item.entry not in paired]
     pairs = sorted([*alignment.pairs, *wrong], key=_place)
@@ -104,13 +105,14 @@ def _rivals(
     taken = {pair.reference.entry.checksum for pair in paired}
     free = (view for view in _views(ref, values) if view.entry.checksum not in taken)
     offered = grouped(free, lambda view: view.size)
-    turns = {name: turn for turn, name in enumerate(dump.dumped_at)}
+    turns = _turns(dump)
     loose = sorted((e for e in dump if e not in known), key=lambda entry: turns[entry.name])
     return {entry: _by_nearness(entry, offered.get(entry.size, ()), sampler) for entry in loose}
 
 
-def _comes_after(entry: Entry, agreeing: Sequence[Pair], turns: dict[str, int]) -> bool:
-    return all(turns[pair.candidate.entry.name] < turns[entry.name] for pair in agreeing)
+def _turns(dump: Trace) -> dict[str, int]:
+    """Each tensor's place in the order of writing."""
+    return {name: turn for turn, name in enumerate(dump.dumped_at)}
 
 
 def distinct_values(ref: Side) -> list[Entry]:
@@ -136,5 +138,5 @@ def _by_nearness(entry: Entry, views: Sequence[View], sampler: Sampler) -> list[
     for view in views:
         if fits := sampler.fits(view, View(entry)):
             best = min(fits, key=lambda fit: min(fit.distance, UNRELATED))
-            found.append((best.distance, Pair(view, best.candidate, _BY_VALUES)))
+            found.append((best.distance, Pair(view, best.candidate, "its values")))
     return sorted(found, key=lambda item: item[0])

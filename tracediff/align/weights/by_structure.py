@@ -85,18 +85,22 @@ class _Unit:
     weights: Sequence[View]
 
     @property
+    def largest(self) -> View:
+        return max(self.weights, key=lambda view: view.size)
+
+    @property
     def size(self) -> int:
-        return max(view.size for view in self.weights)
+        return self.largest.size
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """Those of its largest weight's axes, in any layout."""
-        return tuple(sorted(n for n in max(self.weights, key=lambda v: v.size).shape if n > 1))
+        return tuple(sorted(n for n in self.largest.shape if n > 1))
 
     @property
     def checksum(self) -> str | None:
         """That of its largest weight, which modules that are tied have in common."""
-        return max(self.weights, key=lambda view: view.size).entry.checksum
+        return self.largest.entry.checksum
 
 
 class _Places:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from tracediff.align.model import PairKind
 from tracediff.align.side import Side
-from tracediff.align.tensors.dumped import BY_PLACE, suspects
+from tracediff.align.tensors.dumped import suspects
 from tracediff.judge.model import Judgement, Ruling
 from tracediff.report.content.pieces import Line
 from tracediff.text import listed
@@ -26,7 +27,7 @@ def bracket(judgement: Judgement) -> Iterator[Line]:
     right = max(before, key=lambda ruling: ruling.entry.id, default=None)
     start = f"{_dumped(right, dump)}, which agrees," if right else "the start"
     yield Line("between", f"{start} and {_dumped(wrong, dump)}")
-    if wrong.pair.evidence == BY_PLACE:
+    if wrong.pair.kind is PairKind.BY_PLACE:
         taken = f"it is like nothing there, and is taken for {wrong.entry.label} by its place"
         yield Line("unsure", f"{taken}. If the reference has no such value, leave it out")
     if unseen:
