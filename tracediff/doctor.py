@@ -26,7 +26,7 @@ _SHOWN = (Stage.ACTIVATIONS, Stage.LOSS, Stage.GRADIENTS, Stage.UPDATES)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckupRow:
     recorder: str
     device: str
     verdict: Verdict | None
@@ -35,25 +35,25 @@ class Outcome:
     is_note: bool = False
 
 
-def outcomes() -> Iterator[Outcome]:
+def outcomes() -> Iterator[CheckupRow]:
     """Each framework gets a process of its own, so that a broken driver ends only its check."""
     for name, recorder in installed_recorders().items():
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             try:
                 yield from process.submit(_outcomes_of, name, recorder).result()
             except BrokenProcessPool:
-                yield Outcome(name, "", Verdict.FAIL, "the framework crashed")
+                yield CheckupRow(name, "", Verdict.FAIL, "the framework crashed")
 
 
-def _outcomes_of(name: str, recorder: Recorder) -> list[Outcome]:
+def _outcomes_of(name: str, recorder: Recorder) -> list[CheckupRow]:
     if recorder.checks is None:
-        return [Outcome(name, "", None, "this recorder has no check", is_note=True)]
+        return [CheckupRow(name, "", None, "this recorder has no check", is_note=True)]
     try:
         checks: list[DeviceCheck] = list(resolve_name(recorder.checks)())
     except ModuleNotFoundError as error:
-        return [Outcome(name, "", None, f"no {error.name}: {recorder.how_to_install}")]
+        return [CheckupRow(name, "", None, f"no {error.name}: {recorder.how_to_install}")]
     except Exception as error:
-        return [Outcome(name, "", Verdict.FAIL, _in_one_line(error))]
+        return [CheckupRow(name, "", Verdict.FAIL, _in_one_line(error))]
     # Like devices differ only in their numbers, and one of each kind is trained on.
     firsts = {check.device.partition(":")[0]: check.device for check in reversed(checks)}
     chosen = (check for check in checks if not check.model or check.device in firsts.values())
@@ -81,18 +81,20 @@ class _Recordings:
 
 def _of_device(
     name: str, checks: Sequence[DeviceCheck], recordings: _Recordings
-) -> Iterator[Outcome]:
+) -> Iterator[CheckupRow]:
     notes: dict[str, None] = {}
     for check in checks:
         try:
             findings = recordings.compared(check)
         except Exception as error:
-            yield Outcome(name, check.device, Verdict.FAIL, _labelled(check, _in_one_line(error)))
+            yield CheckupRow(
+                name, check.device, Verdict.FAIL, _labelled(check, _in_one_line(error))
+            )
             continue
         notes |= dict.fromkeys(findings.judgement.alignment.candidate.notes)
         verdict, text = _of_fault(findings) if check.fault else _of_correct(name, check, findings)
-        yield Outcome(name, check.device, verdict, _labelled(check, text))
-    yield from (Outcome(name, checks[0].device, None, note, is_note=True) for note in notes)
+        yield CheckupRow(name, check.device, verdict, _labelled(check, text))
+    yield from (CheckupRow(name, checks[0].device, None, note, is_note=True) for note in notes)
 
 
 def _of_correct(name: str, check: DeviceCheck, findings: Findings) -> tuple[Verdict, str]:

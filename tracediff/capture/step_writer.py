@@ -158,16 +158,16 @@ class StepWriter:
         is_small = stage is Stage.LOSS or (briefly and self.keeps_briefs)
         return stage in self.options.stages and (self.step.in_full or is_small)
 
-    def note(self, text: str) -> None:
-        """Tell the reader of the trace something, once."""
+    def note(self, text: str, *, warns: bool = False) -> None:
+        """Tell the reader of the trace something, once. With `warns`, tell the user now too."""
         if text not in self.notes:
+            if warns:
+                warn(f"{text}.")
             self.notes.append(text)
             self.writer.add_note(text)
 
     def note_unseen_gradient_function(self) -> None:
-        if _UNSEEN_GRADIENT_FUNCTION not in self.notes:
-            warn(f"{_UNSEEN_GRADIENT_FUNCTION}.")
-            self.note(_UNSEEN_GRADIENT_FUNCTION)
+        self.note(_UNSEEN_GRADIENT_FUNCTION, warns=True)
 
     def snapshot(self, value: Any) -> Snapshot | None:
         try:

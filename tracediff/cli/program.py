@@ -58,7 +58,7 @@ program_options = options(
 
 
 @dataclass(frozen=True)
-class Program:
+class ChosenProgram:
     words: tuple[str, ...]
     """The script or module, and its arguments."""
     is_module: bool
@@ -66,7 +66,7 @@ class Program:
     model: dict[str, Any]
 
     @classmethod
-    def take(cls, words: tuple[str, ...], given: dict[str, Any]) -> "Program":
+    def take(cls, words: tuple[str, ...], given: dict[str, Any]) -> "ChosenProgram":
         """Takes its own options out of `given`."""
         model = {key: given.pop(key) for key in _MODEL_OPTIONS}
         return cls(words, given.pop("is_module"), given.pop("is_native"), model)

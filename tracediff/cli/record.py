@@ -9,7 +9,7 @@ import click
 from tracediff.capture.options import Options
 from tracediff.cli.completion import PATH, PATH_OR_URL, STAGE
 from tracediff.cli.options import as_words, options
-from tracediff.cli.program import Program, output_options, program_options, sandbox_option
+from tracediff.cli.program import ChosenProgram, output_options, program_options, sandbox_option
 
 recording_options = options(
     click.option("--include", multiple=True, metavar="GLOB", help="Keep only these modules."),
@@ -50,7 +50,7 @@ def record(
     """Run a script, unchanged, and record its tensors. All after SCRIPT belongs to the script."""
     from tracediff.capture.programs.launcher import starter_of_workers
 
-    program, context = Program.take(words, given), click.get_current_context()
+    program, context = ChosenProgram.take(words, given), click.get_current_context()
     chosen = Options.parse(**given)
     program.check()
     start = starter_of_workers(words[0]) if program.is_module else None

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tracediff.cli.completion import PATH, PATH_OR_URL
-from tracediff.cli.program import Program, output_options, program_options, sandbox_option
+from tracediff.cli.program import ChosenProgram, output_options, program_options, sandbox_option
 from tracediff.errors import TracediffError
 from tracediff.replay.mode import Mode
 from tracediff.streams import warn
@@ -61,7 +61,7 @@ def replay(
 
     if reference is None:
         raise click.UsageError("give the REFERENCE trace to replay.")
-    program = Program.take(words, given)
+    program = ChosenProgram.take(words, given)
     reference = reference if is_url(reference) else str(Path(reference).absolute())
     final = passes.Pass(reference, output, Mode(**given), config and config.absolute())
     program.check()
@@ -91,6 +91,6 @@ def replay_pass(file: Path, words: tuple[str, ...], **given: Any) -> None:
     """One run of a replay, in the process that `replay` or `check` has started for it."""
     from tracediff.replay.processes import read_pass
 
-    run, program = read_pass(file), Program.take(words, given)
+    run, program = read_pass(file), ChosenProgram.take(words, given)
     shown_as = None if run.is_dry else run.shown_as
     sys.exit(program.record(run.output, run.options(), force=False, shown_as=shown_as))

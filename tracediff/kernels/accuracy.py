@@ -15,7 +15,7 @@ from tracediff.judge import tuning
 from tracediff.judge.noise.precision import BFLOAT16_EPS, FLOAT32_EPS
 from tracediff.kernels.cases import Case
 from tracediff.kernels.example import Kind
-from tracediff.kernels.running import GRADIENT_OF, Outcome, Runner
+from tracediff.kernels.running import GRADIENT_OF, BoundKernel, CallValues
 from tracediff.kernels.values import VALUES, WITH_TIES, rms
 from tracediff.trace.dtypes import Array, dtype_named
 
@@ -67,10 +67,10 @@ class Yardstick:
 
     def __init__(
         self,
-        reference: Runner,
+        reference: BoundKernel,
         case: Case,
         inputs: Sequence[Array],
-        own: Outcome,
+        own: CallValues,
         usual: Values,
         *,
         is_hasty: bool = False,

@@ -33,7 +33,7 @@ _SHORT = 256
 _MIXED_CASES = 24
 
 
-class Options(TypedDict, total=False):
+class KernelOptions(TypedDict, total=False):
     """What `check_kernel` and `sweep` take beside the example. See `docs/kernels.md`."""
 
     fixed: Iterable[str | int] | str
@@ -73,11 +73,11 @@ class Cases:
     """The cases of one example, under the user's constraints."""
 
     example: Example
-    options: Options = field(default_factory=Options)
+    options: KernelOptions = field(default_factory=KernelOptions)
 
     def __post_init__(self) -> None:
-        for key in self.options.keys() - Options.__annotations__.keys():
-            raise unknown("option", key, Options.__annotations__)
+        for key in self.options.keys() - KernelOptions.__annotations__.keys():
+            raise unknown("option", key, KernelOptions.__annotations__)
         for name in set(self._skipped) - {*VALUES, *LAYOUTS, REPEATED}:
             raise unknown("kind of case", name, [*VALUES, *LAYOUTS, REPEATED])
 

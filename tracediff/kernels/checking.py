@@ -14,12 +14,12 @@ from tracediff.capture.kernel import unlaunched
 from tracediff.capture.launch import name_of
 from tracediff.errors import TracediffError
 from tracediff.kernels.accuracy import as_floats
-from tracediff.kernels.cases import EXAMPLE, Case, Cases, Options
+from tracediff.kernels.cases import EXAMPLE, Case, Cases, KernelOptions
 from tracediff.kernels.diagnosis import diagnosed
 from tracediff.kernels.example import Example
 from tracediff.kernels.report import KernelReport
-from tracediff.kernels.running import Runner, with_buffers
-from tracediff.kernels.trials import Contest, Ending, Trial
+from tracediff.kernels.running import BoundKernel, with_buffers
+from tracediff.kernels.trials import CaseResult, Contest, Ending
 from tracediff.progress import progress
 
 _ENOUGH_FAILURES, _SECONDS_FOR_OTHERS = 24, 30
@@ -31,7 +31,7 @@ def check_kernel(
     candidate: Callable[..., Any],
     *example: Any,
     only: str | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[KernelOptions],
 ) -> KernelReport:
     """Compare two kernels on many cases that are made from the example's arguments.
 
@@ -47,9 +47,9 @@ def check_kernel(
     with api.active.paused if api.active else nullcontext():
         own = _reference(reference, Cases(Example.of(unlaunched(reference)[0], example), options))
         try:
-            other = Runner.for_example(candidate, own.cases)
+            other = BoundKernel.for_example(candidate, own.cases)
         except Exception as error:
-            refusal = Trial(EXAMPLE, Ending.REFUSED, facts={"error": error})
+            refusal = CaseResult(EXAMPLE, Ending.REFUSED, facts={"error": error})
             return KernelReport(names, own, own, [refusal], refusal)
         contest = _contest(own, other)
         cases = [contest.cases.parsed(only)] if only else _in_turn(contest)
@@ -78,14 +78,14 @@ def _in_turn(contest: Contest) -> list[Case]:
     return [example, *others]
 
 
-def _intricacy(trial: Trial) -> tuple[object, ...]:
+def _intricacy(trial: CaseResult) -> tuple[object, ...]:
     sizes = math.prod(new for _, new in trial.case.sizes)
     return trial.ending is Ending.IMPRECISE, bool(trial.case.variation), sizes
 
 
-def _reference(function: Callable[..., Any], cases: Cases) -> Runner:
+def _reference(function: Callable[..., Any], cases: Cases) -> BoundKernel:
     try:
-        runner = with_buffers(Runner.for_example(function, cases))
+        runner = with_buffers(BoundKernel.for_example(function, cases))
         first, second = (runner.run(EXAMPLE, runner.cases.inputs_of(EXAMPLE)) for _ in range(2))
     except TracediffError:
         raise
@@ -107,7 +107,7 @@ def _reference(function: Callable[..., Any], cases: Cases) -> Runner:
     return runner
 
 
-def _contest(own: Runner, other: Runner) -> Contest:
+def _contest(own: BoundKernel, other: BoundKernel) -> Contest:
     """Both get float32 for float64 if either framework would narrow it."""
     cases = own.cases
     if not (own.framework.has_float64 and other.framework.has_float64):

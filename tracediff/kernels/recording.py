@@ -12,7 +12,7 @@ from tracediff.capture.kernel import kernel
 from tracediff.capture.session import Session
 from tracediff.kernels.accuracy import Values, Yardstick, is_judged
 from tracediff.kernels.cases import GRADIENT, REPEATED, Case
-from tracediff.kernels.running import GRADIENT_OF, OUTPUT, Runner
+from tracediff.kernels.running import GRADIENT_OF, OUTPUT, BoundKernel
 from tracediff.kernels.values import rms
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import CHANGED, NOT_FINITE, REFUSED, Entry, Role
@@ -21,7 +21,7 @@ Floor = tuple[float, float]
 """How far rounding may move a tensor's elements: the root mean square, and the most."""
 
 
-def record_case(runner: Runner, case: Case, name: str, usual: Values | None = None) -> None:
+def record_case(runner: BoundKernel, case: Case, name: str, usual: Values | None = None) -> None:
     """Floors are measured if `usual` is given, which is what the kernel gives for the example.
 
     The kernel first runs unrecorded, so that a case which it refuses leaves only its name.
@@ -82,12 +82,12 @@ def _slot(result: str) -> str:
     return result.removeprefix(OUTPUT).removeprefix(".")
 
 
-def _floors_by_slot(runner: Runner, floors: Mapping[str, Floor]) -> dict[str, Floor]:
+def _floors_by_slot(runner: BoundKernel, floors: Mapping[str, Floor]) -> dict[str, Floor]:
     written = {x.name: CHANGED + x.slot for x in runner.cases.example.arguments}
     return {written.get(key, _slot(key)): floor for key, floor in floors.items()}
 
 
-def _labels(runner: Runner, case: Case) -> dict[str, str]:
+def _labels(runner: BoundKernel, case: Case) -> dict[str, str]:
     """They name no argument, since the other side's kernel may have other names for them."""
     if case.is_example:
         return {"case": "the example"}

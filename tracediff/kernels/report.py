@@ -10,10 +10,10 @@ from typing import Any
 
 from tracediff.judge.model import Verdict
 from tracediff.kernels.cases import REPEATED
-from tracediff.kernels.diagnosis import Diagnosis
-from tracediff.kernels.running import Runner
+from tracediff.kernels.diagnosis import DiagnosedCase
+from tracediff.kernels.running import BoundKernel
 from tracediff.kernels.traits import shared_by_failures
-from tracediff.kernels.trials import Ending, Trial
+from tracediff.kernels.trials import CaseResult, Ending
 from tracediff.kernels.values import LAYOUTS, VALUES
 from tracediff.report.faults import Explanation
 from tracediff.report.formats.console import labelled
@@ -38,11 +38,11 @@ class KernelReport:
     """The result of a kernel's check. It is true if it passed, and `str(report)` says why not."""
 
     _names: tuple[str, str]
-    _reference: Runner
-    _candidate: Runner
-    _trials: Sequence[Trial]
-    _smallest: Trial | None
-    _diagnosis: Diagnosis | None = None
+    _reference: BoundKernel
+    _candidate: BoundKernel
+    _trials: Sequence[CaseResult]
+    _smallest: CaseResult | None
+    _diagnosis: DiagnosedCase | None = None
 
     @property
     def first_divergence(self) -> Explanation | None:
@@ -86,7 +86,7 @@ class KernelReport:
         """All of it, since that is what pytest shows of `assert check_kernel(...)`."""
         return str(self)
 
-    def _ended(self, ending: Ending) -> list[Trial]:
+    def _ended(self, ending: Ending) -> list[CaseResult]:
         return [trial for trial in self._trials if trial.ending is ending]
 
     @property
@@ -122,7 +122,7 @@ class KernelReport:
             lines += [("open", f"{name} has no backward pass. Add gradients=False to leave it out")]
         return lines
 
-    def _failure(self, smallest: Trial) -> Iterator[tuple[str, str]]:
+    def _failure(self, smallest: CaseResult) -> Iterator[tuple[str, str]]:
         cases = self._reference.cases
         if shared := shared_by_failures(self._trials, cases):
             yield "when", shared
@@ -184,7 +184,7 @@ class KernelReport:
             )
 
 
-def _spelt(name: str, role: str, runner: Runner) -> str:
+def _spelt(name: str, role: str, runner: BoundKernel) -> str:
     """A kernel as its user may have written it."""
     own = name if name.isidentifier() and not iskeyword(name) else role
     return own if runner.grid is None else f"{own}[{_literal(runner.grid)}]"
@@ -195,7 +195,7 @@ def _literal(value: object) -> str:
     return "..." if "<" in (text := repr(value)) else text
 
 
-def _symptom(trial: Trial) -> str:
+def _symptom(trial: CaseResult) -> str:
     facts = {"name": trial.name, **trial.facts, **(vars(trial.excess) if trial.excess else {})}
     if trial.ending is Ending.REFUSED:
         facts["error"] = _error_text(trial)
@@ -204,7 +204,7 @@ def _symptom(trial: Trial) -> str:
     return _SYMPTOMS[trial.ending].format(**facts)
 
 
-def _error_text(trial: Trial) -> str:
+def _error_text(trial: CaseResult) -> str:
     error = trial.facts["error"]
     return clipped(
         ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]), _LONGEST_ERROR

@@ -27,7 +27,7 @@ _ENTERING = 1 << 16
 
 
 @dataclass
-class Outcome:
+class CallValues:
     """All that one call gave, by name."""
 
     results: dict[str, Array] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, eq=False)
-class Runner:
+class BoundKernel:
     """A kernel, with the framework whose tensors it takes."""
 
     function: Any
@@ -58,7 +58,7 @@ class Runner:
     """If it is launched as `function[grid](...)`."""
 
     @classmethod
-    def for_example(cls, function: Callable[..., Any], cases: Cases) -> "Runner":
+    def for_example(cls, function: Callable[..., Any], cases: Cases) -> "BoundKernel":
         """The example's framework, unless the kernel only takes another, or answers in another.
 
         Raises what the kernel raises for the example.
@@ -77,7 +77,7 @@ class Runner:
             return runner
         raise errors[0]
 
-    def _in(self, framework: Arrays) -> "Runner":
+    def _in(self, framework: Arrays) -> "BoundKernel":
         """A function of JAX's takes NumPy's arrays too, but only its own show a gradient."""
         other = replace(self, framework=framework)
         try:
@@ -86,7 +86,7 @@ class Runner:
             return self
         return other
 
-    def forward(self, case: Case, inputs: Sequence[Array] | None = None) -> Outcome:
+    def forward(self, case: Case, inputs: Sequence[Array] | None = None) -> CallValues:
         return self.run(case, inputs or self.cases.inputs_of(case), differentiates=False)
 
     def launch(self, case: Case, inputs: Sequence[Array]) -> None:
@@ -102,7 +102,7 @@ class Runner:
         differentiates: bool = True,
         entering: Mapping[str, Array] | None = None,
         room: Sequence[Array] = (),
-    ) -> Outcome:
+    ) -> CallValues:
         """`entering` are gradients to give again. `room` is like what the kernel will allocate."""
         is_wide = not self.framework.has_float64 and any(x.dtype == np.float64 for x in inputs)
         with (
@@ -193,8 +193,8 @@ class Runner:
 
     def _differentiated(
         self, case: Case, tensors: Sequence[Any], given: Mapping[str, Array], differentiates: bool
-    ) -> Outcome:
-        found = Outcome()
+    ) -> CallValues:
+        found = CallValues()
         wanted = (
             self.cases.differentiated if differentiates and self.framework.differentiates else []
         )
@@ -225,7 +225,7 @@ class Runner:
             found.gradients[argument.name] = values
         return found
 
-    def _has_gradient(self, result: Leaf, found: Outcome) -> bool:
+    def _has_gradient(self, result: Leaf, found: CallValues) -> bool:
         is_float = dtype_named(found.results[result.slot].dtype.name).kind == "float"
         return is_float and self.framework.owns(result.value)
 
@@ -237,7 +237,7 @@ class Runner:
         return broadcast(values) if shape and case.layout_of(GRADIENT) == "broadcast" else values
 
 
-def with_buffers(runner: Runner) -> Runner:
+def with_buffers(runner: BoundKernel) -> BoundKernel:
     """With a written argument marked as a buffer, if it is constant or its values do not matter."""
     cases, changes = runner.cases, {}
     inputs, usual = cases.inputs_of(EXAMPLE), runner.forward(EXAMPLE).results

@@ -7,15 +7,18 @@ from tracediff.capture import api
 from tracediff.capture.kernel import Kernel, unlaunched
 from tracediff.capture.launch import name_of
 from tracediff.errors import TracediffError
-from tracediff.kernels.cases import EXAMPLE, Cases, Options
+from tracediff.kernels.cases import EXAMPLE, Cases, KernelOptions
 from tracediff.kernels.example import Example
 from tracediff.kernels.recording import record_case
-from tracediff.kernels.running import Runner, with_buffers
+from tracediff.kernels.running import BoundKernel, with_buffers
 from tracediff.progress import progress
 
 
 def sweep(
-    kernel: Callable[..., Any], *example: Any, name: str | None = None, **options: Unpack[Options]
+    kernel: Callable[..., Any],
+    *example: Any,
+    name: str | None = None,
+    **options: Unpack[KernelOptions],
 ) -> None:
     """Record `kernel` on many cases that are made from the example's arguments.
 
@@ -30,7 +33,7 @@ def sweep(
     name = name or (kernel.launch.name if isinstance(kernel, Kernel) else name_of(function))
     with session.paused:
         cases = Cases(Example.of(function, example), options)
-        runner = with_buffers(Runner.for_example(kernel, cases))
+        runner = with_buffers(BoundKernel.for_example(kernel, cases))
         usual = runner.run(EXAMPLE, runner.cases.inputs_of(EXAMPLE)).values
         admitted = list(filter(runner.cases.admits, runner.cases))
     with progress(f"Sweeping {name}", len(admitted)) as advance:

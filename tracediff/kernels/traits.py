@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 
 from tracediff.kernels.cases import Case, Cases
-from tracediff.kernels.trials import Ending, Trial
+from tracediff.kernels.trials import CaseResult, Ending
 from tracediff.kernels.values import VALUES
 
 Trait = tuple[str, Callable[[Case], bool]]
@@ -13,7 +13,7 @@ _LEAST_SHARE = 0.7
 """Of the cases that have the traits, the share that must fail. Odd values can hide a fault."""
 
 
-def shared_by_failures(trials: Sequence[Trial], cases: Cases) -> str | None:
+def shared_by_failures(trials: Sequence[CaseResult], cases: Cases) -> str | None:
     """Such as `x.shape[1] is no multiple of 16`. One trait is preferred to two."""
     failing = [trial.case for trial in trials if trial.has_failed]
     passing = [trial.case for trial in trials if trial.ending is Ending.PASSED]

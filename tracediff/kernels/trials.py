@@ -10,7 +10,7 @@ import numpy as np
 
 from tracediff.kernels.accuracy import Excess, Values, Yardstick, as_floats, is_judged
 from tracediff.kernels.cases import Case, Cases
-from tracediff.kernels.running import Outcome, Runner
+from tracediff.kernels.running import BoundKernel, CallValues
 from tracediff.kernels.values import LAYOUTS
 from tracediff.trace.dtypes import Array
 
@@ -35,7 +35,7 @@ class Ending(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class CaseResult:
     """How one case came out."""
 
     case: Case
@@ -56,11 +56,11 @@ class Trial:
 class Contest:
     """Two kernels that are to agree."""
 
-    reference: Runner
-    candidate: Runner
+    reference: BoundKernel
+    candidate: BoundKernel
     usual: Values
     """What the reference gives for the example."""
-    _tried: dict[Case, Trial] = field(default_factory=dict)
+    _tried: dict[Case, CaseResult] = field(default_factory=dict)
     _hasty: set[Case] = field(default_factory=set)
     _failed_at: list[float] = field(default_factory=list)
 
@@ -73,11 +73,11 @@ class Contest:
         return self.reference.cases
 
     @property
-    def trials(self) -> list[Trial]:
+    def trials(self) -> list[CaseResult]:
         return list(self._tried.values())
 
     @property
-    def failed(self) -> list[Trial]:
+    def failed(self) -> list[CaseResult]:
         return list(filter(_has_failed, self._tried.values()))
 
     def can_show(self, case: Case) -> bool:
@@ -85,7 +85,7 @@ class Contest:
         has_strides = self.candidate.framework.has_strides and not self.candidate.takes_pointers
         return has_strides or case.variation not in LAYOUTS
 
-    def trial(self, case: Case) -> Trial:
+    def trial(self, case: Case) -> CaseResult:
         """Once one case has failed, the others only show a pattern, and are nudged less."""
         if case not in self._tried:
             is_hasty = bool(self._failed_at)
@@ -100,7 +100,7 @@ class Contest:
             self._tried[case] = self._try(case, is_hasty=False)
         return self._tried[case].has_failed
 
-    def shrunk(self, case: Case) -> Trial:
+    def shrunk(self, case: Case) -> CaseResult:
         """The simplest case that still fails: no odd values or layout, and the smallest sizes."""
         while simpler := next(filter(self.surely_fails, self._in_time(self._simpler(case))), None):
             case = simpler
@@ -131,25 +131,25 @@ class Contest:
             smaller = (new for new in self.cases.allowed_sizes.get(old, ()) if new < size)
             yield from (case.resized({old: new}) for new in smaller)
 
-    def _try(self, case: Case, *, is_hasty: bool) -> Trial:
+    def _try(self, case: Case, *, is_hasty: bool) -> CaseResult:
         if not self.cases.admits(case):
-            return Trial(case, Ending.DROPPED)
+            return CaseResult(case, Ending.DROPPED)
         inputs = self.cases.inputs_of(case)
         try:
             own = self.reference.run(case, inputs)
         except Exception:
-            return Trial(case, Ending.DROPPED)
+            return CaseResult(case, Ending.DROPPED)
         judged = {
             name: x
             for name, x in own.values.items()
             if case.is_example or is_judged({name: x}, self.usual)
         }
         if not judged.keys() >= own.results.keys():
-            return Trial(case, Ending.DROPPED)
+            return CaseResult(case, Ending.DROPPED)
         try:
             other = self.candidate.run(case, inputs, room=list(own.values.values()))
         except Exception as error:
-            return Trial(case, Ending.REFUSED, facts={"error": error})
+            return CaseResult(case, Ending.REFUSED, facts={"error": error})
         if failed := self._in_effects(case, own, other):
             return failed
         yardstick, given = (
@@ -157,24 +157,26 @@ class Contest:
             _named_as(own, other),
         )
         trials = (_of_value(case, name, given[name], yardstick) for name in judged if name in given)
-        return next(filter(None, trials), Trial(case, Ending.PASSED))
+        return next(filter(None, trials), CaseResult(case, Ending.PASSED))
 
-    def _in_effects(self, case: Case, own: Outcome, other: Outcome) -> Trial | None:
+    def _in_effects(self, case: Case, own: CallValues, other: CallValues) -> CaseResult | None:
         for name in other.changed:
             if name not in (*self.reference.writes, *own.changed):
-                return Trial(case, Ending.OVERWRITES, name)
+                return CaseResult(case, Ending.OVERWRITES, name)
         if self.reference.framework is self.candidate.framework:
             for name in set(own.changed) & set(self.reference.writes) - set(self.candidate.writes):
-                return Trial(case, Ending.UNWRITTEN, name)
+                return CaseResult(case, Ending.UNWRITTEN, name)
         counts = {"expected": len(own.results), "found": len(other.results)}
-        return Trial(case, Ending.COUNT, facts=counts) if len(set(counts.values())) > 1 else None
+        return (
+            CaseResult(case, Ending.COUNT, facts=counts) if len(set(counts.values())) > 1 else None
+        )
 
 
-def _has_failed(trial: Trial) -> bool:
+def _has_failed(trial: CaseResult) -> bool:
     return trial.has_failed
 
 
-def _named_as(own: Outcome, other: Outcome) -> Values:
+def _named_as(own: CallValues, other: CallValues) -> Values:
     """The candidate's values. Results pair by their keys, or else in their order."""
     if own.results.keys() == other.results.keys():
         return other.values
@@ -183,16 +185,16 @@ def _named_as(own: Outcome, other: Outcome) -> Values:
     ).values
 
 
-def _of_value(case: Case, name: str, given: Array, yardstick: Yardstick) -> Trial | None:
+def _of_value(case: Case, name: str, given: Array, yardstick: Yardstick) -> CaseResult | None:
     expected = yardstick.expected[name]
     if given.shape != expected.shape:
         shapes = {"expected": list(expected.shape), "found": list(given.shape)}
-        return Trial(case, Ending.SHAPE, name, shapes)
+        return CaseResult(case, Ending.SHAPE, name, shapes)
     own, other = as_floats(expected), as_floats(given)
     is_finite = np.isfinite(own) & np.isfinite(other)
     if count := (~is_finite & (own != other) & ~(np.isnan(own) & np.isnan(other))).sum():
-        return Trial(case, Ending.NOT_FINITE, name, {"count": int(count), "size": own.size})
+        return CaseResult(case, Ending.NOT_FINITE, name, {"count": int(count), "size": own.size})
     if (excess := yardstick.excess(name, given)) is None:
         return None
     ending = Ending.IMPRECISE if excess.is_only_imprecise else Ending.DIFFERS
-    return Trial(case, ending, name, {"dtype": expected.dtype.name}, excess)
+    return CaseResult(case, ending, name, {"dtype": expected.dtype.name}, excess)

@@ -43,7 +43,7 @@ class Band:
             yield Band(self.pieces, block.run, block.start, a, b, keep)
 
 
-class Source:
+class SharedPair:
     """A pair that its parts share, so that a tensor which must be unpacked is unpacked once."""
 
     def __init__(self, reference: View, candidate: View, keep: Array | None) -> None:
@@ -54,7 +54,7 @@ class Source:
         self._sides: tuple[Array, Array] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[View, View, Array | None]]:
-        return Source, (self.reference, self.candidate, self._keep)
+        return SharedPair, (self.reference, self.candidate, self._keep)
 
     def bands(self, pieces: Pieces, within: range) -> Iterator[Band]:
         """Each is valid until the next is taken."""

@@ -8,7 +8,7 @@ import numpy as np
 from tracediff.frozen import Frozen
 from tracediff.grouping import grouped
 from tracediff.measure import c_pass, differences
-from tracediff.measure.bands import Source
+from tracediff.measure.bands import SharedPair
 from tracediff.measure.executor import Task, run_all
 from tracediff.measure.layouts import Shape
 from tracediff.measure.measurement import Closeness, Measurement
@@ -81,7 +81,7 @@ def same_argmax(reference: View, candidate: View, keep: Array | None = None) -> 
     length = max(reference.shape[-1] if reference.shape else 1, 1)
     pieces = Pieces(reference.size, length, max(BLOCK, length))
     same = total = 0
-    for band in Source(reference, candidate, keep).bands(pieces, pieces.all):
+    for band in SharedPair(reference, candidate, keep).bands(pieces, pieces.all):
         for block in band.matrices():
             kept = block.keep
             ours = _argmax(block.a, reference.dtype, kept)
@@ -119,7 +119,9 @@ def _measure_batch(requests: Sequence[Request]) -> list[Measurement]:
             tally = Tally.empty(pieces, pieces.all, scaled=scaled)
             ours, theirs, keep = request.reference, request.candidate, request.keep
             if not (add and keep is None and add(tally, ours.elements(), theirs.elements())):
-                tally = _tally(Source(ours, theirs, keep), request.closeness, pieces, pieces.all)
+                tally = _tally(
+                    SharedPair(ours, theirs, keep), request.closeness, pieces, pieces.all
+                )
             tallies.append(tally)
         found |= zip(alike, measurements(tallies, shape), strict=True)
     return [found[request] for request in requests]
@@ -139,13 +141,13 @@ def _joined(parts: Sequence[Tally], request: Request) -> Measurement:
 
 
 def _tasks(request: Request) -> list[Task[Tally]]:
-    source, pieces = Source(request.reference, request.candidate, request.keep), request.pieces
+    source, pieces = SharedPair(request.reference, request.candidate, request.keep), request.pieces
     parts = list(pieces.runs(pieces.all, _BLOCKS_IN_PART * BLOCK)) or [pieces.all]
     work = partial(_tally, source, request.closeness, pieces)
     return [Task(partial(work, part), pieces.size // len(parts)) for part in parts]
 
 
-def _tally(source: Source, closeness: Closeness, pieces: Pieces, part: range) -> Tally:
+def _tally(source: SharedPair, closeness: Closeness, pieces: Pieces, part: range) -> Tally:
     dtypes = source.reference.dtype, source.candidate.dtype
     tally = Tally.empty(pieces, part, scaled=_is_scaled(dtypes))
     in_numpy = None

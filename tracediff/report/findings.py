@@ -14,7 +14,7 @@ from tracediff.report.content.notes import notes_on
 from tracediff.report.content.progress import how_far, name_of, what_is_next
 from tracediff.report.content.wording import gap_text
 from tracediff.report.faults import Explanation, Place, Places
-from tracediff.report.figures.cases import Case, cases_of, in_common
+from tracediff.report.figures.cases import CaseRow, cases_of, in_common
 from tracediff.report.figures.courses import Course, courses_of
 from tracediff.report.figures.drift import Drift, drift_by_step
 from tracediff.report.figures.predictions import (
@@ -181,7 +181,7 @@ class Findings:
         return {side: trace.kernels_ran_on for side, trace in sides.items() if trace.kernels_ran_on}
 
     @cached_property
-    def cases(self) -> Sequence[Case]:
+    def cases(self) -> Sequence[CaseRow]:
         return cases_of(self.judgement)
 
     @cached_property

@@ -68,7 +68,9 @@ def _whole(
 ) -> Window:
     if matches.is_generation:
         return _part(RowLink(ref.rows[0], cand.rows[0]), range(ref.shape[1]), rows, matches)
-    a, b = (Batch(run.given, run.mask, crop) for run, crop in zip((ref, cand), rows, strict=True))
+    a, b = (
+        InputRows(run.given, run.mask, crop) for run, crop in zip((ref, cand), rows, strict=True)
+    )
     window = common_window(a, b, has_loss=has_loss)
     if _scores_few(ref, cand) and ref.shape == cand.shape:
         every = Crop(ref.shape[1], 0, ref.shape[1])
@@ -103,7 +105,7 @@ def _part(link: RowLink, places: range, rows: tuple[Crop, Crop], matches: RunMat
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class InputRows:
     """Some rows of a model's main input."""
 
     entry: Entry | None
@@ -135,7 +137,7 @@ class Batch:
         return values if self.rows.is_whole else values[self.rows.start : self.rows.stop]
 
 
-def common_window(ref: Batch, cand: Batch, *, has_loss: bool) -> Window:
+def common_window(ref: InputRows, cand: InputRows, *, has_loss: bool) -> Window:
     rows = ref.rows, cand.rows
     if _differ_in_length(ref.shape, cand.shape):
         short, long = sorted((ref, cand), key=lambda batch: batch.shape[1])
@@ -151,7 +153,7 @@ def _differ_in_length(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return len(a) == len(b) > 1 and a[:1] + a[2:] == b[:1] + b[2:] and a != b
 
 
-def _place_within(long: Batch, wanted: int, *, has_loss: bool) -> Crop | None:
+def _place_within(long: InputRows, wanted: int, *, has_loss: bool) -> Crop | None:
     """Where the shorter input lies in the longer one, if the rest of that is of no consequence."""
     batch, length = long.shape[:2]
     for start in (0, length - wanted):

@@ -79,6 +79,8 @@ def names_hold(links: Links, prefixes: Prefixes) -> bool:
 
 @dataclass(frozen=True)
 class _Namesakes:
+    """The free weights that have one name on both sides."""
+
     equal: Sequence[tuple[View, View]]
     others: Sequence[tuple[View, View]]
     """Those whose values differ, or are too plain to show anything."""

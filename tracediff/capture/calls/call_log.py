@@ -8,7 +8,7 @@ from typing import Any
 from tracediff.capture.calls.describe import original_path
 from tracediff.capture.calls.kept import KeptResults
 from tracediff.capture.calls.left_out import LeftOut
-from tracediff.capture.calls.scopes import Scope
+from tracediff.capture.calls.scopes import RunningCode
 from tracediff.capture.calls.weight_log import WeightLog
 from tracediff.capture.channel import Channel, Nesting
 from tracediff.capture.operations.node import Position
@@ -235,7 +235,7 @@ class CallLog:
         if call := self.innermost(thread):
             self._steps.writer.add_products(call, dtype)
 
-    def finish(self, scopes: Iterable[Scope], weights: Sequence[Weight]) -> None:
+    def finish(self, scopes: Iterable[RunningCode], weights: Sequence[Weight]) -> None:
         self.weights.add_last(weights)
         for entry in self._kept.in_variables(scopes):
             if entry.id not in self._steps.retracted:

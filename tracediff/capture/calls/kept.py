@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from tracediff.capture.calls.scopes import Scope
+from tracediff.capture.calls.scopes import RunningCode
 from tracediff.trace.model import Entry
 
 
@@ -17,7 +17,7 @@ class KeptResults:
         with suppress(TypeError):  # A Python number cannot be watched.
             self._results.append((weakref.ref(tensor), entry))
 
-    def in_variables(self, scopes: Iterable[Scope]) -> Iterator[Entry]:
+    def in_variables(self, scopes: Iterable[RunningCode]) -> Iterator[Entry]:
         """Those that a variable now names. One that is still in its container was never read."""
         held = {id(value) for scope in scopes for value in scope.variables.values()}
         alive = ((tensor, entry) for ref, entry in self._results if (tensor := ref()) is not None)

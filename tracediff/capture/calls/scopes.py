@@ -19,7 +19,7 @@ from tracediff.capture.objects import is_a
 _MORE_WORK = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_NAME", "YIELD_VALUE")
 
 
-class Scope(NamedTuple):
+class RunningCode(NamedTuple):
     file: str
     function: int
     """Its first line, or 0 for the script."""
@@ -52,7 +52,7 @@ class Scopes:
             if frame is self._start:
                 return
 
-    def at_the_end(self) -> list[Scope]:
+    def at_the_end(self) -> list[RunningCode]:
         """Innermost first."""
         script = vars(sys.modules["__main__"])
         found: dict[tuple[str, int], Mapping[str, Any]] = {}
@@ -63,7 +63,7 @@ class Scopes:
         if self._start is None:
             found.setdefault((str(script.get("__file__")), 0), script)
         return [
-            Scope(*place, {name: x for name, x in list(own.items()) if name != "_"})
+            RunningCode(*place, {name: x for name, x in list(own.items()) if name != "_"})
             for place, own in found.items()
         ]
 

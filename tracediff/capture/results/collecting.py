@@ -20,7 +20,7 @@ from tracediff.capture.calls.describe import (
 )
 from tracediff.capture.calls.following import Calls
 from tracediff.capture.calls.models import weights_in
-from tracediff.capture.calls.scopes import Scope
+from tracediff.capture.calls.scopes import RunningCode
 from tracediff.capture.channel import Channel
 from tracediff.capture.operations.following import Operations
 from tracediff.capture.operations.node import Node, Position, unwatched_node
@@ -122,7 +122,7 @@ class Results:
                     slot = f"{name}:{origin.descent.code:08x}.{BYTES}"
                     self._add(slot, bits, origin, name=name, descends=Descends.PERHAPS)
 
-    def finish(self, scopes: Sequence[Scope]) -> None:
+    def finish(self, scopes: Sequence[RunningCode]) -> None:
         if not self._is_on:
             return
         with self._channel.unobserved:
@@ -178,7 +178,7 @@ class Results:
 
     # Values
 
-    def _add_variable(self, scope: Scope, name: str, value: Any) -> None:
+    def _add_variable(self, scope: RunningCode, name: str, value: Any) -> None:
         origin = self._origins.of_variable(scope, name)
         descent, is_leftover = origin.descent, origin.outlet is Outlet.LOOP
         if kind := self._calls.kind_of(value):

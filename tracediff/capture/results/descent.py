@@ -39,7 +39,7 @@ class Descent:
     """Whether it is only what the last turn of a loop left in a variable."""
 
 
-class Source:
+class FileFlows:
     """The flows of values in one file."""
 
     def __init__(self, path: str, first_line: int) -> None:

@@ -8,8 +8,8 @@ from tracediff.capture.calls.describe import (
     frames_in_command,
     is_users,
 )
-from tracediff.capture.calls.scopes import Scope, Scopes
-from tracediff.capture.results.descent import Descent, Source
+from tracediff.capture.calls.scopes import RunningCode, Scopes
+from tracediff.capture.results.descent import Descent, FileFlows
 from tracediff.trace.model import Outlet
 
 Place = tuple[str, int]
@@ -30,7 +30,7 @@ class Origin:
 class Origins:
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, FileFlows] = {}
 
     def places(self, most: int | None = _MOST_CALLERS) -> tuple[Place, ...]:
         """The user's lines that are running inside the recording, innermost first."""
@@ -46,10 +46,10 @@ class Origins:
         for file, line in self.places(most=1):
             self._source(file).draws[line] = numbers
 
-    def notice_model(self, scope: Scope, name: str) -> None:
+    def notice_model(self, scope: RunningCode, name: str) -> None:
         self._source(scope.file).models.add((scope.function, name))
 
-    def of_variable(self, scope: Scope, name: str) -> Origin:
+    def of_variable(self, scope: RunningCode, name: str) -> Origin:
         descent = self._source(scope.file).of_variable(scope.function, name)
         is_leftover = descent and descent.is_leftover
         return Origin(Outlet.LOOP if is_leftover else Outlet.VARIABLE, scope.file, descent)
@@ -63,8 +63,8 @@ class Origins:
                 return Origin(outlet, file, descent)
         return Origin(outlet)
 
-    def _source(self, file: str) -> Source:
+    def _source(self, file: str) -> FileFlows:
         if file not in self._sources:
             start_file, start_line = self._scopes.start
-            self._sources[file] = Source(file, start_line if file == start_file else 0)
+            self._sources[file] = FileFlows(file, start_line if file == start_file else 0)
         return self._sources[file]

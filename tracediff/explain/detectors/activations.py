@@ -13,7 +13,6 @@ from tracediff.trace.stages import Stage
 
 _SAMPLE = 1 << 14
 _NEAREST_OPERANDS = 4
-_NONE = "no activation"
 _erf = np.vectorize(math.erf, otypes=[float])
 
 
@@ -23,7 +22,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 _FUNCTIONS: Mapping[str, Callable[[Array], Array]] = {
-    _NONE: lambda x: x,
+    "no activation": np.positive,
     "exact GELU (erf)": lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
     "approximate GELU (tanh)": lambda x: (
         x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
@@ -62,7 +61,8 @@ def variant(context: FaultContext) -> Cause | None:
                 return Cause("activation", "the gate and its operand are swapped", evidence)
     for side, (given, result) in (("reference", results[::-1]), ("candidate", results)):
         name, error = _best_fit(given, np.ones(1), result)
-        if name != _NONE and error <= min(context.allowed, 0.02) and context.error > 0.1:
+        is_close = error <= min(context.allowed, 0.02)
+        if is_close and _FUNCTIONS[name] is not np.positive and context.error > 0.1:
             evidence = f"the {side} is {name} of the other"
             return Cause("activation", "an activation function on one side only", evidence)
     return None

@@ -17,7 +17,7 @@ Traits = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseRow:
     """The calls that share their labels, or one call of a kernel that has none."""
 
     root: str
@@ -30,7 +30,7 @@ class Case:
     culprit: Ruling | None
 
 
-def cases_of(judgement: Judgement) -> list[Case]:
+def cases_of(judgement: Judgement) -> list[CaseRow]:
     trace = judgement.alignment.reference
     if not any(map(_is_case, trace.calls.values())):
         return []
@@ -43,7 +43,7 @@ def cases_of(judgement: Judgement) -> list[Case]:
     return cases if len(cases) > 1 else []
 
 
-def in_common(cases: Sequence[Case]) -> str | None:
+def in_common(cases: Sequence[CaseRow]) -> str | None:
     """What is true of every case that fails, and of no other."""
     failing = [case for case in cases if case.verdict is Verdict.FAIL]
     roots = {case.root for case in failing}
@@ -64,7 +64,7 @@ def _is_case(call: Call) -> bool:
     return call.parent is None and (call.is_kernel or bool(call.case))
 
 
-def _case(judgement: Judgement, calls: Mapping[Call, Sequence[Ruling]]) -> Case:
+def _case(judgement: Judgement, calls: Mapping[Call, Sequence[Ruling]]) -> CaseRow:
     trace = judgement.alignment.reference
     differing = (
         (call, r) for call, rulings in calls.items() for r in rulings if not r.status.agrees
@@ -75,7 +75,7 @@ def _case(judgement: Judgement, calls: Mapping[Call, Sequence[Ruling]]) -> Case:
         argument = entry.slot or "input"
         traits[f"{argument}.dtype"] = entry.dtype
         traits |= {f"{argument}.shape[{axis}]": size for axis, size in enumerate(entry.shape)}
-    return Case(
+    return CaseRow(
         root=root.path or root.type,
         name=root.case_text or f"call {root.occurrence + 1}",
         labels=root.case,

@@ -12,7 +12,7 @@ from tracediff.explain.axes import axes_of
 from tracediff.judge.model import Ruling
 from tracediff.judge.noise.precision import stored_eps
 from tracediff.measure import differences
-from tracediff.measure.bands import Source
+from tracediff.measure.bands import SharedPair
 from tracediff.measure.rows import Pieces
 from tracediff.report.figures.courses import Point
 from tracediff.report.figures.distributions import Distributions
@@ -85,7 +85,7 @@ def _blocks(pair: Pair) -> Iterator[_Block]:
     """Whole rows of the last axis, or pieces of a long one."""
     reference, candidate = pair.reference, pair.candidate
     pieces = Pieces(reference.size, reference.shape[-1] if reference.shape else 1, _BLOCK)
-    for band in Source(reference, candidate, pair.keep).bands(pieces, pieces.all):
+    for band in SharedPair(reference, candidate, pair.keep).bands(pieces, pieces.all):
         for block in band.matrices():
             ours = differences.plain(block.a, reference.dtype)
             theirs = differences.plain(block.b, candidate.dtype)
