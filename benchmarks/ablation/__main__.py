@@ -1,14 +1,16 @@
 """python -m benchmarks.ablation"""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import click
 import numpy as np
 
+from benchmarks.ablation.controls import controls, is_needed
 from benchmarks.ablation.harvest import HARVEST
-from benchmarks.ablation.parts import all_parts
+from benchmarks.ablation.parts import Part, all_parts
 from benchmarks.ablation.running import Comparison, needed_by
 from benchmarks.verdicts.recordings import record_missing
 from benchmarks.verdicts.table import read_table
@@ -17,9 +19,12 @@ from benchmarks.verdicts.table import read_table
 @click.command()
 @click.argument("globs", nargs=-1)
 @click.option("--also", type=Path, multiple=True, help="Another folder of harvested comparisons.")
-def main(globs: tuple[str, ...], also: tuple[Path, ...]) -> None:
+@click.option("--controls", "checks", is_flag=True, help="Only try each number on its own control.")
+def main(globs: tuple[str, ...], also: tuple[Path, ...], checks: bool) -> None:
     """Print the first case that needs each part whose name matches GLOBS, or each of all."""
     parts = [x for x in all_parts() if any(fnmatchcase(x.name, glob) for glob in globs or "*")]
+    if checks:
+        sys.exit(not _have_controls(parts))
     for case in _cases(also):
         if not parts:
             return
@@ -30,6 +35,18 @@ def main(globs: tuple[str, ...], also: tuple[Path, ...]) -> None:
             parts.remove(part)
     for part in parts:
         print(part.name, "no case needs it", sep="\t")
+
+
+def _have_controls(parts: Sequence[Part]) -> bool:
+    """Whether each number's control needs it. Says so for each."""
+    named = controls()
+    answers = []
+    for part in (part for part in parts if part.name in named):
+        answers.append(is_needed(part, named[part.name]))
+        print(
+            part.name, "needed by" if answers[-1] else "NOT NEEDED by", named[part.name], flush=True
+        )
+    return all(answers)
 
 
 def _cases(folders: tuple[Path, ...]) -> Iterator[Comparison]:

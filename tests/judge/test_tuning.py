@@ -30,7 +30,8 @@ def test_every_number_has_a_reason_and_says_what_needs_it():
         if isinstance(assignment, ast.Assign) and isinstance(after, ast.Expr)
     }
     assert set(documented) == NAMES
-    assert [name for name, text in documented.items() if not re.search(r"\nControl: ", text)] == []
+    bounds = re.findall(r"(?m)^(\w+) = ", TABLE.read_text().partition("# Bounds on time")[2])
+    assert [name for name, text in documented.items() if "\nControl: " not in text] == bounds
 
 
 def test_no_other_file_of_the_judge_has_a_number_to_tune():
@@ -47,7 +48,7 @@ def test_no_other_file_of_the_judge_has_a_number_to_tune():
 def test_every_control_is_a_test_or_a_case_of_the_verdict_table():
     cases = {row.case for row in read_table()}
     text = TABLE.read_text().replace("\n::", "::")
-    controls = re.findall(r"Control: (?!none yet)([^\s\"]+)", text)
+    controls = re.findall(r"Control: ([^\s\"]+)", text)
     assert controls
     for control in controls:
         file, _, name = control.partition("::")

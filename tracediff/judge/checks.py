@@ -67,7 +67,6 @@ def scale_checks(allowance: Allowance, measured: Measurement) -> list[Check]:
         return []
     in_scale = scale_error(measured)
     rest = math.sqrt(max(measured.relative_error**2 - in_scale**2, 0))
-    rest = min(rest, tuning.MOST_UNBIASED_ERROR)
     # The errors within one row can all lean the same way.
     by_chance = rest**2 + tuning.DEVIATIONS * rest / math.sqrt(measured.row_count or 1)
     allowance = allowance.plus(TermName.CHANCE_IN_SCALE, by_chance)

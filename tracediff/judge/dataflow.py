@@ -16,7 +16,7 @@ from tracediff.align.side import ModuleKey, belongs_to_weight, module_key
 from tracediff.frozen import Frozen
 from tracediff.judge import tuning
 from tracediff.judge.history import History, first_difference, pooled_error
-from tracediff.judge.model import Ruling, Status
+from tracediff.judge.model import Reason, Ruling, Status
 from tracediff.judge.noise.allowance import Noise
 from tracediff.judge.quantized.formats import is_quantized
 from tracediff.trace.dtypes import dtype_named
@@ -198,8 +198,10 @@ class Dataflow:
                 if ruling.entry.root in (call.root, "") and is_quantized(ruling.pair)
             )
             weights += islice(others, 1)
-        folded = self._history.alignment.folded
-        left = max((folded.get(ruling.entry, 0.0) for ruling in weights), default=0.0)
+        folded = (r.entry for r in weights if r.is_excused_as(Reason.FOLDED_NORM))
+        left = max(
+            (self._history.alignment.folded.get(entry, 0.0) for entry in folded), default=0.0
+        )
         return weights, Carried(
             Noise.even(max(_pooled_weight_error(weights), left)),
             is_quantized=any(is_quantized(ruling.pair) for ruling in weights),
@@ -253,9 +255,4 @@ def _pooled_weight_error(weights: list[Ruling]) -> float:
     passed = [ruling for ruling in weights if ruling.status is Status.PASS]
     # A norm's statistics may be far larger than its gain, but make that gain's error no smaller.
     parameters = [ruling for ruling in passed if ruling.entry.role is Role.PARAMETER]
-    error = max(pooled_error(passed), pooled_error(parameters))
-    if not any(ruling.entry.step for ruling in weights):
-        return error
-    # Training moves a matrix along its inputs, so there its drift adds up over a whole row.
-    width = math.sqrt(max((ruling.measurement.elements for ruling in passed), default=0))
-    return error * max(1.0, tuning.DRIFT_COHERENCE * math.sqrt(width))
+    return max(pooled_error(passed), pooled_error(parameters))

@@ -64,7 +64,7 @@ def doubt_about(ruling: Ruling, context: PairContext) -> Doubt | None:
         return Doubt.TIPPED_CHOICE
     if is_measured or context.upstream.carried.is_quantized:
         return None
-    if share <= tuning.NEAR_MISS_GAIN or _is_nearly_unjudged(ruling):
+    if share <= tuning.NEAR_MISS_GAIN:
         return Doubt.NEAR_MISS
     is_same_code = share <= tuning.SAME_CODE_GAIN and _has_same_code(context)
     return Doubt.MAGNIFIED if is_same_code else None
@@ -76,6 +76,10 @@ def _at_any_precision(ruling: Ruling, context: PairContext) -> Doubt | None:
     if context.kind is ValueKind.KERNEL_GRADIENT:
         is_open = context.entry.floor is None and may_have_crossed_a_kink(context)
         return Doubt.TIPPED_CHOICE if is_open and not _is_biased(context) else None
+    if context.kind is ValueKind.GRADIENT:
+        may_be_rounding = is_low(context.source_eps) or not _is_biased(context)
+        is_open = context.noise is None and _is_mostly_rounding(ruling) and may_be_rounding
+        return Doubt.ESTIMATE if is_open else None
     if context.kind is ValueKind.SAMPLED_UPDATE:
         most = tuning.MOST_DRIFT_OF_ONE_KINK if context.history.has_error else 0.0
         is_one_row = context.measured.worst_row > tuning.MOST_JUDGED_ERROR + most
@@ -104,10 +108,9 @@ def _follows_a_choice(context: PairContext) -> bool:
     return any(ruling.excuse for ruling in earlier)
 
 
-def _is_nearly_unjudged(ruling: Ruling) -> bool:
-    """Whether a gradient is expected to be mostly rounding, so that its norm may be anything."""
-    is_gradient = ruling.entry.stage is Stage.GRADIENTS
-    return is_gradient and ruling.checks[0].allowed >= tuning.MOST_JUDGED_ERROR
+def _is_mostly_rounding(ruling: Ruling) -> bool:
+    """Whether a gradient's estimate has reached its ceiling, so that any error may be rounding."""
+    return ruling.checks[0].allowed >= tuning.MOST_JUDGED_ERROR
 
 
 def _is_data(context: PairContext) -> bool:

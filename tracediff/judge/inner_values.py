@@ -17,6 +17,7 @@ from tracediff.judge.history import History
 from tracediff.judge.model import Check, Quantity
 from tracediff.judge.noise.allowance import TermName, term
 from tracediff.judge.noise.precision import is_low
+from tracediff.judge.noise.rounding import after_one_call
 from tracediff.trace.dtypes import Array
 from tracediff.trace.operation_names import COPIES
 from tracediff.trace.operations import LARGEST_WHOLE, Graph, Operation
@@ -76,7 +77,7 @@ def _in_scores(context: PairContext, ref: Operation, cand: Operation) -> InnerDi
     else:
         sorted_error = np.quantile(_in_any_order(rows, others), real / 2)
         may_be_shuffled = sorted_error < tuning.SHUFFLED_SCORES * rounding.limit.typical
-    allowance = rounding.times(TermName.ONE_CALL, tuning.SCORE_GAIN)
+    allowance = after_one_call(rounding, context.eps)
     allowance = allowance.at_least(term(TermName.INNER_VALUE, tuning.LEAST_SCORE_ERROR))
     observed = float(np.quantile(errors, tuning.SCORE_QUANTILE * real))
     check = Check.within(allowance, Quantity.SCORES, observed)

@@ -24,7 +24,7 @@ def is_near_tie(margin: Array | float, error: Array | float) -> Any:
 
 def peak_error(typical: Any) -> Any:
     """The largest error among some scores, where only their root mean square error is known."""
-    return tuning.PEAK_GAIN * typical
+    return tuning.DEVIATIONS * typical
 
 
 def tip_chance(error: Array | float, spacing: float) -> Any:

@@ -174,6 +174,7 @@ class Reason(StrEnum):
     TOLERANCE_ON_CODES = auto()
     # Two tensors that are not the same quantity
     MASK_ENCODING = auto()
+    STALE_BUFFER = auto()
     OTHER_RESULT = auto()
     OTHER_MEANING = auto()
     OTHER_RUN = auto()

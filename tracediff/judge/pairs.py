@@ -22,7 +22,7 @@ from tracediff.config.tolerances import Tolerance
 from tracediff.grouping import grouped
 from tracediff.judge import tuning
 from tracediff.judge.checks import closeness_for, replicas_of
-from tracediff.judge.excuses.boundaries import other_quantities
+from tracediff.judge.excuses.boundaries import other_quantities, stale_buffers
 from tracediff.judge.excuses.ends import by_their_ends
 from tracediff.judge.excuses.forms import unlike_loss_totals
 from tracediff.judge.excuses.results import other_results
@@ -30,7 +30,7 @@ from tracediff.judge.excuses.ties import is_at_near_tie
 from tracediff.judge.model import Excuse
 from tracediff.judge.quantized.formats import QuantizedPair
 from tracediff.judge.settings import differing_optimizer_settings
-from tracediff.measure.bands import Source
+from tracediff.measure.bands import SharedPair
 from tracediff.measure.differences import plain
 from tracediff.measure.engine import BLOCK, Request, measure, measure_all
 from tracediff.measure.executor import Task, run_all
@@ -54,7 +54,7 @@ def reviewed(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
     """
     given, (alignment, excused) = alignment, by_their_ends(alignment)
     excused |= other_quantities(alignment) | unlike_loss_totals(alignment)
-    excused |= other_results(alignment)
+    excused |= other_results(alignment) | stale_buffers(alignment)
     kept = [p for p in alignment.pairs if not any(x in excused for x in (p, *p.basis))]
     chosen = [x.choices for x in alignment.token_mismatches if x.choices and _must_be_equal(x)]
     if alignment is given and not (excused or chosen):
@@ -275,7 +275,7 @@ def _shared_fills(reference: View, candidate: View) -> Array | None:
     """A bit for each place, set where both have a fill. None if that is nowhere or everywhere."""
     pieces = Pieces(reference.size, BLOCK, BLOCK)
     bits, count = [], 0
-    for band in Source(reference, candidate, None).bands(pieces, pieces.all):
+    for band in SharedPair(reference, candidate, None).bands(pieces, pieces.all):
         ref = fills_in(plain(band.a, reference.dtype))
         cand = fills_in(plain(band.b, candidate.dtype))
         if ref is None or cand is None:

@@ -74,8 +74,7 @@ def _allowed_flips(counts: _Counts, error: float, *, is_sampled: bool) -> int:
 
 def _sparse_update_check(change: Change, error: float, rounding: float) -> Check:
     """The update's error as a whole, for one so sparse that a sample misses it."""
-    allowance = term(TermName.CEILING, tuning.SPARSE_UPDATE_ERROR)
-    allowance = allowance.plus(TermName.GRADIENT_ERROR, tuning.UPDATE_GAIN * math.sqrt(error))
+    allowance = term(TermName.GRADIENT_ERROR, tuning.UPDATE_GAIN * math.sqrt(error))
     allowance = allowance.plus(TermName.ROUNDING, change.size and 2 * rounding / change.size)
     return Check.within(allowance, Quantity.UPDATE_ERROR, change.relative_error)
 
@@ -102,7 +101,7 @@ def _count(
             share = np.maximum(share, tuning.UPDATE_GAIN * np.abs(a - b) / largest)
         step = np.maximum(np.maximum(np.abs(ref), np.abs(cand)), usual)
         rounding = tuning.UPDATE_ROUNDING * eps * np.maximum(np.abs(a0), np.abs(a1))
-        slack = rounding + underflow(after) + tuning.DECAYED_SHARE * np.abs(b0 - a0)
+        slack = rounding + underflow(after)
         most_slack = max(most_slack, float((slack + np.abs(b0 - a0)).max(initial=0)))
         beyond = np.abs(cand - ref) - (np.minimum(share * step, longest) + slack)
         reversed_step = tuning.REVERSED_STEP_GAIN * np.maximum(np.abs(ref), change.reference_size)

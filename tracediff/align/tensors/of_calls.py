@@ -13,15 +13,12 @@ from tracediff.align.model import Pair
 from tracediff.align.padding import is_mask, kept_positions, second_stream
 from tracediff.align.sampling import UNRELATED, Fit, Sampler
 from tracediff.align.side import Side
-from tracediff.measure.engine import measure
-from tracediff.measure.values import obstacle
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import dtype_named
 from tracediff.trace.model import Call, Entry, Role, Trace
 from tracediff.trace.stages import Stage
 
 _AGREES = 0.05
-_LEAST_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +65,7 @@ class TensorPairer:
 
     def __init__(self, reference: Side, candidate: Side, sampler: Sampler) -> None:
         self._sides = reference, candidate
+        self._traces = reference.trace, candidate.trace
         self._sampler = sampler
 
     def main_distance(self, calls: CallPair, role: Role) -> float | None:
@@ -97,8 +95,8 @@ class TensorPairer:
         def fit(a: Entry, b: Entry) -> bool:
             if not (draft(a, b).fits and (is_root or _same_kind(a, b))):
                 return False
-            if self._is_stale_buffer(draft(a, b)):
-                return False
+            if may_be_junk(self._traces, a, b) and draft(a, b).distance > _AGREES:
+                return False  # Nothing but its values shows that it is an input.
             # Ports encode masks in many ways. One that is wrong shows in what the call returns.
             return is_root or not (is_mask(a) or is_mask(b)) or not draft(a, b).distance
 
@@ -153,21 +151,7 @@ class TensorPairer:
                     yield draft(a, b)
 
     def _is_overwritten(self, ref: Entry, cand: Entry) -> bool:
-        traces = self._sides[0].trace, self._sides[1].trace
-        return traces[0].is_overwritten(ref) or traces[1].is_overwritten(cand)
-
-    def _is_stale_buffer(self, draft: Draft) -> bool:
-        """What a kernel overwrites may be junk, unless the two agree or earlier calls made both."""
-        entries = draft.reference.entry, draft.candidate.entry
-        if not self._is_overwritten(*entries) or all(e.origin is not None for e in entries):
-            return False
-        view = min(draft.fits, key=lambda fit: fit.distance).candidate
-        if obstacle(draft.reference, view):
-            return True
-        measured = measure(draft.reference, view)
-        rounding = max(draft.reference.dtype.eps, view.dtype.eps, _LEAST_ROUNDING)
-        is_finite = not (measured.unequal_non_finite or measured.shared_nans)
-        return not (is_finite and measured.worst_row <= rounding / 2)
+        return any(map(Trace.is_overwritten, self._traces, (ref, cand)))
 
     def _main(self, calls: CallPair, role: Role) -> tuple[Entry | None, Entry | None]:
         ref, cand = self._sides
@@ -212,6 +196,12 @@ class TensorPairer:
             for side, call in zip(self._sides, both, strict=True)
         )
         return ref == cand
+
+
+def may_be_junk(traces: Sequence[Trace], *entries: Entry) -> bool:
+    """Whether two inputs may be mere buffers: a kernel overwrites one, and no call made both."""
+    is_overwritten = any(map(Trace.is_overwritten, traces, entries))
+    return is_overwritten and any(entry.origin is None for entry in entries)
 
 
 def _as_unpacked(

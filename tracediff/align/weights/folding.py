@@ -9,18 +9,15 @@ import numpy as np
 
 from tracediff.align.model import Pair
 from tracediff.align.names import attribute
+from tracediff.align.sampling import SAME_WEIGHT, UNRELATED
 from tracediff.align.side import ModuleKey, Side, module_key, owner_of
 from tracediff.align.tensors.of_calls import CallPair
 from tracediff.grouping import grouped
 from tracediff.measure.floats import finite_floats
-from tracediff.measure.quantization_error import implied_error
 from tracediff.measure.values import common_sample
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array
 from tracediff.trace.model import Call, Entry
-
-_ROUNDINGS = 8
-_FORMAT_ERRORS = 2
 
 
 @dataclass(frozen=True)
@@ -61,17 +58,19 @@ class Folding(NamedTuple):
 
     norm: Norm
     error: float
-    """How far the candidate's weight is from what folding gives, by rounding or quantisation."""
+    """How far the candidate's weight is from what folding gives."""
 
 
 def folded_weights(reference: Side, weights: Sequence[Pair]) -> dict[Pair, Folding]:
-    """Only where the values are just what folding gives."""
+    """The weights of each layer that looks folded. The judge says whether it was done rightly."""
     paired = {owner_of(pair.reference.entry) for pair in weights}
     found: dict[Pair, Folding] = {}
     for layer, pairs in grouped(weights, lambda x: owner_of(x.reference.entry)).items():
         if (norm := Norm.after(reference, layer)) and norm.module not in paired:
-            own = {pair: Folding(norm, _error_once_folded(pair, norm)) for pair in pairs}
-            found |= own if all(x.error <= _allowance(pair) for pair, x in own.items()) else {}
+            errors = {pair: _errors(pair, norm) for pair in pairs}
+            folded, plain = errors[max(pairs, key=lambda pair: pair.reference.size)]
+            if folded < min(plain + SAME_WEIGHT, UNRELATED):
+                found |= {pair: Folding(norm, error) for pair, (error, _) in errors.items()}
     return found
 
 
@@ -103,10 +102,11 @@ def _next_call(side: Side, call: Call) -> Call | None:
     return side.trace.calls.get(side.last_within[call.id] + 1)
 
 
-def _error_once_folded(pair: Pair, norm: Norm) -> float:
+def _errors(pair: Pair, norm: Norm) -> tuple[float, float]:
+    """The relative error of the candidate's weight: against the folded one, and the plain one."""
     shape, views = pair.reference.shape, (pair.reference, pair.candidate)
     if not pair.is_measurable or shape[:1] != norm.weights["var"].shape:
-        return math.inf
+        return math.inf, math.inf
     if pair.is_sampled:
         places, sides = common_sample(views)
         channels = places // math.prod(shape[1:])
@@ -116,11 +116,9 @@ def _error_once_folded(pair: Pair, norm: Norm) -> float:
     with np.errstate(all="ignore"):
         ref, cand = map(finite_floats, sides)
         expected = norm.folded_into(ref, channels, is_bias=len(shape) == 1)
-        error = np.linalg.norm(cand - expected)
-        return float(error and error / np.linalg.norm(expected)) if expected.size else math.inf
+        return _relative_error(expected, cand), _relative_error(ref, cand)
 
 
-def _allowance(pair: Pair) -> float:
-    implied = implied_error(pair.candidate.entry)
-    rounding = _ROUNDINGS * max(pair.reference.dtype.eps, pair.candidate.dtype.eps)
-    return rounding + _FORMAT_ERRORS * (implied.typical if implied else 0.0)
+def _relative_error(expected: Array, found: Array) -> float:
+    error = np.linalg.norm(found - expected)
+    return float(error and error / np.linalg.norm(expected)) if expected.size else math.inf

@@ -17,12 +17,16 @@ from tracediff.align.names import without_numbers
 from tracediff.align.padding import is_mask
 from tracediff.align.sampling import UNRELATED, sample_positions
 from tracediff.align.side import Side, is_stack, module_key, owner_key
+from tracediff.align.tensors.of_calls import may_be_junk
 from tracediff.grouping import grouped
-from tracediff.judge import tuning
+from tracediff.judge import margins, tuning
 from tracediff.judge.model import Excuse, Reason
+from tracediff.judge.noise.precision import FLOAT32_EPS, stored_eps
+from tracediff.judge.noise.rounding import least_noise
+from tracediff.measure.engine import measure
 from tracediff.measure.floats import LARGEST_READ, finite_floats
 from tracediff.measure.layouts import Slice
-from tracediff.measure.values import known_values, some_values
+from tracediff.measure.values import known_values, obstacle, some_values
 from tracediff.measure.view import View
 from tracediff.trace.dtypes import Array, dtype_named
 from tracediff.trace.model import Call, Entry, Role, Trace
@@ -88,7 +92,7 @@ class _Boundary:
     def vouches_for(self, other: "_Boundary") -> bool:
         """Whether this tensor has only rounding, and is many times closer than the other."""
         if other.is_activated_on_one_side:
-            closer = tuning.LEAST_CLOSER_AFTER_ACTIVATION
+            closer = 1  # The difference is expected, however small.
         elif self.hidden_eps >= tuning.LEAST_BOUNDARY_DISTANCE:
             closer = tuning.LEAST_CLOSER_IN_FEW_BITS
         else:
@@ -103,7 +107,7 @@ class _Boundary:
         if self.is_activated_on_one_side:  # An activation may leave most values as they were.
             return False
         ref, cand = map(finite_floats, known_values(*pair.views))
-        differs = np.abs(ref - cand) > tuning.PEAK_GAIN * self.rounding * _size(ref)
+        differs = np.abs(ref - cand) > margins.peak_error(self.rounding * _size(ref))
         is_filled = differs.sum() > 1 and any(
             np.ptp(np.abs(side[differs])) == 0 for side in (ref, cand)
         )
@@ -136,6 +140,22 @@ def other_quantities(alignment: Alignment) -> dict[Pair, Excuse]:
         if item.pair.reference.entry.cached and _bits(item.pair.reference) in by_bits:
             found.setdefault(item, by_bits[_bits(item.pair.reference)])
     return {item.pair: _excuse(item.pair, reason) for item, reason in found.items()}
+
+
+def stale_buffers(alignment: Alignment) -> dict[Pair, Excuse]:
+    """The buffers for a kernel's results that are alike, as reused memory is, but no copies."""
+    buffers = (p for p in alignment.distances if may_be_junk(alignment.traces, *p.entries))
+    return {pair: _excuse(pair, Reason.STALE_BUFFER) for pair in buffers if not _is_copy(pair)}
+
+
+def _is_copy(pair: Pair) -> bool:
+    if not pair.is_measurable or obstacle(*pair.views):
+        return False
+    measured = measure(*pair.views)
+    is_finite = not (measured.unequal_non_finite or measured.shared_nans)
+    return is_finite and measured.worst_row <= max(
+        stored_eps(pair) / 2, least_noise(FLOAT32_EPS).worst
+    )
 
 
 def _excuse(pair: Pair, reason: Reason) -> Excuse:

@@ -29,6 +29,7 @@ from tracediff.judge.noise.allowance import Allowance, scale_error
 from tracediff.judge.noise.drift import error_once_divided, losses_in_step
 from tracediff.judge.noise.precision import is_low, stored_eps
 from tracediff.judge.noise.rounding import after_whole_model
+from tracediff.judge.quantized.formats import allowed_by_format
 from tracediff.measure.engine import measure
 from tracediff.measure.values import obstacle, some_values
 from tracediff.measure.view import View
@@ -45,8 +46,12 @@ _SCALED = (Role.LOSS, Role.GRADIENT, Role.OUTPUT_GRADIENT, Role.INPUT_GRADIENT)
 
 def folded_norm(context: PairContext, allowance: Allowance) -> Excuse | None:
     """A weight that has just the values that folding the next batch norm into it gives."""
-    is_folded = context.entry in context.history.alignment.folded
-    return Excuse.of_whole(Reason.FOLDED_NORM, context.entry) if is_folded else None
+    if (error := context.history.alignment.folded.get(context.entry)) is None:
+        return None
+    allowed = (
+        tuning.LOADING_GAIN * stored_eps(context.pair) + allowed_by_format(context.pair).typical
+    )
+    return Excuse.of_whole(Reason.FOLDED_NORM, context.entry) if error <= allowed else None
 
 
 def weight_in_other_form(context: PairContext, allowance: Allowance) -> Excuse | None:
@@ -56,6 +61,8 @@ def weight_in_other_form(context: PairContext, allowance: Allowance) -> Excuse |
         return None
     if pair.candidate.entry.fed:
         return None  # What agrees was computed from the reference's weight.
+    if context.entry in history.alignment.folded:
+        return None  # Its form is known, and its values do not fit that.
     results, reason = list(_first_results(pair, history)), None
     is_gross = error >= tuning.LEAST_FUNCTION_ERROR
     if not results:

@@ -41,7 +41,7 @@ def score_error(source: Ruling, ref: Array, cand: Array) -> Array:
     rounding = stored_eps(source.pair) / 2 * np.abs(ref).max(axis=1, keepdims=True)
     error: Array = np.abs(cand - ref).max(axis=1, keepdims=True) + rounding
     if source.pair.is_sampled:
-        return np.asarray(error + tuning.SAMPLED_PEAK_GAIN * source.measurement.error_size)
+        return np.asarray(error + margins.peak_error(source.measurement.error_size))
     return error
 
 
@@ -132,7 +132,7 @@ def _steps_by_their_number(context: PairContext, source: Ruling) -> Excuse | Non
         return None
     if np.mean(ref != cand) > tuning.MOST_TIPPED_SHARE:
         return None
-    error = tuning.SAMPLED_PEAK_GAIN * source.measurement.error_size
+    error = margins.peak_error(source.measurement.error_size)
     share = margins.tip_chance(error, step) + 2**2 / pair.reference.size
     if unit * context.measured.error_size > step * math.sqrt(share):
         return None

@@ -99,7 +99,7 @@ def _picks_from_stack(upstream: Upstream) -> set[Shape]:
 
 def _few_sums(measured: Measurement, operands: Sequence[Ruling]) -> float:
     """The gain of a few sums: all n come out c times too small with a chance of about c**-n."""
-    by_chance: float = tuning.CANCELLATION_CHANCE ** (-1 / max(measured.elements, 1))
+    by_chance: float = tuning.MOST_CONDITIONING ** (1 / max(measured.elements, 1))
     return min(operands[-1].measurement.reference_size / measured.reference_size, by_chance)
 
 
@@ -168,8 +168,7 @@ def _rectification(pair: Pair, measured: Measurement, alike: Sequence[Ruling]) -
     """The gain of a ReLU on a mostly negative input: its output is small, but has that error."""
     if not alike or pair.reference.size > LARGEST_READ:
         return 1.0
-    values = np.abs(known_values(pair.reference)[0].real.astype(np.float64))
-    live = float(np.mean(values > tuning.LEAST_LIVE_SIZE * measured.reference_size))
+    live = np.mean(known_values(pair.reference)[0] != 0)
     given = alike[-1].measurement.reference_size
     return given / measured.reference_size if live < tuning.MOST_LIVE_SHARE else 1.0
 

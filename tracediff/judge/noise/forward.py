@@ -81,10 +81,7 @@ def _of_input(context: PairContext) -> Allowance:
 def _as_copied(pair: Pair) -> Allowance:
     """An input may come of long work in float32, as a spectrogram does, and is then rounded."""
     prepared = term(TermName.PREPROCESSING, after_whole_model(FLOAT32_EPS).limit)
-    allowed = prepared.at_least(term(TermName.ROUNDING, stored_eps(pair)))
-    if pair.reference.is_condensed:
-        return allowed.times(TermName.SUMMARY, tuning.CONDENSED_INPUT_GAIN)
-    return allowed
+    return prepared.at_least(term(TermName.ROUNDING, stored_eps(pair)))
 
 
 def _is_computed(context: PairContext) -> bool:

@@ -22,7 +22,8 @@ from tracediff.trace.operation_names import MOVES, NUMPY
 from tracediff.trace.operations import Operation
 from tracediff.trace.stages import Stage
 
-_KEEP_RELATIVE_ERROR = {"mul", "div", "normalize", "norm", "sqrt", "rsqrt", "abs", "neg"}
+_PRODUCTS = {"mul", "div"}
+_KEEP_RELATIVE_ERROR = {"normalize", "norm", "sqrt", "rsqrt", "abs", "neg"}
 _EXPONENTIALS = {"exp", "softmax", "sigmoid"}
 _ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 _RANKINGS = {"sort", "argsort", "topk", "top_k", "argpartition"}
@@ -182,14 +183,23 @@ def _computed(operation: Operation, operands: Sequence[_Value], eps: float) -> _
         error = eps / 2 if operation.is_float else 0.0
     elif scores and (name in _ROUNDINGS or not operation.is_float):
         error = _error_of_choices(operation, scores, absolute)
+    elif name in _PRODUCTS:
+        error = sum(operand.error for operand in operands)
     elif name in MOVES or name in _KEEP_RELATIVE_ERROR:
         error = relative
     elif name in _EXPONENTIALS:
         error = max(relative, absolute)
     else:  # Any other may add its operands up, and they may cancel.
         terms = operands[0].operation.size / (operation.size or 1) if name == "sum" else 1
-        error = max(relative, absolute * math.sqrt(terms) / own.size) if own.size else math.inf
+        factors = max([1, *_exponents(operation)])
+        summed = absolute * math.sqrt(terms) / own.size if own.size else math.inf
+        error = max(factors * relative, summed)
     return replace(own, error=error)
+
+
+def _exponents(operation: Operation) -> list[float]:
+    given = operation.scalars.values() if operation.name == "pow" else ()
+    return [abs(x) for x in given if isinstance(x, int | float)]
 
 
 def _error_of_choices(operation: Operation, scores: Sequence[_Value], error: float) -> float:

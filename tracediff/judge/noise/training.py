@@ -15,7 +15,7 @@ from tracediff.judge.context import PairContext, have_same_shape
 from tracediff.judge.history import History, remembered, weight_identity
 from tracediff.judge.model import Ruling
 from tracediff.judge.noise import drift
-from tracediff.judge.noise.allowance import Allowance, Noise, TermName, scale_error, term
+from tracediff.judge.noise.allowance import Allowance, TermName, scale_error, term
 from tracediff.judge.noise.forward import of_named_tensor
 from tracediff.judge.noise.precision import FLOAT32_EPS, is_low, is_upcast, stored_eps, underflow
 from tracediff.judge.noise.rounding import after_one_call, after_whole_model, error_of_sum
@@ -81,10 +81,9 @@ def of_gradient(context: PairContext) -> Allowance:
     if context.measured.relative_error > allowed.limit.typical / 2:
         crossed = tuning.CROSSED_KINKS * math.sqrt(crossed_kinks(history, step))
         allowed = allowed.plus(TermName.CROSSED_KINKS, crossed)
-    forward = term(TermName.FORWARD_ERROR, Noise(scale=forward_error(history, pair)))
-    in_scale = forward.times(TermName.BACKWARD, tuning.GRADIENT_SCALE_GAIN)
-    summed = term(TermName.LONG_SUM, Noise(scale=_step_errors(history, step).summation))
-    return _as_gradient(allowed).at_least(in_scale.at_least(summed).at_most(_scale_ceiling()))
+    allowed = allowed.at_most(term(TermName.CEILING, tuning.MOST_JUDGED_ERROR))
+    allowed = allowed.times(TermName.SCALE_SHARE, tuning.GRADIENT_SCALE_GAIN)
+    return allowed.at_least(term(TermName.LONG_SUM, _step_errors(history, step).summation))
 
 
 def least_of_gradient(context: PairContext) -> Allowance:
@@ -93,16 +92,6 @@ def least_of_gradient(context: PairContext) -> Allowance:
         return of_gradient(context)
     given = term(TermName.FORWARD_ERROR, forward_error(context.history, context.pair))
     return given.times(TermName.BACKWARD, tuning.LEAST_CALL_GAIN)
-
-
-def _as_gradient(allowed: Allowance) -> Allowance:
-    """A gradient's allowance, with the share of it that its norm may be off by."""
-    in_scale = Noise(1, 1, tuning.GRADIENT_SCALE_SHARE)
-    return allowed.times(TermName.SCALE_SHARE, in_scale).at_most(_scale_ceiling())
-
-
-def _scale_ceiling() -> Allowance:
-    return term(TermName.CEILING, Noise(math.inf, math.inf, tuning.MOST_GRADIENT_SCALE_ERROR))
 
 
 def forward_error(history: History, pair: Pair) -> float:
@@ -114,8 +103,7 @@ def forward_error(history: History, pair: Pair) -> float:
 def _of_backward_pass(history: History, pair: Pair) -> Allowance:
     """The root is for kinks: an error e takes a share e of a ReLU's inputs across zero."""
     step, error = pair.reference.entry.step, forward_error(history, pair)
-    smooth = term(TermName.FORWARD_ERROR, error).times(TermName.BACKWARD, tuning.BACKWARD_GAIN)
-    allowed = term(TermName.KINKS, tuning.KINKS * math.sqrt(error)).at_least(smooth)
+    allowed = term(TermName.KINKS, tuning.KINKS * math.sqrt(error))
     allowed = allowed.at_least(term(TermName.LONG_SUM, _step_errors(history, step).summation))
     if _has_identical_gradients(history, step - 1):
         return allowed
@@ -229,12 +217,12 @@ def _clipping_error(history: History, step: int) -> float:
     cand = math.sqrt(sum(m.candidate_size**2 * m.elements for m in measured))
     error = abs(ref - cand) / max(ref, cand) if ref != cand else 0.0
     # A CPU can lose percents in a large embedding's sum. So only a factor that all show is allowed.
-    most = _most_lost_in_norm(measured)
+    most = most_lost_in_norm(measured)
     shown = _common_factor(history, step) if most > tuning.LEAST_CLIPPING_ERROR else 0.0
     return max(error, shown if shown <= most else 0.0)
 
 
-def _most_lost_in_norm(gradients: list[Measurement]) -> float:
+def most_lost_in_norm(gradients: list[Measurement]) -> float:
     """The share of their overall norm that summing their squares in float32 can lose."""
     squares = [m.size**2 * m.elements for m in gradients]
     shares = (error_of_sum(m.elements, has_one_sign=True) for m in gradients)

@@ -108,6 +108,7 @@ REASONS = {
     Reason.TOLERANCE_ON_VALUES: "the tolerance is for the decoded values",
     Reason.TOLERANCE_ON_CODES: "its codes are within mismatch_fraction",
     Reason.MASK_ENCODING: "the two sides encode this mask differently, and the results agree",
+    Reason.STALE_BUFFER: "a kernel overwrites this buffer, which may have held anything before",
     Reason.OTHER_RESULT: f"{_OTHER_QUANTITY}: it has another name, and is known as another tensor",
     Reason.OTHER_MEANING: (
         f"{_OTHER_QUANTITY}: each side has the other's under another name, or what is made of it"
