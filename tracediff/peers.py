@@ -75,24 +75,22 @@ def _bridges(rules: Sequence[PairRule], leader: Alignment, follower: Alignment) 
     ruled = [_partners(rules, names[0], own) for own in names[1:]]
     bridges: list[PairRule] = []
     for name in ruled[0] | ruled[1]:
-        ours, theirs = (partners.get(name, [_Partner(name)]) for partners in ruled)
-        bridges += filter(None, (_bridge(a, b) for a in ours for b in theirs))
+        ref, cand = (partners.get(name, [_Partner(name)]) for partners in ruled)
+        bridges += filter(None, (_bridge(a, b) for a in ref for b in cand))
     return bridges
 
 
-def _bridge(ours: _Partner, theirs: _Partner) -> _Bridge | None:
-    if ours.reference_layout == theirs.reference_layout:
-        layouts = ours.own_layout, theirs.own_layout
-    elif ours.reference_layout and theirs.reference_layout:
+def _bridge(ref: _Partner, cand: _Partner) -> _Bridge | None:
+    if ref.reference_layout == cand.reference_layout:
+        layouts = ref.own_layout, cand.own_layout
+    elif ref.reference_layout and cand.reference_layout:
         return None  # They are different parts of the reference's tensor.
     else:
         layouts = (
-            ours.own_layout + theirs.reference_layout,
-            theirs.own_layout + ours.reference_layout,
+            ref.own_layout + cand.reference_layout,
+            cand.own_layout + ref.reference_layout,
         )
-    return _Bridge(
-        ours.name, theirs.name, (), (), ours.gives_layout or theirs.gives_layout, layouts
-    )
+    return _Bridge(ref.name, cand.name, (), (), ref.gives_layout or cand.gives_layout, layouts)
 
 
 def _partners(
@@ -120,7 +118,7 @@ def _tolerances(rules: Sequence[ToleranceRule], leader: Alignment) -> Iterator[T
     for rule in rules:
         yield rule
         entries = (pair.entries for pair in leader.pairs) if rule.pattern else ()
-        renamed = (own.name for ours, own in entries if rule.covers(ours) and not rule.covers(own))
+        renamed = (own.name for ref, own in entries if rule.covers(ref) and not rule.covers(own))
         yield from (replace(rule, pattern=glob.escape(name)) for name in dict.fromkeys(renamed))
 
 

@@ -82,9 +82,9 @@ def result_of(
         raise TracediffError("there is nothing to compare. Give a candidate after the reference.")
     settings = load_config(None if config is None else Path(config), tol, strict)
     selected = {Stage.parse(stage) for stage in several(stages)}
-    ours, *theirs = _opened([reference, *candidates, *([] if baseline is None else [baseline])])
-    given = None if baseline is None else noise_shown_by(theirs.pop(), ours, settings, selected)
-    alignments = [align(ours, candidate, settings) for candidate in theirs]
+    ref, *cand = _opened([reference, *candidates, *([] if baseline is None else [baseline])])
+    given = None if baseline is None else noise_shown_by(cand.pop(), ref, settings, selected)
+    alignments = [align(ref, candidate, settings) for candidate in cand]
     noise = given or MeasuredNoise.stored_in(alignments[0].reference)
     experiments = replace(shown or Experiments(), noise=noise)
     judgements = [_judged(alignment, settings, selected, experiments) for alignment in alignments]
@@ -111,8 +111,8 @@ def _judged(
 
 def aligned(reference: Source, candidate: Source, config: Config) -> Alignment:
     """The pairs that ought to agree, as the judge would take them."""
-    ours, theirs = _opened([reference, candidate])
-    return reviewed(align(ours, theirs, config))[0]
+    ref, cand = _opened([reference, candidate])
+    return reviewed(align(ref, cand, config))[0]
 
 
 def _opened(sources: Sequence[Source]) -> list[Trace]:

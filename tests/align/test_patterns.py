@@ -1,9 +1,9 @@
-from tracediff.align.map_file import RuleLine, folded
+from tracediff.align.map_file import RuleLine, merged_into_patterns
 
 
 def fold(names, others=()):
     lines = [RuleLine(ours, (theirs,), "") for ours, theirs in names.items()]
-    return {line.name: line.texts[0] for line in folded(lines, [*names, *others])}
+    return {line.name: line.texts[0] for line in merged_into_patterns(lines, [*names, *others])}
 
 
 def test_numbers_that_move_together_become_a_formula():

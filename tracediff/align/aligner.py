@@ -103,7 +103,10 @@ def align(reference: Trace, candidate: Trace, config: Config) -> Alignment:
 
 
 def _same_models(weights: Sequence[Pair]) -> set[tuple[str, str]]:
-    """Any two models of one kind share a few constants, as a draft model does with its target."""
+    """The (reference root, candidate root) pairs that are the same model, by their paired weights.
+
+    A tiny overlap is ignored, since a draft model and its target also share a few constants.
+    """
     shared: Counter[tuple[str, str]] = Counter()
     for pair in weights:
         shared[pair.reference.entry.root, pair.candidate.entry.root] += pair.reference.size
@@ -132,7 +135,10 @@ def _names(side: Side) -> list[str]:
 
 
 def _nameable(side: Side) -> list[Entry]:
-    """A result's name is that of a variable, and counts only beside its sources."""
+    """The entries that may be paired by name alone: all but a script's results.
+
+    A result's name is only that of a variable, so `ResultPairer` handles those.
+    """
     return [entry for entry in side.trace if entry.role is not Role.RESULT]
 
 

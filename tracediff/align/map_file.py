@@ -39,8 +39,11 @@ class RuleLine:
     count: int = 1
 
 
-def folded(lines: Sequence[RuleLine], all_names: Sequence[str]) -> list[RuleLine]:
-    """A pattern is used only if it holds for every one of `all_names` that it matches."""
+def merged_into_patterns(lines: Sequence[RuleLine], all_names: Sequence[str]) -> list[RuleLine]:
+    """The rule lines, with those that differ only in layer numbers merged into patterns.
+
+    A pattern is used only if it holds for every one of `all_names` that it matches.
+    """
     matches = grouped(
         ((template, name) for name in dict.fromkeys(all_names) for template, _ in _templates(name)),
         lambda item: item[0],
@@ -138,7 +141,10 @@ def _weight_line(pair: Pair) -> RuleLine:
 
 
 def _module_lines(alignment: Alignment) -> list[RuleLine]:
-    """A module that stands for several, being fused or scanned, follows from its weights."""
+    """The rule lines for the modules that pair one to one.
+
+    A fused or scanned module is left out, since its pairing follows from its weights.
+    """
     paths = {(ref.path, cand.path): why for ref, cand, why in alignment.calls}
     ref_count, cand_count = (Counter(key[side] for key in paths) for side in (0, 1))
     return [
@@ -161,7 +167,7 @@ def _named_lines(alignment: Alignment) -> list[RuleLine]:
 def _rules(lines: Sequence[RuleLine], all_names: Sequence[str]) -> list[str]:
     distinct = {(line.name, line.texts): line for line in lines}.values()
     plain = [line for line in distinct if not _PATTERN_SYNTAX.search(line.name + line.texts[0])]
-    return list(map(_rule, folded(plain, all_names)))
+    return list(map(_rule, merged_into_patterns(plain, all_names)))
 
 
 def _rule(line: RuleLine) -> str:

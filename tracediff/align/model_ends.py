@@ -58,7 +58,7 @@ def _is_float_result(entry: Entry) -> bool:
 
 
 def _outputs(trace: Trace) -> list[Entry]:
-    """Of a program that does not train, if each run returns one whole tensor."""
+    """The model's outputs, if all are in step 0, stored whole, and one to a run. Else empty."""
     outputs = [entry for entry in trace if entry.stage is Stage.LOGITS and entry.call is not None]
     is_plain = not any(View(e).is_sampled or View(e).is_condensed or e.step for e in outputs)
     return outputs if is_plain and len({entry.call for entry in outputs}) == len(outputs) else []

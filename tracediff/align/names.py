@@ -44,9 +44,9 @@ def order_by_stems(paths: Sequence[str], others: Sequence[str]) -> list[int] | N
 
     `wq, wk, wv` against `key_proj, value_proj, query_proj` gives `[2, 0, 1]`.
     """
-    own, theirs = _stems(paths), list(enumerate(_stems(others)))
+    own, other_stems = _stems(paths), list(enumerate(_stems(others)))
     found = [
-        [n for n, b in theirs if a and b and (a.startswith(b) or b.startswith(a))] for a in own
+        [n for n, b in other_stems if a and b and (a.startswith(b) or b.startswith(a))] for a in own
     ]
     order = [matches[0] for matches in found if len(matches) == 1]
     return order if sorted(order) == list(range(len(others))) else None

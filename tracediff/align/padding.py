@@ -96,7 +96,7 @@ def _only_selects(mask: Entry, graph: Graph) -> bool:
 
 
 def _is_of_encoder(entry: Entry, main: Entry | None) -> bool:
-    """A decoder is also given the mask of its encoder's tokens, which says nothing of its own."""
+    """Whether an input belongs to the encoder, so that it says nothing of the decoder's padding."""
     is_decoder = main is not None and main.slot.startswith("decoder_")
     has_tokens = main is not None and dtype_named(main.dtype).is_exact
     return is_decoder or (has_tokens and entry.slot.startswith("encoder_"))
@@ -223,7 +223,11 @@ def _as_matrix(entry: Entry) -> Array | None:
 
 
 def _as_padding_mask(entry: Entry, tokens: Entry | None) -> Array | None:
-    """A name only suggests a mask. The input confirms it, by being constant where it is padded."""
+    """An entry read as a padding mask, True at real tokens. None if it does not look like one.
+
+    A reading is preferred if `tokens` is constant where it says padding. Otherwise the name
+    decides.
+    """
     name = entry.slot or entry.name
     if _OTHER_MASK.search(name) or (values := _as_matrix(entry)) is None:
         return None

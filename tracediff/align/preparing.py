@@ -78,7 +78,10 @@ def _recorded_by_both(trace: Trace, other: Trace) -> Trace:
 
 
 def _without_unasked_gradients(trace: Trace, other: Trace) -> Trace:
-    """If a side differentiates by its inputs alone, the other's weights get gradients unasked."""
+    """The trace without its weights' gradients, if on either side all of those are absent.
+
+    That side is taken to differentiate only by its inputs. A training is left as it is.
+    """
 
     def is_of_weight(entry: Entry) -> bool:
         return entry.role is Role.GRADIENT and bool(entry.root)
@@ -95,7 +98,10 @@ def _without_unasked_gradients(trace: Trace, other: Trace) -> Trace:
 
 
 def _without_false_caches(trace: Trace, other: Trace) -> Trace:
-    """A graph's output that is only called a cache is none, if the other model returns as many."""
+    """The trace with an exported graph's supposed caches turned into ordinary outputs.
+
+    Only if the graph takes no cache, and the other model returns as many outputs with no cache.
+    """
     if not trace.runs_graphs:
         return trace
     own, others = (
@@ -131,7 +137,10 @@ def _at_roots(trace: Trace) -> Iterator[Entry]:
 
 
 def _without_strays(trace: Trace, other: Trace) -> Trace:
-    """A function is a model only in a program that has no other, and against a model."""
+    """The trace without its plain functions' calls, where those cannot be the model.
+
+    They are dropped if it also has a model with parameters, or the other side calls only kernels.
+    """
     functions = {call.id: call.root for call in trace.calls.values() if call.is_function}
     if not functions:
         return trace
@@ -148,7 +157,10 @@ def _without_strays(trace: Trace, other: Trace) -> Trace:
 
 
 def _unwrapped(trace: Trace, other: Trace) -> Trace:
-    """A function around the one that uses the weights may be more of the model, or its script."""
+    """The trace with each wrapper function's input and output either adopted or dropped.
+
+    They replace the inner function's where `_is_of_model` takes the wrapper for part of the model.
+    """
     outer = {(e.call, e.role): e for e in trace if e.slot == WRAPPER and e.call is not None}
     if not outer:
         return trace

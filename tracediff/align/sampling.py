@@ -92,7 +92,10 @@ class Sampler:
         return coarseness and coarseness * float(np.abs(self.sample(view)).max(initial=0))
 
     def is_constant(self, view: View) -> bool:
-        """Such a tensor, like a new bias, is equal to too many others to be known by its values."""
+        """Whether a tensor is absent, or all of its sampled elements are equal.
+
+        Such a tensor, like a new bias, equals too many others to be identified by its values.
+        """
         return view.entry.absent or bool(np.all(self.sample(view) == self.sample(view)[:1]))
 
     def _sample(self, view: View) -> Array:
@@ -130,7 +133,10 @@ def _array(entry: Entry) -> Array:
 
 @lru_cache(maxsize=1024)
 def sample_positions(size: int) -> Array:
-    """Always the first and the last element, which no transposition moves."""
+    """The flat indices at which a tensor of this size is sampled.
+
+    They always include the first and the last element, which no transposition moves.
+    """
     if size <= _SAMPLE_SIZE:
         return np.arange(size)
     inner = np.sort(np.random.default_rng(0).integers(size, size=_SAMPLE_SIZE - 2))

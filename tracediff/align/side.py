@@ -136,7 +136,7 @@ class Side:
         return next((e for e in tensors if e.stage is not Stage.LOSS), next(iter(tensors), None))
 
     def branch_point(self, call: Call) -> tuple[int | None, str | int]:
-        """The same for calls of one caller that take one input, and so could run in any order."""
+        """A key shared by calls with one caller and one main input, which may run in any order."""
         given = self.main_tensor(call, Role.INPUT)
         return call.parent, (given and given.checksum) or call.id
 
@@ -155,5 +155,5 @@ def _as_example(entry: Entry) -> tuple[bool, bool, bool]:
 
 
 def is_stack(shape: tuple[int, ...]) -> bool:
-    """Of matrices, as of experts, and not of a convolution's filters."""
+    """Whether a shape looks like a stack of matrices, as of experts, and not like conv filters."""
     return len(shape) == 3 and min(shape[1:]) > min(shape[0], _WIDEST_FILTER)

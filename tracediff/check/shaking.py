@@ -33,18 +33,18 @@ class NeutralWeights:
 
     @classmethod
     def of(cls, alignment: Alignment) -> "NeutralWeights":
-        ours, theirs = map(Graph, alignment.traces)
+        ref, cand = map(Graph, alignment.traces)
         sampler = Sampler()
         weights = [e for e in alignment.reference if e.stage is Stage.PARAMETERS and not e.step]
         neutral = [e for e in weights if _is_neutral(View(e), sampler)]
         has_lines = bool(alignment.reference.operation_blocks)
-        used = dict.fromkeys(e for e in neutral if _is_read(e, ours) or not has_lines)
+        used = dict.fromkeys(e for e in neutral if _is_read(e, ref) or not has_lines)
         pairs = [p for p in alignment.weights if p.reference.entry in used and can_be_fed(p)]
         paired = {pair.reference.entry for pair in alignment.weights if can_be_fed(pair)}
         # A module that the candidate leaves out whole is another matter, and is reported as such.
         left_out = {_owner(e) for e in set(weights) - paired - set(neutral) if e.data is not None}
         return cls(
-            [pair for pair in pairs if not _is_read(pair.candidate.entry, theirs)],
+            [pair for pair in pairs if not _is_read(pair.candidate.entry, cand)],
             [entry for entry in used if entry not in paired and _owner(entry) not in left_out],
         )
 

@@ -88,21 +88,21 @@ def check(
             '"port.py ARGS". Or give --model with two of --backend.'
         )
     inputs = ModelInputs() if programs else ModelInputs.chosen(_checked(model))
-    ours: Program | Trace
+    ref: Program | Trace
     if programs:
         is_trace = _is_trace(programs[0])
-        ours = (
+        ref = (
             open_trace(programs[0])
             if is_trace
             else Program(Command.parse(programs[0], "reference"))
         )
-        theirs = Program(Command.parse(programs[1], "candidate"))
+        cand = Program(Command.parse(programs[1], "candidate"))
     else:
         words = _model_words(model | {"padded": None, "length": None} | inputs.options)
-        ours, theirs = map(Program, map(Command, words))
+        ref, cand = map(Program, map(Command, words))
     folder = output or _FOLDER
     # A trace that is given stays, though it may be the one that an earlier check left here.
-    kept = Path(ours.path).resolve() if isinstance(ours, Trace) else None
+    kept = Path(ref.path).resolve() if isinstance(ref, Trace) else None
     names = [name for name in TRACES if (folder / name).resolve() != kept]
     traces = [folder / name for name in names]
     if output and not force and (earlier := next(filter(journals, traces), None)):
@@ -115,8 +115,8 @@ def check(
     with runner_for(folder, names, sandboxes=not no_sandbox) as runner:
         findings = Checker(
             runner,
-            reference=ours,
-            candidate=theirs,
+            reference=ref,
+            candidate=cand,
             folder=folder,
             recorded=recorded,
             record_options=list(as_words(click.get_current_context().command, given)),
@@ -126,15 +126,15 @@ def check(
             isolates=not stages or Stage.ACTIVATIONS in stages,
         ).findings()
         done = [*findings.experiments, *of_model_inputs(findings, inputs)]
-        is_repeatable = bool(programs) and isinstance(ours, Program)
+        is_repeatable = bool(programs) and isinstance(ref, Program)
         again = [
-            _again(folder, theirs.command, shown) if is_repeatable else None
+            _again(folder, cand.command, shown) if is_repeatable else None
             for shown in (False, True)
         ]
         findings = replace(findings, experiments=done, again=again[0])
         warn(f"the traces are in {folder}")
         status = comparison.report(
-            Result([findings]), again=again[1], programs=_by_trace(folder, ours, theirs)
+            Result([findings]), again=again[1], programs=_by_trace(folder, ref, cand)
         )
     sys.exit(status)
 

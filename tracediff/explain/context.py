@@ -156,8 +156,8 @@ def values_of(pair: Pair) -> tuple[Array, Array]:
         cut = Slice(axis, 0, max(shape[axis] * _MOST_ELEMENTS // size, 1))
         views = views[0].then(cut), views[1].then(cut)
         keep = None if keep is None else cut.apply(np.broadcast_to(keep, shape))
-    ours, theirs = (finite_floats(view.read()) for view in views)
-    return (ours, theirs) if keep is None else (ours * keep, theirs * keep)
+    ref, cand = (finite_floats(view.read()) for view in views)
+    return (ref, cand) if keep is None else (ref * keep, cand * keep)
 
 
 def relative_error(a: Array, b: Array) -> float:

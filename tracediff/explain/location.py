@@ -23,8 +23,8 @@ def locate(context: FaultContext) -> str | None:
         return f"the first NaN or infinity is at {list(measured.worst_index or ())}"
     if measured.elements < 2 or not context.error:
         return None
-    ours, theirs = context.values
-    errors = np.abs(theirs - ours)
+    ref, cand = context.values
+    errors = np.abs(cand - ref)
     large = int(np.count_nonzero(errors > errors.max() / 100))
     worst = f"the worst is at {list(measured.worst_index or ())}"
     if large <= _FEW_ELEMENTS and errors.size > 4 * large:
@@ -44,9 +44,9 @@ def border_width(context: FaultContext) -> int | None:
     if Axis.HEIGHT not in context.axes:
         return None
     axes = context.axes.index(Axis.HEIGHT), context.axes.index(Axis.WIDTH)
-    ours, theirs = (np.moveaxis(side, axes, (0, 1)) for side in context.values)
-    errors = np.linalg.norm((theirs - ours).reshape(*ours.shape[:2], -1), axis=2)
-    size = np.sqrt(np.mean(ours**2) * ours[0, 0].size)
+    ref, cand = (np.moveaxis(side, axes, (0, 1)) for side in context.values)
+    errors = np.linalg.norm((cand - ref).reshape(*ref.shape[:2], -1), axis=2)
+    size = np.sqrt(np.mean(ref**2) * ref[0, 0].size)
     for width in range(1, _WIDEST_BORDER + 1):
         inner = errors[width:-width, width:-width]
         if inner.size and inner.max() <= min(context.allowed * size, errors.max() / _CONTRAST):
@@ -65,13 +65,11 @@ def _rows_that_differ(measured: Estimate, allowed: float) -> str | None:
 
 
 def _differing(context: FaultContext, axis: int) -> Array:
-    ours, theirs = (
+    ref, cand = (
         np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in context.values
     )
-    sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
-    errors = np.linalg.norm(theirs - ours, axis=1) / np.maximum(
-        sizes, np.median(sizes) / 4 + 1e-300
-    )
+    sizes = np.maximum(np.linalg.norm(ref, axis=1), np.linalg.norm(cand, axis=1))
+    errors = np.linalg.norm(cand - ref, axis=1) / np.maximum(sizes, np.median(sizes) / 4 + 1e-300)
     limit = min(context.allowed / 2, errors.max() / _CONTRAST)
     bad: Array = errors > limit
     # With no clear step between the two groups, the error is everywhere and only varies.

@@ -63,12 +63,12 @@ class QuantizedContext:
         stop = min(first[axis] + width, (first[axis] // block[axis] + 1) * block[axis])
         shown: Any = (*first[:axis], slice(first[axis], stop), *first[axis + 1 :])
         table = code_values(quantized.packing.format.element)
-        ours, theirs = (table[side[shown]].tolist() for side in quantized.codes)
+        ref, cand = (table[side[shown]].tolist() for side in quantized.codes)
         of_block = tuple(index // size for index, size in zip(first, block, strict=True))
         source = self.source
         given = source.pair.reference.read()[shown].astype(float).tolist() if source else None
         scales = float(quantized.scales[0][of_block]), float(quantized.scales[1][of_block])
-        return Block(tuple(first), axis, given, scales, (ours, theirs))
+        return Block(tuple(first), axis, given, scales, (ref, cand))
 
 
 def swapped_neighbours(values: Array) -> Iterator[Array]:

@@ -126,11 +126,11 @@ def _allowance(ruling: Ruling) -> float:
 
 
 def _distances(
-    ours: Sequence[Operation], theirs: Sequence[Operation], real: Array | None
+    ref: Sequence[Operation], cand: Sequence[Operation], real: Array | None
 ) -> Iterator[tuple[tuple[Operation, Operation], float]]:
     values = cache(Operation.finite_sample)
-    rivals = grouped((x for x in theirs if x.sample is not None), lambda x: x.size)
-    for a in ours:
+    rivals = grouped((x for x in cand if x.sample is not None), lambda x: x.size)
+    for a in ref:
         alike = [b for b in rivals.get(a.size, ()) if a.is_float == b.is_float]
         # A wrong reshape has its operand's values, so the same axes count first.
         same_axes = [b for b in alike if _axes(a) == _axes(b)]

@@ -101,7 +101,10 @@ class PairContext:
 
     @cached_property
     def source_eps(self) -> float:
-        """The precision that most of its error comes of, as half does in a float32 gradient."""
+        """The eps of the precision that causes most of this pair's error.
+
+        It may be coarser than `eps`, as for a float32 gradient of a bfloat16 forward pass.
+        """
         coarsest = max(self.eps, self.history.precisions.coarsest_call)
         if self.kind is ValueKind.KERNEL_GRADIENT:
             return self.eps
@@ -261,7 +264,10 @@ class PairContext:
         return next((r for r in self.history.differences if r.entry.slot in names), None)
 
     def _difference_before_named(self) -> Ruling | None:
-        """No order is known among named tensors, except that inputs and weights come first."""
+        """The earlier difference that a hand-named tensor may have inherited, or None.
+
+        The order of named tensors is unknown, so one counts only if it is an input or a weight.
+        """
         first = self.history.difference_before(self.entry)
         if first is None or self.entry.stage in GIVEN:
             return None
@@ -326,7 +332,10 @@ def first_update(history: History) -> float:
 
 @remembered
 def _rulings_by_maker(history: History, side: int) -> dict[int | None, Ruling]:
-    """By the operation that made their tensor. Results are judged last, so this is complete."""
+    """The rulings on all but results, by the id of the operation that made one side's tensor.
+
+    Results are judged last, so the map is complete when they ask for it.
+    """
     rulings = (ruling for ruling in history.rulings if not ruling.pair.is_of_results)
     return {ruling.pair.entries[side].made_by: ruling for ruling in rulings}
 

@@ -37,7 +37,10 @@ class Frontier:
 
 
 def unfinished_at(judgement: Judgement) -> Frontier | None:
-    """None if the candidate has a fault in what it does, or lacks nothing at its end."""
+    """Where an unfinished candidate stops, if it is right up to there.
+
+    None if it has a bug in what it does compute, or if nothing is missing at its end.
+    """
     alignment = judgement.alignment
     if judgement.verdict is Verdict.PASS or not alignment.candidate.complete:
         return None
@@ -62,7 +65,10 @@ def unfinished_at(judgement: Judgement) -> Frontier | None:
 
 
 def _end_of_dump(judgement: Judgement, reference: Side) -> Frontier | None:
-    """After the last value that it has, if all of those agree and it lacks the model's output."""
+    """Where a dump stops: at the reference's first call after the last value that was compared.
+
+    None unless all of its values agree, and all that it lacks comes after them.
+    """
     calls, entries = reference.trace.calls, [ruling.entry for ruling in judgement.rulings]
     last = max((e for e in entries if e.call is not None), key=lambda entry: entry.id, default=None)
     if last is None or last.call is None or judgement.divergences:

@@ -53,7 +53,7 @@ def _fails(problem: Problem, entries: Iterable[Entry] = (), **facts: object) -> 
     return Gap(problem, Verdict.FAIL, list(entries), facts)
 
 
-def doubt(problem: Problem, entries: Iterable[Entry] = (), **facts: object) -> Gap:
+def inconclusive(problem: Problem, entries: Iterable[Entry] = (), **facts: object) -> Gap:
     return Gap(problem, Verdict.INCONCLUSIVE, list(entries), facts)
 
 
@@ -80,7 +80,7 @@ def missing(evidence: Evidence) -> list[Gap]:
         found.append(_fails(Problem.REQUIRED, entries, in_part=compared.intersection(entries)))
     extra = [item.entry for item in evidence.unpaired if item.side == "candidate"]
     if replaced := [entry for entry in extra if entry.fed]:
-        found.append(doubt(Problem.REPLACED_UNPAIRED, replaced))
+        found.append(inconclusive(Problem.REPLACED_UNPAIRED, replaced))
     if config.strict is not False and (keyed := list(filter(config.keeps_key, extra))):
         found.append(_fails(Problem.EXTRA_VALUES, keyed))
     found += [
@@ -125,18 +125,21 @@ def _file(entry: Entry) -> object:
 
 
 def _unrecorded_children(alignment: Alignment, pairs: Sequence[Pair]) -> Iterator[Gap]:
-    """A model ran in a child process, and no result was compared that could answer for it."""
+    """A gap for each side whose model ran, unrecorded, in a child process.
+
+    There is none if a named result that surely comes from a model was compared instead.
+    """
     results = (pair for pair in pairs if pair.kind is PairKind.NAMESAKES)
     if not any(pair.reference.entry.descends is Descends.SURELY for pair in results):
         sides = zip(SIDES, alignment.traces, strict=True)
         ran = (side for side, trace in sides if trace.environment.get(RAN_IN_CHILD))
-        yield from (doubt(Problem.CHILD_PROCESS, side=side) for side in ran)
+        yield from (inconclusive(Problem.CHILD_PROCESS, side=side) for side in ran)
 
 
 def _stopped_early(alignment: Alignment) -> Iterator[Gap]:
     for side, trace in zip(SIDES, alignment.traces, strict=True):
         if not trace.complete:
-            yield doubt(Problem.INCOMPLETE, side=side, ending=trace.ending)
+            yield inconclusive(Problem.INCOMPLETE, side=side, ending=trace.ending)
 
 
 def identical_files(alignment: Alignment) -> list[str]:
@@ -153,7 +156,7 @@ def _unread_files(alignment: Alignment, config: Config) -> Iterator[Gap]:
     for file in (*alignment.reference.unread, *alignment.candidate.unread):
         if file.name not in settled and not config.ignores_file(file.name):
             settled.add(file.name)
-            yield doubt(Problem.UNREAD_FILE, file=file.name, reason=file.reason)
+            yield inconclusive(Problem.UNREAD_FILE, file=file.name, reason=file.reason)
 
 
 def _unrecorded(evidence: Evidence) -> Iterator[Gap]:
@@ -161,7 +164,7 @@ def _unrecorded(evidence: Evidence) -> Iterator[Gap]:
     recorded = {stage for trace in traces for _, stage in _moments(trace)}
     for stage in Stage:
         if stage in evidence.stages and stage not in recorded:
-            yield doubt(Problem.STAGE_NOT_RECORDED, stage=stage)
+            yield inconclusive(Problem.STAGE_NOT_RECORDED, stage=stage)
 
 
 def unshown_stages(alignment: Alignment) -> list[Stage]:
@@ -290,22 +293,25 @@ def _other_tokens(alignment: Alignment) -> Iterator[Gap]:
     if any(pair.kind is PairKind.CHOSEN_TOKENS for pair in alignment.pairs):
         return  # They were judged.
     if mismatch := next((x for x in alignment.token_mismatches if not is_by_chance(x)), None):
-        yield doubt(Problem.OTHER_TOKENS, mismatch=mismatch)
+        yield inconclusive(Problem.OTHER_TOKENS, mismatch=mismatch)
 
 
 def _other_orders(pairs: Sequence[Pair]) -> Iterator[Gap]:
     """Results in another order. No trace tells whether their rows were meant to be put back."""
     moved = (pair.reference.entry for pair in pairs if pair.kind is PairKind.OTHER_ROW_ORDER)
-    return (doubt(Problem.OTHER_ROW_ORDER, [entry]) for entry in dict.fromkeys(moved))
+    return (inconclusive(Problem.OTHER_ROW_ORDER, [entry]) for entry in dict.fromkeys(moved))
 
 
 def isolated_but_unjudged(evidence: Evidence) -> Iterator[Gap]:
-    """A replay that replaced each module's output, judged without the activations."""
+    """A gap if a replay replaced modules' outputs, but the activations are not being judged.
+
+    The logits and loss then follow from the reference's values, so their agreement proves nothing.
+    """
     stages = evidence.stages
     if Stage.ACTIVATIONS in stages or {Stage.LOGITS, Stage.LOSS}.isdisjoint(stages):
         return
     if any(e.fed and e.stage is Stage.ACTIVATIONS for e in evidence.alignment.candidate):
-        yield doubt(Problem.ISOLATED)
+        yield inconclusive(Problem.ISOLATED)
 
 
 def broken_sanity_rules(evidence: Evidence) -> Iterator[Gap]:
@@ -328,14 +334,14 @@ def broken_sanity_rules(evidence: Evidence) -> Iterator[Gap]:
 def unprovable(evidence: Evidence) -> Iterator[Gap]:
     """The values that were not seen to differ, but that only full tensors could vouch for."""
     for entries in grouped(_needed_in_full(evidence), lambda entry: entry.stage).values():
-        yield doubt(Problem.NEEDS_ELEMENTS, entries)
+        yield inconclusive(Problem.NEEDS_ELEMENTS, entries)
     rulings = evidence.rulings
     for reason, problem in _UNPROVEN.items():
         if claimed := [ruling.entry for ruling in rulings if ruling.is_excused_as(reason)]:
-            yield doubt(problem, claimed)
+            yield inconclusive(problem, claimed)
     limits = {r: key for r in rulings if r.status.agrees and (key := unproven_limit(r))}
     for (_, key), alike in grouped(limits, lambda r: (r.entry.stage, limits[r])).items():
-        yield doubt(Problem.UNPROVEN_TOLERANCE, (ruling.entry for ruling in alike), key=key)
+        yield inconclusive(Problem.UNPROVEN_TOLERANCE, (ruling.entry for ruling in alike), key=key)
 
 
 def _needed_in_full(evidence: Evidence) -> list[Entry]:

@@ -12,7 +12,7 @@ from tracediff.judge.model import Check, Excuse, Reason
 from tracediff.judge.noise.allowance import Allowance, Noise, TermName, term
 from tracediff.judge.noise.precision import is_low, underflow
 from tracediff.judge.noise.rounding import after_one_call, after_one_kernel, least_noise
-from tracediff.measure.measurement import Rows
+from tracediff.measure.measurement import Measurement, Rows
 from tracediff.trace.model import Role
 
 _KINKED = {"relu", "relu6", "leaky_relu", "hardtanh", "clip", "abs", "maximum", "minimum", "where"}
@@ -28,7 +28,7 @@ def least_of_gradient(context: PairContext) -> Allowance:
     if not is_low(context.eps):
         return of_gradient(context)
     own = term(TermName.ROUNDING, least_noise(context.eps))
-    return own.at_least(_given(context)).times(TermName.BACKWARD, tuning.KERNEL_BACKWARD_GAIN)
+    return own.at_least(_given(context)).times(TermName.BACKWARD, tuning.LEAST_CALL_GAIN)
 
 
 def _given(context: PairContext) -> Allowance:
@@ -50,11 +50,11 @@ def gradient_checks(context: PairContext, allowance: Allowance) -> list[Check]:
 
 def zero_gradient(context: PairContext, allowance: Allowance) -> Excuse | None:
     """A gradient that cancels. Times its input, its terms are as large as those of the loss."""
-    sizes = {ruling.entry.id: ruling.measurement for ruling in context.of_own_call}
+    sizes: dict[int | None, Measurement] = {r.entry.id: r.measurement for r in context.of_own_call}
     entering = (r for r in context.of_own_call if r.entry.role is Role.OUTPUT_GRADIENT)
-    pairs = ((r.measurement, sizes.get(r.entry.origin or -1)) for r in entering)
+    pairs = ((r.measurement, sizes.get(r.entry.origin)) for r in entering)
     loss = math.hypot(*(g.size * y.size * math.sqrt(y.elements) for g, y in pairs if y))
-    own = sizes.get(-1 if context.entry.origin is None else context.entry.origin)
+    own = sizes.get(context.entry.origin)
     terms = loss / (own.size * math.sqrt(own.elements)) if own and own.size else 0.0
     rounding = after_one_kernel(context.eps).limit.typical * terms + underflow(context.pair)
     measured = context.measured

@@ -13,7 +13,7 @@ from tracediff.grouping import grouped
 from tracediff.judge.gaps import (
     Evidence,
     broken_sanity_rules,
-    doubt,
+    inconclusive,
     isolated_but_unjudged,
     missing,
     moment_of,
@@ -69,7 +69,7 @@ def draw_up(evidence: Evidence) -> Ledger:
     gaps = missing(evidence) or [*_open_values(evidence, lone, accounts)]
     gaps += [*broken_sanity_rules(evidence), *doubts, *isolated_but_unjudged(evidence)]
     if unaccounted := [entry for entry in standings if entry not in closed]:
-        gaps.append(doubt(Problem.NO_EVIDENCE, unaccounted))
+        gaps.append(inconclusive(Problem.NO_EVIDENCE, unaccounted))
     return Ledger(standings | closed, gaps)
 
 
@@ -189,11 +189,11 @@ def _open_values(
     """Why values are open: for want of a partner, or because a pass would prove nothing."""
     for found, entries in grouped(lone, lone.__getitem__).items():
         if isinstance(found, Problem):
-            yield doubt(found, entries)
+            yield inconclusive(found, entries)
     # A later step would have shown what the update did.
     if evidence.alignment.reference.has_unseen_updates and not accounts.last_step:
-        yield doubt(Problem.UNSEEN_UPDATES)
+        yield inconclusive(Problem.UNSEEN_UPDATES)
     for ruling in evidence.rulings:
         if ruling.too_noisy:
-            yield doubt(ruling.too_noisy, [ruling.entry])
+            yield inconclusive(ruling.too_noisy, [ruling.entry])
             break

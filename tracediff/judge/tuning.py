@@ -40,13 +40,17 @@ ARITHMETIC_ROUNDING = 4
 """What a few elementwise float32 operations leave, as in a quantiser.
 Control: nvfp4-two-level-bfloat16/correct/bfloat16"""
 SUM_ROUNDING = 0.3
-"""What a running sum loses, for the root of the number of its terms.
+"""A float32 sum of n terms has a relative error of this times sqrt(n), in eps.
 Control: judge/controls/test_forward.py::test_a_very_wide_product_may_be_a_plain_loop"""
 BIASED_SUM_ROUNDING = 0.03
-"""What it loses for each term, if they have one sign and so all round one way.
+"""The extra error of a float32 sum, in eps per term, when all terms have one sign.
+
+Such terms all round the same way, so their errors do not cancel.
 Control: judge/test_excuses.py::test_a_long_sum_may_lose_more_than_a_short_one"""
 UNDERFLOW_GAIN = Noise(1, 4, 1)
-"""On a type's smallest step, to which a row near zero is rounded.
+"""Multiplies a dtype's smallest step, to give the least absolute error that is allowed.
+
+Values near zero are rounded to that step, however small they are.
 Control: judge/controls/test_dumps.py::test_small_rows_may_underflow_in_float16"""
 
 # The three measures
@@ -55,15 +59,18 @@ DEVIATIONS = 3
 """How many standard deviations chance is allowed: in a norm, a count or one score.
 Control: judge/test_allowances.py::test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged"""
 LEAST_FOR_PATTERN = 8
-"""Fewer elements, rows or codes may show anything by chance: a direction, a large mean, a sum of
-zero.
+"""The fewest elements, rows or codes in which a pattern, such as a bias, is believed.
+
+Fewer may show any pattern by chance.
 Control: judge/test_forward.py::test_a_single_result_that_cancels_to_nearly_zero_is_no_fault"""
 LEAST_ELEMENTS_FOR_SCALE = 64
 """In a smaller tensor, rounding moves the norm as much as the elements.
 Control: judge/controls/test_dumps.py::test_two_numbers_in_bfloat16_have_no_norm_to_check"""
 MOST_JUDGED_ERROR = 0.5
-"""An allowance or an error beyond this would take in any fault.
-Control: judge/test_allowances.py::test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged"""
+"""The largest relative error at which a comparison still means something.
+
+An allowance beyond it would pass any bug.
+Control: judge/controls/test_training.py::test_a_state_that_is_lost_late_in_half_precision_fails"""
 SHARE_ROUNDING = 1e-12
 """So that a share such as 7/100, times its count, is not rounded down to 6.
 Control: judge/controls/test_dumps.py::test_a_share_of_a_count_is_not_rounded_down"""
@@ -72,7 +79,7 @@ Control: judge/controls/test_dumps.py::test_a_share_of_a_count_is_not_rounded_do
 
 FLOAT32_CALL_GAIN = Noise(16, 24, 16)
 """What one float32 call may make of the error that it is given.
-Control: judge/test_ledger.py::test_an_error_that_grows_at_each_call_does_not_pass"""
+Control: judge/controls/test_forms.py::test_a_float32_result_may_be_worked_out_another_way"""
 HALF_CALL_GAIN = Noise(5, 8, 5)
 """The same in half precision, where a wider gain would hide real faults.
 Control: judge/test_allowances.py
@@ -81,7 +88,9 @@ BFLOAT16_SCALE_GAIN = Noise(1, 1, 0.5)
 """In bfloat16, halves the allowance for a change of norm, which would else hide real faults.
 Control: llama/output-scaled-2%/bfloat16"""
 CARRIED_ON = Noise(2, 2, 0)
-"""What a call may make of error that nothing accounts for. A bias does not grow by chance.
+"""The factor by which one call may grow an input error that has no known cause.
+
+It is 0 for the norm, because a bias does not grow by chance.
 Control: judge/test_allowances.py::test_an_error_that_a_chaotic_loop_has_grown_cannot_be_judged"""
 MOST_ADDED_BY_CALL = Noise(0.5, 2, 0.5)
 """The most that any gain may add to the error that a call is given.
@@ -100,7 +109,9 @@ Control: judge/controls/test_forward.py
 # Code that magnifies error
 
 COVERED_GAIN = 2
-"""The part of an estimated gain that the gain of one call already covers.
+"""The magnification of error that an ordinary call's allowance already includes.
+
+Most estimates in `conditioning.gain` are divided by it.
 Control: judge/controls/test_forward.py
 ::test_a_norm_of_an_offset_hides_no_fault_of_twice_its_rounding"""
 LEAST_FACTOR_SHARE = 0.99
@@ -115,13 +126,16 @@ ESTIMATE_CEILING = 32
 Control: judge/controls/test_forward.py::test_a_norm_may_magnify_the_rounding_of_a_large_offset"""
 MOST_MAGNIFIED = Noise(0.5, 2, 0.1)
 """The largest allowance that such a gain may lead to.
-Control: judge/test_allowances.py::test_a_relu_that_lets_little_through_hides_no_wrong_scale"""
+Control: judge/controls/test_forward.py
+::test_the_rounding_of_a_large_offset_hides_no_wrong_scale"""
 LONG_SUM_GAIN = Noise(4, 8, 4)
 """On the error that a float32 sum is expected to have.
 Control: judge/controls/test_forward.py
 ::test_a_plain_loop_over_equal_terms_rounds_them_all_one_way"""
 MOST_REMAINDER_ERROR = 0.5
-"""How far such a difference's size may be from the result's, and still be taken for it.
+"""The relative tolerance within which a result's RMS must match that of `a - b` or `a + b`.
+
+If it matches, the result is taken to be those two operands cancelling.
 Control: judge/controls/test_forward.py::test_two_large_operands_need_not_have_cancelled"""
 MOST_CALLS_IN_ATTENTION = 4
 """Code with more children, two of which share an input, is a residual block.
@@ -180,14 +194,20 @@ Control: judge/controls/test_dumps.py::test_a_logged_gradient_in_eight_bits_may_
 # Results
 
 RESULT_GAIN = 4
-"""On the error carried through a result's operations, which is nearly a bound.
+"""Multiplies the error that is propagated through a result's operations.
+
+It is small, because that estimate is nearly an upper bound already.
 Control: judge/controls/test_forms.py::test_a_result_may_round_at_each_of_its_sums"""
 LEAST_RESULT_CEILING = 1e-3
-"""Up to this error, a result has the larger gain of one call.
+"""The floor of the caps on a result's allowance, so that no cap cuts it below this.
+
+It is also the floor of `forward.ceiling_of_estimates`.
 Control: judge/controls/test_forms.py::test_a_float32_result_may_be_worked_out_another_way"""
 ORDINARY_RESULT_GAIN = 16
-"""On its sources' error. More than this is open, whatever is estimated.
-Control: results/test_sources.py::test_a_result_is_judged_at_any_precision"""
+"""Multiplies the worst error of a result's sources, to cap the result's allowance.
+
+An error above the cap but within the propagated estimate is inconclusive.
+Control: judge/controls/test_forms.py::test_a_power_multiplies_a_results_error"""
 MOST_ZERO_RESULT_SIZE = 1e-5
 """The share of its sources' size below which a result has cancelled to zero.
 Control: judge/controls/test_forms.py::test_a_small_mean_in_bfloat16_is_not_taken_for_zero"""
@@ -231,7 +251,9 @@ Control: judge/controls/test_choices.py::test_many_heads_may_be_kept_in_another_
 # The loss
 
 HALF_LOSS_GAIN = 2.5
-"""On the logits' error. A mean over tokens has less than one token, and half precision needs that.
+"""Multiplies the logits' error, or eps if that is larger, for a half-precision loss.
+
+It is less than one call's gain, because a mean over tokens averages errors out.
 Control: judge/controls/test_training.py::test_a_mean_loss_may_be_summed_in_half_precision"""
 SOFTMAX_SUM_ROUNDING = 0.25
 """What the sum over a row of logits may lose for each of them, in float32's eps.
@@ -244,24 +266,24 @@ Control: judge/controls/test_training.py
 
 # Gradients
 
-KERNEL_BACKWARD_GAIN = Noise(2, 5, 2)
-"""What a half-precision kernel's backward pass may add, however accurate the reference's is.
-Control: kernels/test_backward.py::test_a_kernel_with_its_own_backward_passes"""
 MOST_ERROR_RATIO = 4
 """How many times the reference's error a half-precision kernel may have, on ordinary values.
-Control: kernels/test_checking.py::test_a_kernel_that_rounds_at_each_step_passes"""
+Control: judge/controls/test_forward.py
+::test_a_kernel_with_many_times_the_references_error_fails"""
 LEAST_FOR_ERROR_RATIO = 256
 """The fewest elements of which that ratio is more than chance.
 Control: judge/controls/test_forward.py
 ::test_one_sum_is_too_little_to_say_which_kernel_is_less_accurate"""
 ROUNDING_RMS = 12**-0.5
 """The root mean square of one rounding's error, in steps. It is the floor of that ratio.
-Control: kernels/test_checking.py::test_a_kernel_that_rounds_at_each_step_passes"""
+Control: judge/controls/test_forward.py::test_a_kernel_may_round_where_the_reference_is_exact"""
 KERNEL_KINKS = 1.5
 """On the root of a kernel's allowance, for the ReLUs inside it that may have crossed zero.
 Control: kernels/test_backward.py::test_a_relu_that_crosses_inside_a_kernel_is_no_failure"""
 KINKS = 2
-"""On the root of the forward error, for the ReLUs that it takes across zero.
+"""Multiplies the square root of the forward pass's error, to give a gradient's allowance.
+
+A forward error e flips a share e of the ReLUs, which moves a gradient by about sqrt(e).
 Control: judge/controls/test_training.py::test_clamps_that_rounding_crosses_turn_a_gradient"""
 CROSSED_KINKS = 4
 """On the root of the share of ReLUs that were seen to cross.
@@ -271,7 +293,9 @@ MOST_RECTIFIED_SHARE = 0.9
 """A tensor with a larger share of nonzero elements comes from no ReLU.
 Control: judge/controls/test_training.py::test_zeros_that_rounding_makes_are_no_crossed_relus"""
 BACKWARD_ROUNDING = 2
-"""What it may add by itself, in the eps of its coarsest call.
+"""The least allowance of a gradient, in the eps of the coarsest call.
+
+A backward pass may round differently even where the forward passes were identical.
 Control: judge/controls/test_training.py
 ::test_a_backward_pass_may_round_where_the_forward_one_was_exact"""
 GRADIENT_SCALE_GAIN = Noise(1, 1, 0.25)
@@ -293,7 +317,9 @@ Control: judge/controls/test_training.py
 # Gradients that are zero but for rounding
 
 ZERO_GRADIENT_GAIN = 16
-"""On the forward error, for the share of its neighbours' size that such a gradient may have.
+"""Multiplies the forward error, to give the noise allowed in a gradient that should be zero.
+
+The product is a share of the size of neighbouring gradients.
 Control: keras-convnet-fit/correct/bfloat16"""
 MOST_ZERO_GRADIENT_SHARE = 0.1
 """The most of that share.
@@ -303,7 +329,7 @@ LEAST_COARSE_ERROR = 1e-4
 """From this forward error on, rounding counts as coarse.
 Control: judge/controls/test_training.py::test_a_lone_bias_before_a_norm_has_a_gradient_of_noise"""
 FINE_NEIGHBOUR_SHARE = 4
-"""The size of those neighbours, in units of the step's median gradient.
+"""The least size assumed for a zero gradient's neighbours, in units of the median gradient.
 Control: judge/controls/test_training.py::test_a_lone_bias_before_a_norm_has_a_gradient_of_noise"""
 COARSE_NEIGHBOUR_SHARE = 1 / 30
 """The same where rounding is coarse, and more would cover real gradients.
@@ -325,7 +351,9 @@ Control: judge/controls/test_training.py::test_a_lone_bias_before_a_norm_has_a_g
 # The optimizer's state
 
 STATE_GAIN = 6
-"""On the gradient's error. A second moment has twice that, and a mean of gradients may cancel.
+"""Multiplies a gradient's error, to give the allowance of its optimizer state.
+
+Squaring doubles a relative error, and a mean of gradients may cancel.
 Control: judge/test_training.py
 ::test_an_update_that_widens_the_weights_is_still_judged_as_an_update"""
 STATE_SCALE_GAIN = Noise(1, 1, 0.5)
@@ -335,7 +363,9 @@ STATE_ROUNDING = 2
 """What storing the state adds in each step, in its eps.
 Control: judge/controls/test_training.py::test_a_state_may_be_rounded_to_bfloat16_in_every_step"""
 LEAST_STATE_ERROR = 2e-4
-"""float32 knows 1 - 0.999 to only four digits.
+"""The least allowance of an optimizer's state.
+
+In float32, `1 - beta2` with beta2 = 0.999 is accurate to only four or five digits.
 Control: judge/controls/test_training.py::test_an_optimizers_settings_may_have_been_rounded"""
 MOST_LOST_IN_NORM = 0.2
 """The largest share of one gradient's squares that a float32 sum is taken to lose.
@@ -351,11 +381,15 @@ UPDATE_GAIN = 4
 """On the error of an element's gradient and state, for its step.
 Control: replay/test_frameworks.py::test_upcast_finds_a_gelu_variant_in_bfloat16"""
 LEAST_UPDATE_ERROR = 1e-4
-"""float32 knows the bias correction 1 - 0.999**step to about this.
-Control: judge/test_later_steps.py::test_a_loss_cannot_creep_away_by_raising_its_own_allowance"""
+"""The least allowance of a weight's update, as a share of its step.
+
+In float32, Adam's bias correction `1 - 0.999**step` is about this inaccurate.
+Control: judge/controls/test_training.py
+::test_adams_bias_correction_may_be_worked_out_in_float32"""
 UPDATE_ROUNDING = 1.5
 """What storing a weight before and after its step adds, in its eps.
-Control: judge/test_updates.py::test_a_setting_fails_even_where_rounding_hides_it"""
+Control: judge/controls/test_training.py
+::test_running_statistics_take_in_the_rounding_of_half_precision"""
 REVERSED_STEP_GAIN = 3
 """How many of the reference's steps a step that went the other way may be off by.
 Control: replay/test_frameworks.py::test_upcast_finds_a_gelu_variant_in_bfloat16"""
@@ -427,9 +461,11 @@ MOST_DRIFT_OF_ONE_KINK = 0.2
 Control: judge/controls/test_training.py::test_an_update_that_is_half_lost_is_no_crossed_relu"""
 UNRECORDED_DRIFT = 0.5
 """The largest share of its module's size that a weight may drift by in steps that were not kept.
-Control: judge/test_later_steps.py::test_a_wrong_evaluation_fails"""
+Control: judge/controls/test_training.py::test_clipping_that_begins_late_may_have_another_eps"""
 WEIGHT_DRIFT_PER_OUTPUT = 3
-"""More for the outputs' drift, since like outputs may come of weights that are far apart.
+"""Multiplies the outputs' drift, which is then added to `UNRECORDED_DRIFT`.
+
+Weights that are far apart may still give similar outputs.
 Control: judge/controls/test_training.py
 ::test_weights_may_drift_far_apart_while_their_outputs_stay_alike"""
 
@@ -439,7 +475,9 @@ SETTING_ROUNDING = 1e-6
 """An optimizer may keep its settings in float32.
 Control: judge/controls/test_training.py::test_an_optimizers_settings_may_have_been_rounded"""
 SCHEDULE_ROUNDING = 5e-3
-"""Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal.
+"""The relative difference allowed between two learning rates for rounding in a schedule.
+
+Early in a long warm-up, a float32 schedule subtracts two numbers that are nearly equal.
 Control: judge/controls/test_training.py::test_a_schedule_may_be_worked_out_in_float32"""
 MODULE_SETTING_ROUNDING = 0.01
 """A module may keep its eps or its dropout rate in half precision.
@@ -449,7 +487,7 @@ LEAST_VISIBLE_RATE = 0.01
 Control: judge/controls/test_training.py
 ::test_a_rate_that_is_a_little_off_is_not_taken_as_made_up_for"""
 LEAST_VISIBLE_ROUNDINGS = 16
-"""Nor might a setting whose effect on a weight is fewer roundings than this.
+"""The least effect on a weight, in eps, that an optimizer's setting needs to show in updates.
 Control: judge/controls/test_training.py
 ::test_a_decay_too_small_to_show_is_not_taken_as_done_by_hand"""
 
@@ -470,7 +508,7 @@ MOST_DISTINCT_SHARE = 0.6
 """A sample with a larger share of distinct values comes from no quantiser.
 Control: judge/controls/test_choices.py::test_a_sketch_takes_no_clamp_for_a_quantiser"""
 LEAST_QUANTIZED_STEPS = 4
-"""Nor does one with fewer steps across its input's range.
+"""The fewest steps across its input's range for an output to count as a quantiser's.
 Control: judge/controls/test_choices.py::test_a_sketch_takes_no_sign_for_a_quantiser"""
 MOST_QUIET_LOGITS_ERROR = 1e-3
 """With more error than this, a tie that no tensor shows may have tipped a token.
@@ -518,7 +556,7 @@ FEW_TIPPED_SHARE = 0.5
 """The share of the format's error that one value in 50 being a step off makes.
 Control: nvfp4-bfloat16/correct/bfloat16 from a sketch"""
 TIPPED_CODES = 4
-"""On the root of the format's error times the input's, for the codes that noise tips.
+"""Multiplies sqrt(format error * input error), to allow for codes that input noise changes.
 Control: judge/controls/test_quantized.py
 ::test_a_rounded_input_may_tip_the_codes_and_scales_of_many_blocks"""
 
@@ -543,7 +581,8 @@ LEAST_LOSS_SCALE = 64
 Control: judge/controls/test_training.py::test_a_sum_of_16_losses_is_no_loss_scale"""
 MOST_GRADIENT_GAP_IF_DIVIDED = 0.1
 """If the gradients' norms are further apart, a divided loss was not made up for.
-Control: judge/test_training.py::test_dividing_the_losses_or_the_gradients"""
+Control: judge/controls/test_training.py
+::test_losses_that_only_one_side_divides_are_blamed_if_the_gradients_differ"""
 
 # Modules whose boundaries differ
 
@@ -558,8 +597,9 @@ BOUNDARY_ROUNDING_GAIN = 4
 """On eps, for the distance within which a consumer agrees.
 Control: gguf-gemma2/correct/Q8_0"""
 LEAST_BOUNDARY_ROUNDING = 1e-4
-"""The least of that distance.
-Control: judge/test_ledger.py::test_a_scale_on_the_other_side_of_a_boundary_passes"""
+"""The floor of the sample distance within which a tensor's consumer counts as agreeing.
+Control: judge/controls/test_forms.py
+::test_the_consumer_of_another_boundary_has_a_deep_models_rounding"""
 LEAST_CLOSER = 30
 """How many times closer than the tensor itself its consumer must be.
 Control: judge/controls/test_forms.py::test_a_consumer_that_only_damps_a_fault_does_not_vouch"""
@@ -594,7 +634,9 @@ NEAR_MISS_GAIN = 1.25
 """An error within this many allowances is open, since an estimate may be off by as much.
 Control: judge/controls/test_forward.py::test_an_error_just_beyond_an_estimate_is_open"""
 SAME_LOGIC_GAIN = 2
-"""The same, even for a bias, where the logic is seen to agree.
+"""An error within this many allowances is inconclusive if the logic is known to agree.
+
+That is known from a float32 replay or, for an error of scale, from identical operations.
 Control: judge/controls/test_forward.py
 ::test_a_small_bias_is_open_where_both_sides_ran_the_same_code"""
 SAME_CODE_GAIN = 16

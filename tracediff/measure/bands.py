@@ -61,13 +61,13 @@ class SharedPair:
         runs = list(pieces.runs(within, _BLOCKS_GATHERED * pieces.block))
         spans = [pieces.span(run) for run in runs]
         sides = self._opened()
-        ours, theirs = gathered(sides[0], spans), gathered(sides[1], spans)
+        ref, cand = gathered(sides[0], spans), gathered(sides[1], spans)
         masks: Iterable[Array | None] = [None] * len(spans)
         if self._keep is not None:
             mask = np.broadcast_to(np.asarray(self._keep, bool), self.reference.shape)
             masks = gathered(mask, spans)
         band_size = _BLOCKS_IN_BAND * pieces.block
-        for run, (start, _), a, b, keep in zip(runs, spans, ours, theirs, masks, strict=True):
+        for run, (start, _), a, b, keep in zip(runs, spans, ref, cand, masks, strict=True):
             whole = Band(pieces, run, start, a, b, keep)
             for shorter in pieces.runs(run, band_size):
                 yield whole.part(shorter)

@@ -84,8 +84,8 @@ def same_argmax(reference: View, candidate: View, keep: Array | None = None) -> 
     for band in SharedPair(reference, candidate, keep).bands(pieces, pieces.all):
         for block in band.matrices():
             kept = block.keep
-            ours = _argmax(block.a, reference.dtype, kept)
-            agree = ours == _argmax(block.b, candidate.dtype, kept)
+            ref = _argmax(block.a, reference.dtype, kept)
+            agree = ref == _argmax(block.b, candidate.dtype, kept)
             real = agree if kept is None else agree[kept.any(axis=1)]
             same, total = same + int(np.count_nonzero(real)), total + real.size
     return same, total
@@ -117,19 +117,17 @@ def _measure_batch(requests: Sequence[Request]) -> list[Measurement]:
         tallies = []
         for request in alike:
             tally = Tally.empty(pieces, pieces.all, scaled=scaled)
-            ours, theirs, keep = request.reference, request.candidate, request.keep
-            if not (add and keep is None and add(tally, ours.elements(), theirs.elements())):
-                tally = _tally(
-                    SharedPair(ours, theirs, keep), request.closeness, pieces, pieces.all
-                )
+            ref, cand, keep = request.reference, request.candidate, request.keep
+            if not (add and keep is None and add(tally, ref.elements(), cand.elements())):
+                tally = _tally(SharedPair(ref, cand, keep), request.closeness, pieces, pieces.all)
             tallies.append(tally)
         found |= zip(alike, measurements(tallies, shape), strict=True)
     return [found[request] for request in requests]
 
 
 def _kind(request: Request) -> tuple[Shape, str, str, Closeness]:
-    ours, theirs = request.reference, request.candidate
-    return ours.shape, ours.entry.dtype, theirs.entry.dtype, request.closeness
+    ref, cand = request.reference, request.candidate
+    return ref.shape, ref.entry.dtype, cand.entry.dtype, request.closeness
 
 
 def _is_scaled(dtypes: Iterable[DType]) -> bool:

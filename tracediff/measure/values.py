@@ -129,13 +129,13 @@ def obstacle(reference: View, candidate: View, keep: Array | None = None) -> Obs
     if any(view.size != view.entry.size for view, _ in found):
         return Obstacle.PART
     if len(found) == 2:
-        ours, theirs = (sketch for _, sketch in found)
+        ref, cand = (sketch for _, sketch in found)
         if (
             element_order(reference) != element_order(candidate)
-            or ours.form.bounds != theirs.form.bounds
+            or ref.form.bounds != cand.form.bounds
         ):
             return Obstacle.LAYOUT
-        if not _is_same_mask(ours, theirs):
+        if not _is_same_mask(ref, cand):
             return Obstacle.MASK
     is_mixed = keep is not None and any(_mixes(view, sketch, keep) for view, sketch in found)
     return Obstacle.MASK if is_mixed else None
@@ -155,8 +155,8 @@ def _mixes(view: View, sketch: Sketch, keep: Array) -> bool:
     return bool((hidden & (kept_in(view) if view.layout else own)).any())
 
 
-def _is_same_mask(ours: Sketch, theirs: Sketch) -> bool:
-    a, b = ours.summary.keep, theirs.summary.keep
+def _is_same_mask(ref: Sketch, cand: Sketch) -> bool:
+    a, b = ref.summary.keep, cand.summary.keep
     return a is b if a is None or b is None else np.array_equal(a.squeeze(), b.squeeze())
 
 

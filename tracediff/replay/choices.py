@@ -34,6 +34,6 @@ def _is_reordered(pair: Pair) -> bool:
         return False
     if any(view.dtype.kind != "integer" for view in views):
         return False
-    ours, theirs = (view.read().astype(np.int64) for view in views)
-    are_the_same = (np.sort(ours) == np.sort(theirs)).all(axis=-1)
-    return bool((are_the_same & (ours != theirs).any(axis=-1)).any())
+    ref, cand = (view.read().astype(np.int64) for view in views)
+    are_the_same = (np.sort(ref) == np.sort(cand)).all(axis=-1)
+    return bool((are_the_same & (ref != cand).any(axis=-1)).any())

@@ -45,12 +45,12 @@ def model_inputs(alignment: Alignment) -> dict[Key, Feed]:
     return feeds | dict(_tokens(alignment))
 
 
-def _resized(alignment: Alignment, ours: Entry, theirs: Entry) -> Iterator[tuple[Key, Feed]]:
+def _resized(alignment: Alignment, ref: Entry, cand: Entry) -> Iterator[tuple[Key, Feed]]:
     """An input of another size is replaced whole, and so are its masks and the like."""
     traces = alignment.reference, alignment.candidate
-    calls = (next(t.lineage(e.call)) for t, e in zip(traces, (ours, theirs), strict=True))
+    calls = (next(t.lineage(e.call)) for t, e in zip(traces, (ref, cand), strict=True))
     given, wanted = (t.tensors_of(c, Role.INPUT) for t, c in zip(traces, calls, strict=True))
-    by_slot = {entry.slot: entry for entry in given} | {theirs.slot: ours}
+    by_slot = {entry.slot: entry for entry in given} | {cand.slot: ref}
     for entry in wanted:
         source = by_slot.get(entry.slot)
         if source and len(source.shape) == len(entry.shape) and not entry.cached:
@@ -68,21 +68,21 @@ def _with_channels_like(values: Array, entry: Entry) -> Array:
 
 def searches_beams(alignment: Alignment) -> bool:
     """Whether the candidate moves its texts, and so its cache, from row to row."""
-    return any(theirs.has_beams for _, theirs in _generations(alignment))
+    return any(cand.has_beams for _, cand in _generations(alignment))
 
 
 def _tokens(alignment: Alignment) -> Iterator[tuple[Key, Feed]]:
     """In a generation, every call gets the reference's tokens at its own positions."""
-    for ours, theirs in _generations(alignment):
-        if ours.tokens and theirs.is_generation and not (ours.has_beams or theirs.has_beams):
-            yield from _chunks(ours, theirs)
+    for ref, cand in _generations(alignment):
+        if ref.tokens and cand.is_generation and not (ref.has_beams or cand.has_beams):
+            yield from _chunks(ref, cand)
 
 
 def _generations(alignment: Alignment) -> Iterator[tuple[Histories, Histories]]:
-    ours, theirs = Side(alignment.reference), Side(alignment.candidate)
+    ref, cand = Side(alignment.reference), Side(alignment.candidate)
     roots = [(a, b) for a, b, _ in alignment.calls if a.parent is None and b.parent is None]
     for (a, b), *_ in grouped(roots, lambda calls: (calls[1].step, module_key(calls[1]))).values():
-        yield _histories(ours, a), _histories(theirs, b)
+        yield _histories(ref, a), _histories(cand, b)
 
 
 def _histories(side: Side, call: Call) -> Histories:
@@ -90,22 +90,20 @@ def _histories(side: Side, call: Call) -> Histories:
     return Histories([ModelRun(side, call) for call in calls])
 
 
-def _chunks(ours: Histories, theirs: Histories) -> Iterator[tuple[Key, Feed]]:
+def _chunks(ref: Histories, cand: Histories) -> Iterator[tuple[Key, Feed]]:
     """Only where each side has one batch of texts, which it feeds row by row."""
     a, b = (
         {(token.row.index, token.depth): token.value for token in side.tokens}
-        for side in (ours, theirs)
+        for side in (ref, cand)
     )
-    prompts = [side.tokens[0].row.run.shape for side in (ours, theirs)]
-    openings = {
-        token.row.run for side in (ours, theirs) for token in side.tokens if not token.depth
-    }
+    prompts = [side.tokens[0].row.run.shape for side in (ref, cand)]
+    openings = {token.row.run for side in (ref, cand) for token in side.tokens if not token.depth}
     if len(openings) > 2 or prompts[0][0] != prompts[1][0]:
         return
     rows, shared = range(prompts[0][0]), min(prompts[0][1], prompts[1][1])
     is_other_prompt = any(a[row, n] != b[row, n] for row in rows for n in range(shared))
-    offset = prompts[0][1] - prompts[1][1] if is_other_prompt and ours.is_generation else 0
-    for run, (*_, last) in grouped(theirs.tokens, lambda token: token.row.run).items():
+    offset = prompts[0][1] - prompts[1][1] if is_other_prompt and ref.is_generation else 0
+    for run, (*_, last) in grouped(cand.tokens, lambda token: token.row.run).items():
         first = last.depth - last.place
         depths = range(first and first + offset, last.depth + 1 + offset)
         if run.given and all((row, depth) in a for row in rows for depth in depths):

@@ -128,8 +128,8 @@ def check(final: Pass) -> None:
     if reference.ranks > 1 or own_rank_info().ranks > 1:
         what = reference.path if reference.ranks > 1 else "this run"
         raise TracediffError(f"{what} has several ranks, {ONE_PROCESS_ONLY}")
-    ours, theirs = Path(final.reference).resolve(), final.output.resolve()
-    if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
+    source, output = Path(final.reference).resolve(), final.output.resolve()
+    if output.is_relative_to(source) or source.is_relative_to(output):
         raise TracediffError(
             f"replaying into {final.output} would write to the reference. Choose another path."
         )

@@ -146,3 +146,23 @@ def test_a_few_wrong_rows_are_no_other_boundary(tmp_path):
         compared(tmp_path, spoil, model=Pooled(), args=[torch.tensor(VALUES).float()]).verdict
         == "fail"
     )
+
+
+def test_the_consumer_of_another_boundary_has_a_deep_models_rounding(tmp_path):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last, self.between = Code(torch.tanh), Code(torch.sin), torch.clone
+
+        def forward(self, x):
+            return self.last(self.between(self.first(x)) + x)
+
+    def move_scale(port):
+        port.first.function, port.between = lambda x: 3 * x.tanh(), lambda y: (y + 30) / 3 - 10
+
+    assert (
+        of_models(
+            tmp_path, nn.Sequential(Scaled()), randn(16, 32), change=lambda p: move_scale(p[0])
+        )
+        == "pass"
+    )

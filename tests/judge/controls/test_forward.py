@@ -279,3 +279,22 @@ def test_one_sum_is_too_little_to_say_which_kernel_is_less_accurate():
         return sum(part.sum() for part in x.flatten().chunk(8))
 
     assert tracediff.check_kernel(torch.sum, by_halves, randn(16, 64).to(HALF)).passed
+
+
+def test_the_rounding_of_a_large_offset_hides_no_wrong_scale(tmp_path):
+    plant = lambda port: after(port[0], lambda y: 1.2 * y)  # noqa: E731
+    assert of_models(tmp_path, normalising(), randn(64, 32) + 50, HALF, plant) != "pass"
+
+
+def test_a_kernel_with_many_times_the_references_error_fails():
+    def in_half(x):
+        return sum(x.unbind(-1))
+
+    x = randn(512, 64).to(HALF)
+    report = tracediff.check_kernel(lambda x: x.sum(-1), in_half, x, fixed="x")
+    assert report.verdict == "fail"
+
+
+def test_a_kernel_may_round_where_the_reference_is_exact():
+    x = randn(64, 64).to(HALF)
+    assert tracediff.check_kernel(lambda x: 2 * x, lambda x: x * 3 - x, x).passed

@@ -122,7 +122,7 @@ def test_a_late_loss_may_not_jump(tmp_path):
     calls = iter(range(100))
     jumping = lambda *a: cross_entropy(*a) * (1.6 if next(calls) == 39 else 1)  # noqa: E731
     port = IN_HALF | {"loss": jumping}
-    assert of_trainings(tmp_path, mlp(), port, steps=40, lr=2e-2) != "pass"
+    assert of_trainings(tmp_path, mlp(), port, steps=40, lr=2e-2) == "fail"
 
 
 def test_a_rate_that_is_a_little_off_is_not_taken_as_made_up_for(tmp_path):
@@ -416,3 +416,25 @@ def test_the_norm_of_a_huge_embedding_excuses_no_gross_clipping():
     """Llama 3's is too large to record here, and by its size alone could lose its whole norm."""
     gradient = Measurement(elements=128256 * 4096, reference_size=1.0, candidate_size=1.0)
     assert most_lost_in_norm([gradient]) < 0.25
+
+
+def test_adams_bias_correction_may_be_worked_out_in_float32(tmp_path):
+    exact, rounded = 1 - 0.999, float(1 - np.float32(0.999))
+    factor = (rounded / exact) ** 0.5
+    port = {"optimizer": adam_then(lambda _, weight, step: weight.add_((factor - 1) * step))}
+    assert of_trainings(tmp_path, mlp(), port, lr=1.0) == "pass"
+
+
+def test_losses_that_only_one_side_divides_are_blamed_if_the_gradients_differ(tmp_path):
+    port = {"loss": lambda *given: cross_entropy(*given) / 2}
+    sides = (
+        trained(tmp_path / str(n), mlp(), micro_batches=2, **x) for n, x in enumerate(({}, port))
+    )
+    assert tracediff.compare(*sides).first_divergence.stage == "loss"
+
+
+def test_a_state_that_is_lost_late_in_half_precision_fails(tmp_path):
+    steps = itertools.count()
+    forget = adam_then(lambda state, *_: state["exp_avg"].mul_(next(steps) < 80))
+    shared = IN_HALF | {"steps": 81, "record": {"steps": [80]}}
+    assert of_trainings(tmp_path, mlp(), {"optimizer": forget}, **shared) == "fail"

@@ -27,7 +27,7 @@ from tracediff.trace.model import NOT_FINITE, REFUSED, Call, Role
 from tracediff.trace.stages import Stage
 
 _MOST_PARTS = 32
-"""Of a batch whose rows lie all over the other side. Its later parts pair by their results."""
+"""The most pieces of one batch whose inner calls are aligned. Later ones pair only as models."""
 _SAME_QUANTITY = 1e-3
 _ROUNDING_EPS = 3
 
@@ -105,7 +105,10 @@ class RootMatcher:
     def _decoders(
         self, ref: Mapping[ModuleKey, list[Call]], cand: Mapping[ModuleKey, list[Call]]
     ) -> tuple[ModuleKey, ModuleKey] | None:
-        """A decoder beside its encoder, however each side reaches the two."""
+        """The one pair of modules that both generate tokens, with one output width. Otherwise None.
+
+        This finds a decoder that runs beside its encoder, whatever path each side calls it by.
+        """
         found = [
             (a, b)
             for a, b in product(ref, cand)
@@ -125,7 +128,11 @@ class RootMatcher:
     def _fewer_runs(
         self, ref: Mapping[ModuleKey, list[Call]], cand: Mapping[ModuleKey, list[Call]]
     ) -> Iterator[Shortfall]:
-        """Of a part that a method loops over. Other sizes may be another way to split the work."""
+        """A shortfall for each module of which the candidate lacks two or more calls.
+
+        Only for inference, on a module with weights whose inputs all have one shape. Other shapes
+        may be another way to split the same work.
+        """
         for key in (key for key in ref if key in cand and not self._sides[0].trained_runs):
             sides = zip(self._sides, (ref[key], cand[key]), strict=True)
             given = [side.main_tensor(call, Role.INPUT) for side, calls in sides for call in calls]

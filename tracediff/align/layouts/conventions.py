@@ -35,7 +35,10 @@ class Conventions:
             self._votes[_convention(winner)] += 1
 
     def choose(self, fits: Sequence[Fit], *, trusted: bool = False) -> Fit:
-        """`trusted` lets values justify a layout that nothing else in the port uses."""
+        """The fit to use: the clear winner by values, or else the port's most usual close layout.
+
+        Unless `trusted`, layouts that the port is already known to use are preferred to any other.
+        """
         fits = fits if trusted else self._usual(fits)
         if winner := clear_winner(fits):
             return winner
@@ -49,5 +52,9 @@ class Conventions:
 
 
 def _convention(fit: Fit) -> tuple[int, tuple[int, ...]]:
-    """That a port's matrices keep their order says nothing about its images."""
+    """The key under which a layout is counted: its number of axes, and their order.
+
+    Each number of axes is counted apart, since a port's layout of matrices says nothing about its
+    images.
+    """
     return len(fit.order) or sum(length > 1 for length in fit.candidate.shape), fit.order

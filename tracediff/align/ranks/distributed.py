@@ -81,7 +81,10 @@ def distributed_tensors(trace: Trace) -> list[DistributedTensor]:
 
 
 def in_step(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    """The ranks' versions of each item. One that earlier ranks lack follows what it follows."""
+    """Groups the ranks' versions of each item, in the order of recording.
+
+    An item that earlier ranks lack is placed after the one that it follows on its own rank.
+    """
     groups: dict[Hashable, list[_Item]] = {}
     places: dict[Hashable, tuple[int, ...]] = {}
     for rank, own in grouped(items, lambda item: item.rank).items():
@@ -124,7 +127,10 @@ def _is_shard(entry: Entry) -> bool:
 
 
 def _grid(parts: Iterable[Mapping[int, Whole]], ranks: int) -> Grid:
-    """With two kinds of parallelism, many tensors are equal within groups of one size."""
+    """The ranks as a 2-D grid, inferred from which of them hold equal tensors. One row by default.
+
+    With two kinds of parallelism, many tensors are equal within groups of one size.
+    """
     votes: Counter[Grid] = Counter()
     for held in (held for held in parts if len(held) == ranks):
         contents = {rank: part.content for rank, part in held.items()}

@@ -109,7 +109,10 @@ class Inference:
     def _hides_replicas(
         self, a: DistributedTensor, ref: Reading, b: DistributedTensor, cand: Reading
     ) -> bool:
-        """Two runs that are sharded alike also fit with their replicas side by side."""
+        """Whether these two readings would mistake identical replicas for shards.
+
+        Two runs that are sharded alike also match when both concatenate their replicas.
+        """
         return a.shape == b.shape and any(
             ref.shardings[d].is_split
             and cand.shardings[d].is_split
@@ -119,7 +122,7 @@ class Inference:
         )
 
     def _by_shape(self, tensor: DistributedTensor, named: Sequence[_Match]) -> Reading | None:
-        """No values agree, as after a fault."""
+        """The reading chosen by shape, where no values agree, as after a bug. None if none fits."""
         named = [match for match in named if not _is_summed_weight(tensor, match.ref)]
         if same := [m for m in named if m.ref.whole.shape == m.cand.whole.shape] or named:
             best = _nearest([match for match in same if match.kinds == same[0].kinds], _NEARER)
@@ -138,7 +141,10 @@ class Inference:
 
 
 def _same_shapes_first(both: Iterable[_Both]) -> Iterator[_Both]:
-    """Joined along a wrong axis, shards may still be the other tensor in some layout."""
+    """The pairs of readings, with those whose shapes are equal first.
+
+    Shards joined along a wrong axis may still match the other tensor in some layout.
+    """
     later = []
     for ref, cand in both:
         if ref.whole.shape == cand.whole.shape:
@@ -206,7 +212,10 @@ def _review(
 
 
 def _may_follow_from(later: DistributedTensor, partial: DistributedTensor) -> bool:
-    """A call's results are not made of each other, and nothing tells what a named tensor is of."""
+    """Whether `later` can have been computed from the partial sum `partial`.
+
+    One call's outputs do not come from each other. Two hand-named tensors need the same shape.
+    """
     a, b = later.entry, partial.entry
     if a.role is b.role is Role.NAMED:
         return later.shape == partial.shape

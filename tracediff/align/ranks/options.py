@@ -137,7 +137,10 @@ def _is_float(entry: Entry) -> bool:
 
 
 def _is_bias(tensor: DistributedTensor) -> bool:
-    """One that goes into a partial sum is kept by one rank, or divided among all."""
+    """Whether a tensor is a bias parameter, which may be read as a sum over the ranks.
+
+    A bias that is added to a partial sum is kept by one rank, or divided among all.
+    """
     entry = tensor.entry
     return entry.role is Role.PARAMETER and len(tensor.shape) == 1 and "bias" in entry.name
 

@@ -64,7 +64,11 @@ class Sharded:
                 self.readings[tensor] = Reading(AS_REPLICAS, tensor.rows[0][0], Support.GIVEN)
 
     def namesake(self, entry: Entry) -> DistributedTensor | None:
-        """Where the two sides cut a batch into other calls, the first of them."""
+        """This side's tensor with the same name, step and role as `entry`, or None.
+
+        The same occurrence is preferred. If the sides split a batch differently, the first is
+        taken.
+        """
         found = self._by_name.get(_name(entry), [])
         found = [t for t in found if t.entry.root == entry.root] or found
         same = (t for t in found if t.entry.occurrence == entry.occurrence)
@@ -73,7 +77,10 @@ class Sharded:
     def in_the_place_of(
         self, tensor: DistributedTensor, other: "Sharded"
     ) -> DistributedTensor | None:
-        """Two runs of one model have as many tensors of each sort, whatever they call them."""
+        """This side's tensor in the place that `tensor` has among `other`'s of its step and role.
+
+        None unless both sides have equally many. This pairs tensors whose names differ.
+        """
         ref, cand = (side._by_sort.get(_sort(tensor.entry), []) for side in (self, other))
         return ref[other._places[tensor]] if len(ref) == len(cand) else None
 
@@ -113,7 +120,7 @@ class Sharded:
                 self._follow(member, reading)
 
     def _read(self, tensor: DistributedTensor, shardings: Shardings) -> Reading | None:
-        """Where the loss is the mean of the ranks' own, so is the gradient of an activation."""
+        """`read`, dividing an activation's gradient by how many ranks average the loss."""
         reading = read(tensor, shardings)
         if reading is None or tensor.entry.role is not Role.OUTPUT_GRADIENT:
             return reading

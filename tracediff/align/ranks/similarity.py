@@ -31,9 +31,9 @@ class Similarity:
         self._ends = cache(self._find_ends)
 
     def distances(self, ref: Whole, cand: Whole, call: int = 0, calls: int = 1) -> list[float]:
-        """One for each version of either's replicas. None at all if the shapes cannot agree.
+        """The sample distance for each version of the two sides' replicas. Empty if no layout fits.
 
-        Ours may be of one `call` of several, on micro-batches, that stand for cand.
+        `ref` may be micro-batch number `call` of `calls`, which together make up `cand`.
         """
         if ref.entry.absent or cand.entry.absent:
             return []

@@ -107,7 +107,10 @@ class Whole:
 
 
 def joined(parts: Sequence[Whole], sharding: Sharding) -> Whole | None:
-    """None if their shapes do not allow it."""
+    """The parts concatenated, summed or merged as replicas, as `sharding` says.
+
+    None if their shapes do not allow it.
+    """
     first = parts[0]
     if any(part.divisor != first.divisor for part in parts):
         return None

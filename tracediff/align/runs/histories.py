@@ -132,7 +132,10 @@ class Histories:
         return found
 
     def _mark_last_drafts(self) -> None:
-        """No later run shows which of them were kept. They follow a token that was generated."""
+        """Marks as speculative drafts the tokens after the first in each row of the last run.
+
+        Only if that first token was the greedy choice. No later run shows which drafts were kept.
+        """
         for end in filter(None, self._ends):
             *rest, first = (token for token in end.history() if token.row == end.row)
             scores = first.before.scores() if rest and first.before else None

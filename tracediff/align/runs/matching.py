@@ -72,7 +72,10 @@ def match_runs(
 
 
 def _is_clean(generation: RunMatches) -> bool:
-    """Or else separate texts, one of which begins like another, may have been taken for one."""
+    """Whether two generations matched with equal tokens throughout, and nothing missing.
+
+    If not, separate texts that begin alike may have been mistaken for one generation.
+    """
     tokens = ((link, link.places or range(0)) for link in generation.links)
     return not (generation.token_mismatches or generation.shortfalls) and all(
         np.array_equal(link.ref.tokens[places], link.cand.tokens[np.add(places, link.shift)])

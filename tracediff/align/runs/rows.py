@@ -104,7 +104,10 @@ def match_documents(
 
 
 def _unlikeness(ref: Row, cand: Row, contexts: Mapping[Row, int]) -> tuple[bool, bool]:
-    """Of two rows with one main input. A side may evaluate on what it then trains on."""
+    """A sort key for rows with equal inputs: whether their contexts differ, then their modes.
+
+    The mode is training or evaluation, since a side may evaluate on data that it then trains on.
+    """
     is_other_context = contexts.get(ref) != contexts.get(cand)
     return is_other_context, ref.run.is_evaluation != cand.run.is_evaluation
 
@@ -168,7 +171,10 @@ def _bits(row: Row) -> int:
 
 
 def _order_statistics(row: Row) -> Array:
-    """They are the same in every layout. Noise differs in its extremes, and a photo in the rest."""
+    """A row's smallest values, quantiles and largest values: a signature that no layout changes.
+
+    Rows of noise differ in their extremes, and photos in their quantiles.
+    """
     values = np.sort(_real_values(row), None)
     last = values.size - 1
     ends = np.minimum(np.arange(_EXTREMES), last)

@@ -36,7 +36,10 @@ def _is_placeable(ref: Side, dump: Trace, pairs: Sequence[Pair]) -> bool:
 
 
 def _fitted(pair: Pair, ref: Side, sampler: Sampler) -> Pair:
-    """A dump may be flat, or lack the batch axis, or all but the last row."""
+    """The pair with a layout that makes its shapes agree, or unchanged if there is none.
+
+    A dump may be flat, or lack the batch axis, or hold only the last row.
+    """
     views = list(_views(ref, [pair.reference.entry]))
     found = _by_nearness(pair.candidate.entry, views, sampler) if len(pair.present) == 2 else []
     return found[0][1].replace(evidence=pair.evidence) if found else pair

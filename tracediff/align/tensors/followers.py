@@ -20,7 +20,10 @@ def call_gradients(ref: Trace, cand: Trace, pairs: Sequence[Pair]) -> Iterator[P
 
 
 def stress_results(ref: Side, cand: Side, pairs: Sequence[Pair]) -> Iterator[Pair]:
-    """Only where both calls varied the same input, all of it."""
+    """Pairs the outputs that two paired calls gave on stress inputs.
+
+    Both calls must have varied the same input, and that input must be paired in full.
+    """
     whole = {pair.entries: pair for pair in pairs if _is_whole(pair)}
     for pair in pairs:
         a, b = _under_stress(ref, pair.reference), _under_stress(cand, pair.candidate)

@@ -36,7 +36,10 @@ def pair_by_hand(
 
 
 class NamedPairer:
-    """A name is all the evidence there is, so shapes must agree more strictly than in a call."""
+    """Pairs tensors by name, and chooses their layouts.
+
+    A name is the only evidence, so shapes must agree more strictly than for a call's tensors.
+    """
 
     def __init__(self, sampler: Sampler, everything: Sequence[Entry], config: Config) -> None:
         self._sampler = sampler

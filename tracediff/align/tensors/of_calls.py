@@ -207,7 +207,11 @@ def may_be_junk(traces: Sequence[Trace], *entries: Entry) -> bool:
 def _as_unpacked(
     calls: CallPair, ref: Sequence[Entry], cand: Sequence[Entry]
 ) -> dict[Entry, Entry]:
-    """A graph's outputs always have names, but keep the order of the tuple that was exported."""
+    """Maps the reference's outputs to the candidate's as a caller would unpack them.
+
+    That is by name if all names match, or by position if one side is an exported graph and none do.
+    Otherwise it is empty.
+    """
     named = {entry.slot: entry for entry in cand}
     shared = [entry for entry in ref if entry.slot in named]
     if len(shared) == len(ref) == len(cand):

@@ -73,7 +73,10 @@ def _key(entry: Entry) -> Hashable:
 
 
 def _saved_key(entry: Entry) -> Hashable:
-    """Files come first, since what is saved is often held too, under the same key."""
+    """The `_key` of a result that was saved to a file, or None for any other.
+
+    It is tried first, since a saved value is often also held in a variable under the same key.
+    """
     return _key(entry) if entry.outlet is Outlet.FILE else None
 
 
@@ -85,7 +88,10 @@ _STATEMENTS_OF_INTENT: Sequence[tuple[str, Callable[[Entry], Hashable]]] = (
 
 
 def _states_intent(a: Entry, b: Entry) -> bool:
-    """Not for a loop's leftovers, nor for what each side prints as often as it likes."""
+    """Whether two results' shared name shows that they are meant to be equal.
+
+    It does not for a loop's leftover variables, or for prints of different lengths.
+    """
     return Outlet.LOOP not in (a.outlet, b.outlet) and (a.size == b.size or not is_printed(a))
 
 

@@ -91,7 +91,10 @@ class ResultPairer:
             self._partners[pair.candidate.entry].add(pair.reference.entry)
 
     def pairs(self, *, has_parted: bool) -> Iterator[Pair]:
-        """`has_parted` if two generations chose different tokens, so that names prove nothing."""
+        """The pairs of the two scripts' results: first by name, then by the outputs they come from.
+
+        With `has_parted`, two generations chose different tokens, and pairing by name is skipped.
+        """
         settled: set[Entry] = set()
         for a, b, why in () if has_parted else self._namesakes():
             settled.update((a.entry, b.entry))
@@ -105,7 +108,10 @@ class ResultPairer:
         return ResultLayouts(self._sides, self._pairs_so_far, self._sampler)
 
     def _namesakes(self) -> Iterator[tuple[_Result, _Result, str]]:
-        """Not what each side drew for itself, nor a cache, whose form is each side's own."""
+        """The results that match by name, each two with the evidence.
+
+        Caches are left out, and so are results of different random draws.
+        """
         named = []
         for side in self._sides:
             caches = {entry.checksum for entry in side.trace if entry.cached}
@@ -116,7 +122,11 @@ class ResultPairer:
                 yield a, b, why
 
     def _as_meant(self, a: _Result, b: _Result, why: str) -> Iterator[Pair]:
-        """Whatever their shapes. Only the candidate may have rows to spare, and neither moved."""
+        """Pairs two results of one name, even if their shapes differ.
+
+        They are paired in parts if that is closer, keeps the rows' order and covers every reference
+        row.
+        """
         outputs = self._outputs_behind(a.sources)
         real = next((real_in(pair.keep) for pair in outputs), None) if len(a.sources) == 1 else None
         ref, cand = self._layouts.views(a.entry, b.entry, real)
@@ -159,7 +169,10 @@ class ResultPairer:
         return None
 
     def _choices(self, side: int, mismatch: TokenMismatch) -> list[_Result]:
-        """A token that is fed back as a Python number has left the tensor that chose it behind."""
+        """The tensors made from a mismatch's scores that may hold the token which one side chose.
+
+        They must be searched for, since a token fed back as a Python number has no recorded origin.
+        """
         assert mismatch.tokens is not None
         fed, token = mismatch.tokens[side].entry, mismatch.tokens[side].read().item()
         chosen = filter(_may_pair_by_sources, self._sides[side].trace)
@@ -225,7 +238,10 @@ class ResultPairer:
         return self._sampler.nearest(View(a.entry), View(b.entry)) <= _EQUAL
 
     def _pairs(self, ref: Entry, cand: Entry, sources: frozenset[Entry], why: str) -> list[Pair]:
-        """Where the models had their rows in other places, a result may still have them there."""
+        """Pairs two results whole or, if closer, in the row order of their source outputs.
+
+        Empty for symmetric matrices whose rows moved, since their columns have moved too.
+        """
         whole = self._pair(ref, cand, sources, why)
         outputs = self._outputs_behind(sources)
         parts = list(_like_their_sources((ref, cand), outputs, why))
@@ -322,7 +338,10 @@ def _draws(result: _Result) -> list[object]:
 
 
 def _draw_alike(a: _Result, b: _Result) -> bool:
-    """One side's recipe may reach further back, as when it keeps all its tokens in one tensor."""
+    """Whether two results come from the same random draws, or both from none.
+
+    One side may have earlier draws too, as when it keeps all its tokens in one tensor.
+    """
     few, many = sorted((_draws(a), _draws(b)), key=len)
     return few == many[-len(few) :] and all(few)
 

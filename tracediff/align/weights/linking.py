@@ -67,12 +67,12 @@ def link_weights(
 
 def names_hold(links: Links, prefixes: Prefixes) -> bool:
     """Whether modules that have the same path are the same, going by those that own weights."""
-    theirs = {words(path) for _, path in links.candidate.owned}
+    cand = {words(path) for _, path in links.candidate.owned}
     outcomes = []
     for link in links.all:
-        ours, other = (owner_of(v.entry)[1] for v in (link.reference, link.candidate))
-        translations = prefixes.translations(ours)
-        if theirs.intersection(translations):
+        ref, other = (owner_of(v.entry)[1] for v in (link.reference, link.candidate))
+        translations = prefixes.translations(ref)
+        if cand.intersection(translations):
             outcomes.append(words(other) in translations)
     return (all(outcomes) and bool(outcomes)) or not links.all
 
@@ -90,12 +90,12 @@ class _Namesakes:
 
     @classmethod
     def find(cls, links: Links, prefixes: Prefixes) -> "_Namesakes":
-        theirs = grouped(links.free(links.candidate), _name)
-        ours = grouped(links.free(links.reference), _name)
+        cand = grouped(links.free(links.candidate), _name)
+        ref = grouped(links.free(links.reference), _name)
         equal, others, unequal = [], [], 0
-        for (_, leaf), references in ours.items():
+        for (_, leaf), references in ref.items():
             owner = owner_of(references[0].entry)[1]
-            found = (theirs.get((path, leaf)) for path in prefixes.translations(owner))
+            found = (cand.get((path, leaf)) for path in prefixes.translations(owner))
             candidates = next(filter(None, found), [])
             # Several models can use one name. They are taken in order, unless values say otherwise.
             for reference, in_order in zip(references, candidates, strict=False):
@@ -124,9 +124,9 @@ def _link_namesakes(links: Links, pairs: Sequence[tuple[View, View]], *, same_si
 
 def _link_same_keys(links: Links, *, have_outputs: bool) -> None:
     """Where no output vouches for a pairing by value, a key that both have pairs with itself."""
-    theirs = grouped(links.free(links.candidate), lambda view: view.entry.name)
+    cand = grouped(links.free(links.candidate), lambda view: view.entry.name)
     for key, references in grouped(links.free(links.reference), lambda v: v.entry.name).items():
-        for views in zip(references, theirs.get(key, ()), strict=False):
+        for views in zip(references, cand.get(key, ()), strict=False):
             if not have_outputs or any(view.entry.role is Role.NAMED for view in views):
                 links.add(*views, _SAME_NAME)
 

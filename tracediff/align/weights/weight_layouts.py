@@ -77,7 +77,10 @@ class WeightLayouts:
         return next((View(entry, weight.layout) for entry in gradients), None)
 
     def _is_checked_by_use(self, link: Link) -> bool:
-        """If the port uses a rearranged weight wrongly, some recorded output will show it."""
+        """Whether both sides record outputs, and call a module that holds this weight.
+
+        Its layout may then be chosen by values, since a wrong use of it would show in an output.
+        """
         return all(
             side.user_of(key) is not None and side.has_outputs
             for side, key in zip(self._sides, _keys(link), strict=True)
@@ -97,7 +100,10 @@ class WeightLayouts:
         return Pair(link.reference, flipped or fit.candidate, link.evidence)
 
     def _flipped(self, link: Link, fits: Sequence[Fit]) -> View | None:
-        """Frameworks disagree on which way a transposed convolution's kernel faces."""
+        """The candidate's kernel with its spatial axes flipped, if that matches. Otherwise None.
+
+        Frameworks disagree on which way a transposed convolution's kernel faces.
+        """
         rank = len(link.reference.shape)
         spatial = [Flip(tuple(range(first, first + rank - 2))) for first in range(3) if rank > 2]
         views = (fit.candidate.then(flip) for fit in fits for flip in spatial)
@@ -168,13 +174,19 @@ def _is_statistic(entry: Entry) -> bool:
 
 
 def _unchanged(statistic: Entry, others: Sequence[Entry]) -> list[Entry]:
-    """A buffer that a run changes is recorded. So with no record, it is still as it was."""
+    """The other side's buffer as loaded in this step, relabelled as its value after the step.
+
+    A buffer that changes is recorded again, so one with no such record is unchanged.
+    """
     loaded = [e for e in others if (e.step, e.stage) == (statistic.step, Stage.PARAMETERS)]
     return [e.replace(stage=Stage.UPDATES) for e in loaded[-1:] if e.role is Role.BUFFER]
 
 
 def layouts_by_shape(links: Links, fits: Mapping[Link, Sequence[Fit]]) -> dict[Link, Fit]:
-    """Layers of one class share a layout, which those that are not square give away."""
+    """Chooses layouts by shape alone, for the weights whose values match in no layout.
+
+    Layers of one class share a layout, so those that are not square decide for the square ones.
+    """
     blind = [
         link
         for link, options in fits.items()

@@ -51,13 +51,13 @@ def variant(context: FaultContext) -> Cause | None:
     fits = [list(map(_best_fit, inputs, gates, results)) for inputs, gates in options]
     if fits:
         chosen = np.argmin([[error for _, error in fit] for fit in fits], axis=0)
-        ours, theirs = fits[chosen[0]][0], fits[chosen[1]][1]
-        if max(ours[1], theirs[1]) <= min(context.allowed, 0.02):
-            if ours[0] != theirs[0]:
-                evidence = f"the reference applies {ours[0]}, and the candidate {theirs[0]}"
+        ref, cand = fits[chosen[0]][0], fits[chosen[1]][1]
+        if max(ref[1], cand[1]) <= min(context.allowed, 0.02):
+            if ref[0] != cand[0]:
+                evidence = f"the reference applies {ref[0]}, and the candidate {cand[0]}"
                 return Cause("activation", "a different activation function", evidence)
             if fits[chosen[0]][1][1] > 0.1:
-                evidence = f"the candidate applies {ours[0]} to the other of the two tensors"
+                evidence = f"the candidate applies {ref[0]} to the other of the two tensors"
                 return Cause("activation", "the gate and its operand are swapped", evidence)
     for side, (given, result) in (("reference", results[::-1]), ("candidate", results)):
         name, error = _best_fit(given, np.ones(1), result)

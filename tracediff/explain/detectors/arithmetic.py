@@ -15,55 +15,53 @@ _SMALLEST_FACTOR = 0.01
 
 
 def factor_or_offset(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    if ours.size < _FEWEST_TO_FIT or not theirs.any():
+    ref, cand = context.values
+    if ref.size < _FEWEST_TO_FIT or not cand.any():
         return None
-    real = (ours != 0) | (theirs != 0) if context.ruling.pair.keep is not None else np.True_
-    factor = float(fitted_factor(ours, theirs))
-    if context.is_explained_by(factor * ours):
+    real = (ref != 0) | (cand != 0) if context.ruling.pair.keep is not None else np.True_
+    factor = float(fitted_factor(ref, cand))
+    if context.is_explained_by(factor * ref):
         evidence = f"candidate = {figure(factor)} x reference; {ONLY_ROUNDING}"
         return Cause("factor", "a constant factor (a scale)", evidence)
-    offset = float(np.mean(theirs - ours, where=real))
-    if context.is_explained_by(ours + offset * real):
+    offset = float(np.mean(cand - ref, where=real))
+    if context.is_explained_by(ref + offset * real):
         evidence = f"candidate = reference {'+-'[offset < 0]} {abs(offset):.4g}; {ONLY_ROUNDING}"
         return Cause("offset", "a constant offset", evidence)
     return None
 
 
 def factor_or_offset_along_axis(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    if ours.ndim < 2:
+    ref, cand = context.values
+    if ref.ndim < 2:
         return None
-    channel = context.axes.index(Axis.CHANNEL) if Axis.CHANNEL in context.axes else ours.ndim - 1
-    others = tuple(axis for axis in range(ours.ndim) if axis != channel)
-    real = (ours != 0) | (theirs != 0)
+    channel = context.axes.index(Axis.CHANNEL) if Axis.CHANNEL in context.axes else ref.ndim - 1
+    others = tuple(axis for axis in range(ref.ndim) if axis != channel)
+    real = (ref != 0) | (cand != 0)
     for name, over in (("row", (channel,)), ("channel", others)):
-        if np.prod([ours.shape[axis] for axis in over]) < 2 or ours.size < 4 * _FEWEST_TO_FIT:
+        if np.prod([ref.shape[axis] for axis in over]) < 2 or ref.size < 4 * _FEWEST_TO_FIT:
             continue
-        offsets = (theirs - ours).sum(over, keepdims=True) / np.maximum(
+        offsets = (cand - ref).sum(over, keepdims=True) / np.maximum(
             real.sum(over, keepdims=True), 1
         )
-        if context.is_explained_by(ours + offsets * real):
+        if context.is_explained_by(ref + offsets * real):
             text = "an offset for each channel (a bias missing, or added twice)"
             evidence = f"offsets of {_span(offsets)}; {ONLY_ROUNDING}"
             return Cause(
                 "offset", text if name == "channel" else "an offset for each row", evidence
             )
-        factors = fitted_factor(ours, theirs, over)
-        if context.is_explained_by(ours * factors):
+        factors = fitted_factor(ref, cand, over)
+        if context.is_explained_by(ref * factors):
             hint = "a gain" if name == "channel" else "a normalisation"
-            evidence = (
-                f"factors of {_span(factors[ours.any(over, keepdims=True)])}; {ONLY_ROUNDING}"
-            )
+            evidence = f"factors of {_span(factors[ref.any(over, keepdims=True)])}; {ONLY_ROUNDING}"
             return Cause("factor", f"a factor for each {name} ({hint})", evidence)
     return None
 
 
 def missing_term(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
+    ref, cand = context.values
     for operand, term in _terms(context):
-        sign = np.sign(np.sum(term * (theirs - ours)))
-        if context.is_explained_by(ours + sign * term):
+        sign = np.sign(np.sum(term * (cand - ref)))
+        if context.is_explained_by(ref + sign * term):
             text = "a term of a sum, such as a residual connection, on one side only"
             evidence = (
                 f"candidate = reference {'+-'[int(sign < 0)]} {operand.entry.name}; {ONLY_ROUNDING}"
@@ -74,11 +72,11 @@ def missing_term(context: FaultContext) -> Cause | None:
 
 def scaled_branch(context: FaultContext) -> Cause | None:
     """What is added to an operand, such as an adapter's or a residual branch, has another scale."""
-    ours, theirs = context.values
+    ref, cand = context.values
     for operand, trunk in _terms(context):
-        factor = float(fitted_factor(ours - trunk, theirs - trunk))
+        factor = float(fitted_factor(ref - trunk, cand - trunk))
         if abs(factor) > _SMALLEST_FACTOR and context.is_explained_by(
-            trunk + factor * (ours - trunk)
+            trunk + factor * (ref - trunk)
         ):
             added = f"what is added to {operand.entry.name}"
             evidence = f"{added} is {figure(factor)} x the reference's; {ONLY_ROUNDING}"
@@ -88,8 +86,8 @@ def scaled_branch(context: FaultContext) -> Cause | None:
 
 def clamp(context: FaultContext) -> Cause | None:
     """One side is the other, cut off at a limit or squashed towards it by tanh."""
-    ours, theirs = context.values
-    for side, free, held in (("candidate", ours, theirs), ("reference", theirs, ours)):
+    ref, cand = context.values
+    for side, free, held in (("candidate", ref, cand), ("reference", cand, ref)):
         if free.size < 16 or np.ptp(held) >= np.ptp(free) or not np.ptp(held):
             continue
         if _fits(context, np.clip(free, held.min(), held.max()), held):
@@ -105,9 +103,9 @@ def clamp(context: FaultContext) -> Cause | None:
     return None
 
 
-def fitted_factor(ours: Array, theirs: Array, over: tuple[int, ...] | None = None) -> Array:
-    """The least-squares factor from ours to theirs."""
-    sums = (np.sum(ours * side, over, keepdims=over is not None) for side in (theirs, ours))
+def fitted_factor(ref: Array, cand: Array, over: tuple[int, ...] | None = None) -> Array:
+    """The least-squares factor from the reference to the candidate."""
+    sums = (np.sum(ref * side, over, keepdims=over is not None) for side in (cand, ref))
     factor: Array = np.nan_to_num(np.divide(*sums), nan=1.0)
     return factor
 
@@ -119,10 +117,10 @@ def figure(factor: float) -> str:
 
 def _terms(context: FaultContext) -> Iterator[tuple[Ruling, Array]]:
     """The operands that could be added to the result, with the reference's values."""
-    shape, ours = context.ruling.pair.reference.shape, context.values[0]
+    shape, ref = context.ruling.pair.reference.shape, context.values[0]
     alike = (ruling for ruling in context.operands() if ruling.pair.reference.shape == shape)
-    for operand in alike if ours.size >= _FEWEST_TO_FIT else ():
-        if (term := elements_of(operand.pair)[0]).shape == ours.shape:
+    for operand in alike if ref.size >= _FEWEST_TO_FIT else ():
+        if (term := elements_of(operand.pair)[0]).shape == ref.shape:
             yield operand, term
 
 

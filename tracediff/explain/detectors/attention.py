@@ -26,21 +26,21 @@ _POSITION = "position handling"
 
 
 def refitted(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    if context.axes[:2] != [Axis.BATCH, Axis.POSITION] or ours.ndim < 3 or ours.shape[1] < 3:
+    ref, cand = context.values
+    if context.axes[:2] != [Axis.BATCH, Axis.POSITION] or ref.ndim < 3 or ref.shape[1] < 3:
         return None
-    if ours.shape != context.ruling.pair.reference.shape:
+    if ref.shape != context.ruling.pair.reference.shape:
         return None
-    row = int(np.abs(theirs - ours).reshape(len(ours), -1).sum(1).argmax())
-    ours, theirs = (side[row].reshape(side.shape[1], -1)[:_LONGEST] for side in (ours, theirs))
-    real, error = ours.any(axis=1), relative_error(ours, theirs)
+    row = int(np.abs(cand - ref).reshape(len(ref), -1).sum(1).argmax())
+    ref, cand = (side[row].reshape(side.shape[1], -1)[:_LONGEST] for side in (ref, cand))
+    real, error = ref.any(axis=1), relative_error(ref, cand)
     close = min(max(context.allowed, 1e-4), 0.3 * error)
     biases = list(_biases(context, row))
-    for operands in _operands(context, row, real, ours.shape[1]):
+    for operands in _operands(context, row, real, ref.shape[1]):
         for fit in _textbook_forms(operands, biases):
-            if relative_error(fit(operands), ours) <= close:
-                changes = [*_changes(fit, len(real)), _rescaled(fit, operands, theirs)]
-                left = [relative_error(changed(operands), theirs) for changed, _ in changes]
+            if relative_error(fit(operands), ref) <= close:
+                changes = [*_changes(fit, len(real)), _rescaled(fit, operands, cand)]
+                left = [relative_error(changed(operands), cand) for changed, _ in changes]
                 is_found = min(left) <= max(close, 0.1 * error)
                 return changes[int(np.argmin(left))][1] if is_found else None
     return None
@@ -147,9 +147,9 @@ def _changes(fit: Attention, length: int) -> Iterator[tuple[Attention, Cause]]:
         )
 
 
-def _rescaled(fit: Attention, operands: Operands, theirs: Array) -> tuple[Attention, Cause]:
+def _rescaled(fit: Attention, operands: Operands, cand: Array) -> tuple[Attention, Cause]:
     def error(scale: float) -> float:
-        return relative_error(replace(fit, scale=scale)(operands), theirs)
+        return relative_error(replace(fit, scale=scale)(operands), cand)
 
     best, reach = fit.scale, math.log(64)
     for _ in range(9):

@@ -14,17 +14,17 @@ from tracediff.trace.quantized.decoding import Packed
 
 def misread_bytes(context: FaultContext) -> Cause | None:
     """The result is a quantised operand, or its product with another, decoded wrongly."""
-    ours = context.values[0]
+    ref = context.values[0]
     for view in _quantized_views(context):
         packed = view.entry.data
         assert isinstance(packed, Packed)
         right = packed.bits()
         for cause, wrong in _misreadings(packed):
             if view is context.ruling.pair.candidate:  # Here the bytes themselves are out of order.
-                if wrong.shape == ours.shape and relative_error(ours, wrong) <= context.allowed:
+                if wrong.shape == ref.shape and relative_error(ref, wrong) <= context.allowed:
                     return cause
             elif any(
-                context.is_explained_by(ours + gap) for gap in _effects(context, wrong - right)
+                context.is_explained_by(ref + gap) for gap in _effects(context, wrong - right)
             ):
                 return cause
     return None

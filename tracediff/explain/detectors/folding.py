@@ -17,13 +17,13 @@ def folded_eps(context: FaultContext) -> Cause | None:
     """A norm folds into the layer before it as a factor of gain / sqrt(variance + eps)."""
     if context.entry.stage is not Stage.PARAMETERS or context.values[0].ndim < 2:
         return None
-    ours, theirs = context.values
-    factors = fitted_factor(ours, theirs, tuple(range(1, ours.ndim)))
-    if not context.is_explained_by(factors * ours):
+    ref, cand = context.values
+    factors = fitted_factor(ref, cand, tuple(range(1, ref.ndim)))
+    if not context.is_explained_by(factors * ref):
         return None
     layer = owner_key(weight_key(context.entry))
     norm = Norm.after(Side(context.judgement.alignment.reference), layer)
-    if norm is None or norm.weights["var"].shape != ours.shape[:1]:
+    if norm is None or norm.weights["var"].shape != ref.shape[:1]:
         return None
     implied = (norm.read("weight", 1.0) / factors.ravel()) ** 2 - norm.read("var")
     eps = float(np.median(implied))
@@ -36,8 +36,8 @@ def folded_eps(context: FaultContext) -> Cause | None:
 
 def other_table(context: FaultContext) -> Cause | None:
     """One side may load a fixed table, such as of positions, that the other computes."""
-    ours, theirs = ([e for e in side if e.shape[1:]] for side in context.lone_weights)
-    for a, b in ((a, b) for a in ours for b in theirs if a.size == b.size):
+    ref, cand = ([e for e in side if e.shape[1:]] for side in context.lone_weights)
+    for a, b in ((a, b) for a in ref for b in cand if a.size == b.size):
         error = relative_error(finite_floats(a.read()), finite_floats(b.read()).reshape(a.shape))
         if a.shape[-1] == b.shape[-1] and context.allowed < error < 1.2:
             evidence = f"the candidate's {b.name} is the reference's {a.name}, off by {error:.1e}"

@@ -55,15 +55,15 @@ def wrong_shape(context: FaultContext) -> Cause | None:
 
 
 def swapped_weight(context: FaultContext) -> Cause | None:
-    ours, theirs = context.ruling.pair.entries
-    if ours.stage is not Stage.PARAMETERS or np.ptp(context.values[1]) == 0:
+    ref, cand = context.ruling.pair.entries
+    if ref.stage is not Stage.PARAMETERS or np.ptp(context.values[1]) == 0:
         return None
     for other in context.judgement.alignment.reference:
-        is_rival = other.stage is Stage.PARAMETERS and other.path != ours.path
-        if is_rival and other.shape == ours.shape == context.values[1].shape and not other.absent:
+        is_rival = other.stage is Stage.PARAMETERS and other.path != ref.path
+        if is_rival and other.shape == ref.shape == context.values[1].shape and not other.absent:
             start = View(other).elements().reshape(-1)[:256].real.astype(np.float64)
             if relative_error(start, context.values[1].reshape(-1)[:256]) <= context.allowed:
-                evidence = f"the candidate's {theirs.name} is the reference's {other.name}"
+                evidence = f"the candidate's {cand.name} is the reference's {other.name}"
                 return Cause("weights", "a weight loaded into the wrong place", evidence)
     return None
 
@@ -100,9 +100,9 @@ def unrelated_weight(context: FaultContext) -> Cause | None:
     measured = context.ruling.measurement
     if context.ruling.pair.is_sampled and scale_error(measured) < 0.1 / np.sqrt(measured.elements):
         return None  # Too near in size for chance, so these may be the same values rearranged.
-    ours, theirs = (side.reshape(-1) - side.mean() for side in context.values)
-    correlation = float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-300))
-    if abs(correlation) > max(_UNRELATED, 3 / np.sqrt(ours.size)):
+    ref, cand = (side.reshape(-1) - side.mean() for side in context.values)
+    correlation = float(ref @ cand / (np.linalg.norm(ref) * np.linalg.norm(cand) + 1e-300))
+    if abs(correlation) > max(_UNRELATED, 3 / np.sqrt(ref.size)):
         return None
     return Cause("weights", _NOT_LOADED, f"the two are unrelated (correlation {correlation:.2f})")
 
@@ -114,7 +114,7 @@ def missing_weight(context: FaultContext) -> Cause | None:
     alignment = context.judgement.alignment
     if not alignment.weights:
         return None  # A side that shows no weights lacks none in particular.
-    compared = {call for ours, theirs, _ in alignment.calls for call in (ours, theirs)}
+    compared = {call for ref, cand, _ in alignment.calls for call in (ref, cand)}
     for side, call in zip(("reference", "candidate"), context.divergence.calls, strict=True):
         children = (c for c in getattr(alignment, side).calls.values() if c.parent == call.id)
         modules = {(c.root, c.path) for c in (call, *(c for c in children if c not in compared))}

@@ -45,8 +45,8 @@ def _special_tokens(context: FaultContext) -> Cause | None:
     views = context.ruling.pair.present
     if len(views) < 2 or not all(v.dtype.kind == "integer" and len(v.shape) <= 2 for v in views):
         return None
-    ours, theirs = (np.atleast_2d(view.read()) for view in views)
-    short, long = sorted((ours, theirs), key=lambda tokens: tokens.shape[1])
+    ref, cand = (np.atleast_2d(view.read()) for view in views)
+    short, long = sorted((ref, cand), key=lambda tokens: tokens.shape[1])
     extra = long.shape[1] - short.shape[1]
     for start in range(extra + 1) if len(short) == len(long) and 0 < extra <= _MOST_SPECIAL else ():
         stop = start + short.shape[1]
@@ -56,7 +56,7 @@ def _special_tokens(context: FaultContext) -> Cause | None:
             where = [
                 f"{listed(ids.tolist())} at the {end}" for end, ids in ends.items() if ids.size
             ]
-            side = "reference" if long is ours else "candidate"
+            side = "reference" if long is ref else "candidate"
             evidence = f"only the {side} has {' and '.join(where)}"
             return Cause("inputs", "special tokens that only one side adds", evidence)
     return None
@@ -67,10 +67,10 @@ def _colour_axes(values: Array) -> list[int]:
 
 
 def _channel_order(context: FaultContext) -> Cause | None:
-    ours = context.values[0]
-    for axis in _colour_axes(ours)[::-1]:
+    ref = context.values[0]
+    for axis in _colour_axes(ref)[::-1]:
         for order in list(permutations(range(_COLOURS)))[1:]:
-            if axis and context.is_explained_by(ours.take(order, axis)):
+            if axis and context.is_explained_by(ref.take(order, axis)):
                 evidence = f"the candidate's channels are the reference's {listed(order)}"
                 return Cause("inputs", "the order of the channels, as RGB against BGR", evidence)
     return None
@@ -78,15 +78,15 @@ def _channel_order(context: FaultContext) -> Cause | None:
 
 def _normalisation(context: FaultContext) -> Cause | None:
     """Of an image: a factor and an offset for each channel."""
-    ours, theirs = context.values
+    ref, cand = context.values
     if context.ruling.pair.reference.dtype.is_exact:
         return None
-    for axis in _colour_axes(ours)[::-1]:
-        rest = tuple(n for n in range(ours.ndim) if n != axis)
-        a, b = (side - side.mean(rest, keepdims=True) for side in (ours, theirs))
+    for axis in _colour_axes(ref)[::-1]:
+        rest = tuple(n for n in range(ref.ndim) if n != axis)
+        a, b = (side - side.mean(rest, keepdims=True) for side in (ref, cand))
         factor = (a * b).sum(rest, keepdims=True) / (a * a).sum(rest, keepdims=True)
-        offset = (theirs - factor * ours).mean(rest, keepdims=True)
-        if context.is_explained_by(factor * ours + offset):
+        offset = (cand - factor * ref).mean(rest, keepdims=True)
+        if context.is_explained_by(factor * ref + offset):
             times, plus = (", ".join(f"{x:.3g}" for x in v.round(6).flat) for v in (factor, offset))
             evidence = f"its channels are the reference's times ({times}), plus ({plus})"
             return Cause("inputs", "the normalisation of the input", evidence)

@@ -30,11 +30,11 @@ def variant(context: FaultContext) -> Cause | None:
         return None
     given, *results = rows
     fits = [{kind: _misfit(f(given), y) for kind, f in _KINDS.items()} for y in results]
-    ours, theirs = (min(fit, key=fit.__getitem__) for fit in fits)
-    left = max(fits[0][ours], fits[1][theirs])
-    if ours == theirs or left > min(max(context.allowed, 1e-3), 0.3 * context.error):
+    ref, cand = (min(fit, key=fit.__getitem__) for fit in fits)
+    left = max(fits[0][ref], fits[1][cand])
+    if ref == cand or left > min(max(context.allowed, 1e-3), 0.3 * context.error):
         return None
-    evidence = f"the reference applies {ours}, and the candidate {theirs}"
+    evidence = f"the reference applies {ref}, and the candidate {cand}"
     return Cause("normalization", "a different kind of normalisation", evidence)
 
 
@@ -42,17 +42,17 @@ def eps(context: FaultContext) -> Cause | None:
     """Each row is rescaled by as much as a different eps would, given that row's variance."""
     if (rows := _rows(context)) is None:
         return None
-    given, ours, theirs = rows
-    bias = _bias(context, ours.shape[-1])
-    ours, theirs = ours - bias, theirs - bias
-    limit = min(context.allowed, 0.3 * relative_error(ours, theirs))
-    if relative_error(ours * fitted_factor(ours, theirs), theirs) <= limit:
+    given, ref, cand = rows
+    bias = _bias(context, ref.shape[-1])
+    ref, cand = ref - bias, cand - bias
+    limit = min(context.allowed, 0.3 * relative_error(ref, cand))
+    if relative_error(ref * fitted_factor(ref, cand), cand) <= limit:
         return None
-    region_side = fitted_factor(ours, theirs, (-1,)) ** -2.0 - 1
+    region_side = fitted_factor(ref, cand, (-1,)) ** -2.0 - 1
     for variance in (given.var(-1, keepdims=True), np.mean(given**2, -1, keepdims=True)):
         change = float(np.median(region_side * variance))
-        rescaled = ours / np.sqrt(1 + change / variance)
-        if abs(change) < 0.1 and relative_error(rescaled, theirs) <= limit:
+        rescaled = ref / np.sqrt(1 + change / variance)
+        if abs(change) < 0.1 and relative_error(rescaled, cand) <= limit:
             direction = "larger" if change > 0 else "smaller"
             evidence = f"each row is rescaled as by an eps {abs(change):.1e} {direction}"
             return Cause("eps", "a different eps in a normalisation", evidence)

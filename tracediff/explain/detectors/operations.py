@@ -27,14 +27,14 @@ def inner_value(context: FaultContext) -> Cause | None:
     """The tensor itself shows only rounding, so no pattern in it means anything."""
     if (inner := context.ruling.inner) is None:
         return None
-    ours, theirs = (operation.scalars for operation in inner)
+    ref, cand = (operation.scalars for operation in inner)
     if context.ruling.check.quantity is Quantity.SCORES:
         text = "the scores that the softmax is given: their positions or their scale"
         return other_operations(context) or Cause("softmax", text, check_text(context.ruling.check))
-    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    keys = [key for key in {**ref, **cand} if ref.get(key) != cand.get(key)]
     new, old = (
         listed(f"{k}=" * (not k.isdigit()) + str(side.get(k, "its default")) for k in keys)
-        for side in (theirs, ours)
+        for side in (cand, ref)
     )
     return Cause(
         "argument", f"{inner[1].name} is given {new}, not {old}", check_text(context.ruling.check)
@@ -42,17 +42,17 @@ def inner_value(context: FaultContext) -> Cause | None:
 
 
 def other_operations(context: FaultContext) -> Cause | None:
-    ours, theirs = ([x for x in side if x.name not in MOVES] for side in _lists(context))
-    if max(len(ours), len(theirs)) > _LONGEST_LIST:
+    ref, cand = ([x for x in side if x.name not in MOVES] for side in _lists(context))
+    if max(len(ref), len(cand)) > _LONGEST_LIST:
         return None
-    a, b = (dict.fromkeys(operation.name for operation in side) for side in (ours, theirs))
+    a, b = (dict.fromkeys(operation.name for operation in side) for side in (ref, cand))
     lacking, added = [name for name in a if name not in b], [name for name in b if name not in a]
-    evidence = f"from values that agree, the reference runs {_names(ours)}, and the candidate "
-    evidence += _names(theirs)
+    evidence = f"from values that agree, the reference runs {_names(ref)}, and the candidate "
+    evidence += _names(cand)
     if {*lacking, *added} & {CALL, "stack", "concatenate"}:
         return None
     if not (lacking or added):
-        text = next(filter(None, map(_other_argument, ours, theirs)), None)
+        text = next(filter(None, map(_other_argument, ref, cand)), None)
         return Cause("argument", text, evidence) if text else None
     if not (lacking and added):
         short = context.region[bool(lacking)]
@@ -67,14 +67,14 @@ def other_operations(context: FaultContext) -> Cause | None:
 
 def _lists(context: FaultContext) -> tuple[list[Operation], list[Operation]]:
     """What leads to the candidate's first wrong value, and to its counterpart."""
-    ours, theirs = context.region
-    if not (ours and theirs and ours.operations and theirs.operations):
+    ref, cand = context.region
+    if not (ref and cand and ref.operations and cand.operations):
         return [], []
-    front = next(iter(theirs.fronts))
-    counterpart = theirs.counterparts.get(front, ours.operations[-1])
+    front = next(iter(cand.fronts))
+    counterpart = cand.counterparts.get(front, ref.operations[-1])
     if front.name in MOVES:  # It only shows what its operand is, which nothing here matches.
         return [], []
-    return ours.leading_to(counterpart), theirs.leading_to(front)
+    return ref.leading_to(counterpart), cand.leading_to(front)
 
 
 def _names(operations: Sequence[Operation]) -> str:
@@ -86,17 +86,17 @@ def _with_numbers(operation: Operation) -> str:
     return f"{operation.name}({numbers})" if numbers else operation.name
 
 
-def _other_argument(ours: Operation, theirs: Operation) -> str | None:
+def _other_argument(ref: Operation, cand: Operation) -> str | None:
     """Frameworks name and order their arguments differently, and leave defaults out."""
-    if ours.name != theirs.name:
+    if ref.name != cand.name:
         return None
-    a, b = _numbers(ours), _numbers(theirs)
+    a, b = _numbers(ref), _numbers(cand)
     only = [_without(a, b.values()), _without(b, a.values())]
     if len(only[0]) != 1 or len(only[1]) != 1:
         return None
     [(_, old)], [(key, new)] = only[0].items(), only[1].items()
     name = "" if key.isdigit() else f"{key}="
-    return f"{theirs.name} is given {name}{new:.6g}, not {old:.6g}"
+    return f"{cand.name} is given {name}{new:.6g}, not {old:.6g}"
 
 
 def _numbers(operation: Operation) -> dict[str, float]:

@@ -32,17 +32,17 @@ def optimizer_settings(context: FaultContext) -> Cause | None:
     alignment = context.judgement.alignment
     step = _step_of_update(context)
     traces = alignment.reference, alignment.candidate
-    ours, theirs = (
+    ref, cand = (
         t.optimizer_run(e.path, step)
         for t, e in zip(traces, context.ruling.pair.entries, strict=True)
     )
-    if ours is None or theirs is None:
+    if ref is None or cand is None:
         return None
     differences = [
-        f"{key} is {_short(theirs.settings[key])}, not {_short(value)}"
-        for key, value in ours.settings.items()
-        if key in theirs.settings
-        and not is_same_setting(value, theirs.settings[key])
+        f"{key} is {_short(cand.settings[key])}, not {_short(value)}"
+        for key, value in ref.settings.items()
+        if key in cand.settings
+        and not is_same_setting(value, cand.settings[key])
         and (key in _STATE_SETTINGS or (key in _UPDATE_SETTINGS and not is_state))
     ]
     if not differences:
@@ -63,17 +63,17 @@ def clipping(context: FaultContext) -> Cause | None:
     if (gradient := next((elements_of(r.pair)[0] for r in own), None)) is None or run is None:
         return None
     moves, beta, rate = _moves(context), run.settings.get("beta1"), run.settings.get("lr")
-    ours, theirs = moves[1:] if moves else context.values
+    ref, cand = moves[1:] if moves else context.values
     if moves and isinstance(rate, float):
         share = -rate
     elif context.entry.slot == "first_moment" and isinstance(beta, float):
         share = 1 - beta
     else:
         share = float(context.entry.slot == "momentum")
-    if not share or gradient.shape != ours.shape:
+    if not share or gradient.shape != ref.shape:
         return None
-    lost = float(fitted_factor(share * gradient, theirs - ours))
-    rest = np.linalg.norm(theirs - ours - lost * share * gradient) / np.linalg.norm(theirs - ours)
+    lost = float(fitted_factor(share * gradient, cand - ref))
+    rest = np.linalg.norm(cand - ref - lost * share * gradient) / np.linalg.norm(cand - ref)
     everything = {
         r.entry.checksum: r.measurement.reference_size * math.sqrt(r.measurement.elements)
         for r in context.judgement.rulings
@@ -92,18 +92,18 @@ def fitted_update(context: FaultContext) -> Cause | None:
     """Fits the candidate's update as a multiple of the reference's, plus one of the weight."""
     if (moves := _moves(context)) is None or _is_statistic(context):
         return None
-    before, ours, theirs = (values.reshape(-1) for values in moves)
+    before, ref, cand = (values.reshape(-1) for values in moves)
     rounding = 2 * stored_eps(context.ruling.pair) * np.linalg.norm(before)
 
     def explains(prediction: Array) -> bool:
         return bool(
-            np.linalg.norm(prediction - theirs) <= 0.2 * np.linalg.norm(ours - theirs) + rounding
+            np.linalg.norm(prediction - cand) <= 0.2 * np.linalg.norm(ref - cand) + rounding
         )
 
-    decay = float(fitted_factor(before, theirs - ours))
-    factor = float(fitted_factor(ours, theirs))
-    by_decay, by_factor = ours + decay * before, factor * ours
-    if explains(by_decay) and relative_error(by_decay, theirs) < relative_error(by_factor, theirs):
+    decay = float(fitted_factor(before, cand - ref))
+    factor = float(fitted_factor(ref, cand))
+    by_decay, by_factor = ref + decay * before, factor * ref
+    if explains(by_decay) and relative_error(by_decay, cand) < relative_error(by_factor, cand):
         evidence = f"the updates differ by {decay:.3g} x the weight"
         return Cause("optimizer", "the optimizer's weight decay", evidence)
     if explains(by_factor):
@@ -124,9 +124,9 @@ def another_step(context: FaultContext) -> Cause | None:
     for ruling in context.judgement.rulings:
         is_now = ruling.entry.step == context.entry.step and ruling.pair.reference.size == 1
         if is_now and is_counter(ruling.pair) and not ruling.status.agrees:
-            ours, theirs = (int(count.item()) for count in elements_of(ruling.pair))
+            ref, cand = (int(count.item()) for count in elements_of(ruling.pair))
             text = "the optimizer's state is reset, or it runs another number of times"
-            return Cause("optimizer", text, f"its step counter is {theirs}, not {ours}")
+            return Cause("optimizer", text, f"its step counter is {cand}, not {ref}")
     return None
 
 
@@ -134,12 +134,12 @@ def decay_in_state(context: FaultContext) -> Cause | None:
     """Adam adds weight decay to the gradient, and so to its state. AdamW does not."""
     if context.entry.stage is not Stage.OPTIMIZER:
         return None
-    ours, theirs = context.values
+    ref, cand = context.values
     weights = (r for r in context.operands() if r.entry.stage is Stage.PARAMETERS)
     for weight in (elements_of(ruling.pair)[0] for ruling in weights):
-        if weight.shape == ours.shape and weight.size > 1:
-            factor = float(fitted_factor(weight, theirs - ours))
-            if context.is_explained_by(ours + factor * weight):
+        if weight.shape == ref.shape and weight.size > 1:
+            factor = float(fitted_factor(weight, cand - ref))
+            if context.is_explained_by(ref + factor * weight):
                 text = "weight decay enters the gradient on one side only (Adam against AdamW)"
                 return Cause("optimizer", text, f"the states differ by {factor:.3g} x the weight")
     return None
@@ -148,17 +148,17 @@ def decay_in_state(context: FaultContext) -> Cause | None:
 def running_statistic(context: FaultContext) -> Cause | None:
     if (moves := _moves(context)) is None or not _is_statistic(context):
         return None
-    _, ours, theirs = moves
-    factor = float(fitted_factor(ours, theirs))
-    if np.linalg.norm(factor * ours - theirs) <= 0.1 * np.linalg.norm(ours - theirs):
+    _, ref, cand = moves
+    factor = float(fitted_factor(ref, cand))
+    if np.linalg.norm(factor * ref - cand) <= 0.1 * np.linalg.norm(ref - cand):
         evidence = f"it moves {figure(factor)} x as far as the reference's"
         return Cause("statistic", "the momentum of a running statistic", evidence)
     if (
         "var" in context.entry.name
-        and len(set(np.sign(theirs - ours).flat)) == 1
+        and len(set(np.sign(cand - ref).flat)) == 1
         and context.error < 0.05
     ):
-        evidence = f"every channel is {'lower' if (theirs < ours).all() else 'higher'}, by a little"
+        evidence = f"every channel is {'lower' if (cand < ref).all() else 'higher'}, by a little"
         return Cause("statistic", "a biased against an unbiased running variance", evidence)
     return None
 

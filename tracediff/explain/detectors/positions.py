@@ -11,16 +11,16 @@ from tracediff.trace.stages import COMPUTED
 
 
 def unwritten_rows(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    if not ours.any() or theirs.all():
+    ref, cand = context.values
+    if not ref.any() or cand.all():
         return None
-    if not theirs.any():
+    if not cand.any():
         return Cause("unwritten", "the candidate's result is never written", "it is all zeros")
-    zeroed = (theirs == 0) & (ours != 0)
+    zeroed = (cand == 0) & (ref != 0)
     for number, axis in enumerate(context.axes):
-        whole = ~np.moveaxis(theirs, number, 0).reshape(theirs.shape[number], -1).any(axis=1)
-        blank = np.expand_dims(whole, [n for n in range(theirs.ndim) if n != number])
-        if (zeroed & blank).any() and context.is_explained_by(ours * ~blank):
+        whole = ~np.moveaxis(cand, number, 0).reshape(cand.shape[number], -1).any(axis=1)
+        blank = np.expand_dims(whole, [n for n in range(cand.ndim) if n != number])
+        if (zeroed & blank).any() and context.is_explained_by(ref * ~blank):
             evidence = f"{whole.sum()} of {whole.size} along the {axis}s are zeros; the rest agree"
             return Cause("unwritten", "part of the result is never written", evidence)
     return None
@@ -33,12 +33,12 @@ def borders(context: FaultContext) -> Cause | None:
 
 
 def cached_decoding(context: FaultContext) -> Cause | None:
-    theirs, candidate = context.ruling.pair.candidate.entry, context.judgement.alignment.candidate
-    calls = list(candidate.lineage(theirs.call))
+    cand, candidate = context.ruling.pair.candidate.entry, context.judgement.alignment.candidate
+    calls = list(candidate.lineage(cand.call))
     if not calls or not any(e.cached for e in candidate.tensors_of(calls[-1], Role.INPUT)):
         return None
-    earlier = (r for r in context.judgement.rulings if r.pair.candidate.entry.name == theirs.name)
-    if not any(r.status.agrees and r.pair.candidate.entry.id < theirs.id for r in earlier):
+    earlier = (r for r in context.judgement.rulings if r.pair.candidate.entry.name == cand.name)
+    if not any(r.status.agrees and r.pair.candidate.entry.id < cand.id for r in earlier):
         return None
     text = "cached decoding: the position offset, the mask, or what the cache keeps"
     return Cause("cache", text, "this tensor agreed until the model was given a filled cache")
@@ -89,8 +89,8 @@ def _is_rotary(context: FaultContext) -> bool:
 def _grows_gradually(context: FaultContext, first: int) -> bool:
     """A wrong angle is there from position 1, and may only later rise above the allowance."""
     axis = context.axes.index(Axis.POSITION)
-    ours, theirs = (
+    ref, cand = (
         np.moveaxis(side, axis, 0).reshape(side.shape[axis], -1) for side in context.values
     )
-    errors = np.linalg.norm(theirs - ours, axis=1) / (np.linalg.norm(ours, axis=1) + 1e-300)
+    errors = np.linalg.norm(cand - ref, axis=1) / (np.linalg.norm(ref, axis=1) + 1e-300)
     return bool(errors[first] < 3 * errors[1:first].max())

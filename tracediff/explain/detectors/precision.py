@@ -57,11 +57,11 @@ def _eps(dtype: str) -> float:
 
 def rounded_values(context: FaultContext) -> Cause | None:
     """One side's values all fit a narrower format, and the other's do not."""
-    ours, theirs = context.values
-    if ours.size < 8 or not (np.ptp(ours) and np.ptp(theirs)):
+    ref, cand = context.values
+    if ref.size < 8 or not (np.ptp(ref) and np.ptp(cand)):
         return None
     for name, bits in _MANTISSA_BITS.items():
-        fits = [np.array_equal(_rounded(side, bits), side) for side in (ours, theirs)]
+        fits = [np.array_equal(_rounded(side, bits), side) for side in (ref, cand)]
         is_coarser = 2.0**-bits > stored_eps(context.ruling.pair)
         if fits[0] != fits[1] and is_coarser and context.error < min(4 * 2.0**-bits, 0.1):
             side = "reference" if fits[0] else "candidate"
@@ -71,14 +71,14 @@ def rounded_values(context: FaultContext) -> Cause | None:
 
 def rounded_operands(context: FaultContext) -> Cause | None:
     """The error looks just like rounding, but is that of a coarser format."""
-    ours, theirs = context.values
+    ref, cand = context.values
     is_forward = context.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
-    if not is_forward or is_low(stored_eps(context.ruling.pair)) or ours.size < 256:
+    if not is_forward or is_low(stored_eps(context.ruling.pair)) or ref.size < 256:
         return None
-    errors, measured = (theirs - ours).reshape(-1), context.ruling.measurement
-    is_unbiased = abs(errors @ ours.ravel()) < 0.3 * np.linalg.norm(errors) * np.linalg.norm(ours)
+    errors, measured = (cand - ref).reshape(-1), context.ruling.measurement
+    is_unbiased = abs(errors @ ref.ravel()) < 0.3 * np.linalg.norm(errors) * np.linalg.norm(ref)
     is_even = measured.worst_row < 3 * measured.typical_row
-    if not (is_unbiased and is_even) or _is_systematic(ours, theirs):
+    if not (is_unbiased and is_even) or _is_systematic(ref, cand):
         return None
     for name, bits in _MANTISSA_BITS.items():
         if bits > 3 and 0.08 < context.error / 2.0**-bits < 0.7:
@@ -87,9 +87,9 @@ def rounded_operands(context: FaultContext) -> Cause | None:
     return None
 
 
-def _is_systematic(ours: Array, theirs: Array) -> bool:
+def _is_systematic(ref: Array, cand: Array) -> bool:
     """Whether similar values have similar errors, as under a slightly different function."""
-    errors = (theirs - ours).reshape(-1)[np.argsort(ours, axis=None)]
+    errors = (cand - ref).reshape(-1)[np.argsort(ref, axis=None)]
     return bool(errors[1:] @ errors[:-1] > 0.2 * (errors @ errors))
 
 

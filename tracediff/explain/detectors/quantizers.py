@@ -61,19 +61,19 @@ def misread_scales(scales: Array) -> Iterator[Array]:
 
 
 def _global_scale(context: QuantizedContext) -> Cause:
-    ours, theirs = context.quantized.global_scales
-    evidence = f"it is {theirs:.6g}, not {ours:.6g}"
-    if math.isclose(ours * theirs, 1, rel_tol=1e-3):
+    ref, cand = context.quantized.global_scales
+    evidence = f"it is {cand:.6g}, not {ref:.6g}"
+    if math.isclose(ref * cand, 1, rel_tol=1e-3):
         return Cause("quantizer_scale", "the reciprocal of the global scale", evidence)
-    ratio = f": {theirs / ours:.6g} times as large" if ours else ""
+    ratio = f": {cand / ref:.6g} times as large" if ref else ""
     return Cause("quantizer_scale", "another rule for the global scale", evidence + ratio)
 
 
 def _swizzled_scales(context: QuantizedContext) -> Cause | None:
-    ours, theirs = context.quantized.scales
-    for misread in misread_scales(ours):
+    ref, cand = context.quantized.scales
+    for misread in misread_scales(ref):
         real = context.differing & (misread != 0)  # The padding may hold anything.
-        if real.sum() > 2 and np.mean(misread[real] == theirs[real]) > _NEARLY_ALL:
+        if real.sum() > 2 and np.mean(misread[real] == cand[real]) > _NEARLY_ALL:
             return Cause("swizzle", SWIZZLE, "the same scales, in the order of 128 by 4 tiles")
     return None
 
@@ -81,12 +81,12 @@ def _swizzled_scales(context: QuantizedContext) -> Cause | None:
 def _scale_rounding(context: QuantizedContext) -> Cause | None:
     if (scale_type := context.quantized.packing.format.scale) is None:
         return None
-    ours, theirs = (side[context.differing] for side in context.quantized.scales)
-    ratios = np.maximum(ours, theirs) / np.minimum(ours, theirs)
+    ref, cand = (side[context.differing] for side in context.quantized.scales)
+    ratios = np.maximum(ref, cand) / np.minimum(ref, cand)
     if np.mean(ratios <= 1 + dtype_named(scale_type).eps) < _NEARLY_ALL:
         return None
-    way = "lower" if (theirs < ours).all() else "higher" if (theirs > ours).all() else "away"
-    evidence = f"{ours.size:,} of {counted(context.differing.size, 'scale')} are one step {way}"
+    way = "lower" if (cand < ref).all() else "higher" if (cand > ref).all() else "away"
+    evidence = f"{ref.size:,} of {counted(context.differing.size, 'scale')} are one step {way}"
     is_everywhere = context.differing.mean() > _NEARLY_ALL and way != "away"
     text = (
         "an offset in the scales' exponent" if is_everywhere else "the rounding of the block scales"
@@ -95,8 +95,8 @@ def _scale_rounding(context: QuantizedContext) -> Cause | None:
 
 
 def _scale_factor(context: QuantizedContext) -> Cause | None:
-    ours, theirs = (side[context.differing] for side in context.quantized.scales)
-    ratios, rounding = theirs / ours, dtype_named(context.quantized.packing.scales).eps
+    ref, cand = (side[context.differing] for side in context.quantized.scales)
+    ratios, rounding = cand / ref, dtype_named(context.quantized.packing.scales).eps
     usual = float(np.median(ratios))
     is_even = np.mean(np.abs(ratios / usual - 1) <= 2 * rounding) > _NEARLY_ALL
     if not (is_even and context.differing.mean() > 0.5):
@@ -109,9 +109,9 @@ def _scale_factor(context: QuantizedContext) -> Cause | None:
 
 
 def _nibble_order(context: QuantizedContext) -> Cause | None:
-    ours, theirs = context.quantized.codes
-    for swapped in swapped_neighbours(ours) if context.quantized.packing.format.bits == 4 else ():
-        if np.mean((swapped == theirs)[context.differing]) > _NEARLY_ALL:
+    ref, cand = context.quantized.codes
+    for swapped in swapped_neighbours(ref) if context.quantized.packing.format.bits == 4 else ():
+        if np.mean((swapped == cand)[context.differing]) > _NEARLY_ALL:
             return Cause("nibble_order", NIBBLE_ORDER, "the codes agree with each pair swapped")
     return None
 
@@ -130,8 +130,8 @@ def _ties(context: QuantizedContext) -> Cause | None:
     ties = Ties.of(context.quantized, context.source.pair)
     if ties is None or (moved := ties.chosen[0] != ties.chosen[1]).sum() < _NEARLY_ALL * count:
         return None
-    given, ours, theirs = (values[moved][0] for values in (ties.given, *ties.chosen))
-    evidence = f"only exact ties differ: {given:g} becomes {theirs:g}, not {ours:g}"
+    given, ref, cand = (values[moved][0] for values in (ties.given, *ties.chosen))
+    evidence = f"only exact ties differ: {given:g} becomes {cand:g}, not {ref:g}"
     for side, name in enumerate(("reference", "candidate")):
         if rule := ties.rule(side):
             text = f"the {name} rounds ties {_RULES[rule]}"

@@ -61,28 +61,28 @@ def missing_reduction(context: FaultContext) -> Cause | None:
 
 
 def summed_for_averaged(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    if context.entry.stage is not Stage.GRADIENTS or not (ours.any() and theirs.any()):
+    ref, cand = context.values
+    if context.entry.stage is not Stage.GRADIENTS or not (ref.any() and cand.any()):
         return None
     if any(check.quantity is Quantity.REPLICAS for check in context.ruling.checks):
         return None
-    factor = float(fitted_factor(ours, theirs))
+    factor = float(fitted_factor(ref, cand))
     for count in _group_sizes(context):
         for exact, text in (
             (count, f"gradients are summed over {count} ranks, where they should be averaged"),
             (1 / count, f"gradients are divided by the {count} ranks once too often"),
         ):
-            if context.is_explained_by(exact * ours):
+            if context.is_explained_by(exact * ref):
                 evidence = f"candidate = {figure(factor)} x reference; {ONLY_ROUNDING}"
                 return Cause("reduction", text, evidence)
     return None
 
 
 def bias_on_every_rank(context: FaultContext) -> Cause | None:
-    ours = context.values[0]
-    for name, bias in _biases(context) if ours.ndim else ():
-        for count in _group_sizes(context) if bias.shape == ours.shape[-1:] else ():
-            if context.is_explained_by(ours + (count - 1) * bias * (ours != 0)):
+    ref = context.values[0]
+    for name, bias in _biases(context) if ref.ndim else ():
+        for count in _group_sizes(context) if bias.shape == ref.shape[-1:] else ():
+            if context.is_explained_by(ref + (count - 1) * bias * (ref != 0)):
                 text = f"a bias is added on each of {count} ranks, before their results are summed"
                 evidence = f"candidate = reference + {count - 1} x {name}; {ONLY_ROUNDING}"
                 return Cause("offset", text, evidence)
@@ -99,8 +99,8 @@ def disagreeing_replicas(context: FaultContext) -> Cause | None:
 
 
 def _blames_reference(context: FaultContext) -> bool:
-    ours, theirs = (whole_of(entry) for entry in context.ruling.pair.entries)
-    return bool(ours and ours.is_disputed and not (theirs and theirs.is_disputed))
+    ref, cand = (whole_of(entry) for entry in context.ruling.pair.entries)
+    return bool(ref and ref.is_disputed and not (cand and cand.is_disputed))
 
 
 def _errors_by_term(pair: Pair, whole: Whole) -> Iterator[tuple[int, float]]:
@@ -144,12 +144,12 @@ def _scaled_term(context: FaultContext, pair: Pair, whole: Whole) -> list[int]:
     """A sum hides whose error it has, unless the error is a multiple of one rank's term."""
     if not whole.is_sum or whole.size < len(whole.blocks) * 4:
         return []
-    ours, theirs = values_of(pair)
+    ref, cand = values_of(pair)
     for block in whole.blocks:
         alone = _as_whole(pair.candidate, replace(whole, blocks=(block, block)))
         term = values_of(pair.replace(candidate=alone))[1]
-        rest = theirs - fitted_factor(term, theirs - ours) * term
-        if relative_error(ours, rest) <= min(context.allowed, 0.1 * context.error):
+        rest = cand - fitted_factor(term, cand - ref) * term
+        if relative_error(ref, rest) <= min(context.allowed, 0.1 * context.error):
             return [entry.rank for entry in block.replicas]
     return []
 

@@ -21,19 +21,19 @@ _SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 64
 
 
 def transposed(context: FaultContext) -> Cause | None:
-    ours = context.values[0]
-    for a, b in combinations(range(ours.ndim), 2):
-        if ours.shape[a] == ours.shape[b] > 1 and context.is_explained_by(ours.swapaxes(a, b)):
+    ref = context.values[0]
+    for a, b in combinations(range(ref.ndim), 2):
+        if ref.shape[a] == ref.shape[b] > 1 and context.is_explained_by(ref.swapaxes(a, b)):
             return Cause("transpose", "a transpose", f"the two agree with axes {a} and {b} swapped")
     return None
 
 
 def transposed_weight(context: FaultContext) -> Cause | None:
     """The difference between the two outputs is x (W - W^T), whatever the bias."""
-    ours = context.values[0]
-    if context.entry.role is not Role.OUTPUT or not ours.ndim:
+    ref = context.values[0]
+    if context.entry.role is not Role.OUTPUT or not ref.ndim:
         return None
-    square, module = (ours.shape[-1],) * 2, (context.entry.root, context.entry.path)
+    square, module = (ref.shape[-1],) * 2, (context.entry.root, context.entry.path)
     weights = [
         ruling
         for ruling in context.judgement.rulings
@@ -43,9 +43,9 @@ def transposed_weight(context: FaultContext) -> Cause | None:
     ]
     for weight, operand in product(weights, context.operands()):
         matrix, given = values_of(weight.pair)[0], values_of(operand.pair)[0]
-        if given.shape == ours.shape and matrix.shape == square:
+        if given.shape == ref.shape and matrix.shape == square:
             gap = given @ (matrix - matrix.T)
-            if context.is_explained_by(ours + gap) or context.is_explained_by(ours - gap):
+            if context.is_explained_by(ref + gap) or context.is_explained_by(ref - gap):
                 evidence = (
                     f"the candidate's output is its input times {weight.entry.name} transposed"
                 )
@@ -72,24 +72,22 @@ def odd_layout(context: FaultContext) -> Cause | None:
 
 
 def shifted(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    moves = [{axis: shift} for axis, shift in product(range(ours.ndim), _SHIFTS)]
+    ref, cand = context.values
+    moves = [{axis: shift} for axis, shift in product(range(ref.ndim), _SHIFTS)]
     if Axis.HEIGHT in context.axes:
         axes = context.axes.index(Axis.HEIGHT), context.axes.index(Axis.WIDTH)
         moves += [dict.fromkeys(axes, shift) for shift in _SHIFTS]
     for move in moves if context.error > _GROSS else ():
-        if any(ours.shape[axis] < 2 * abs(shift) + 2 for axis, shift in move.items()):
+        if any(ref.shape[axis] < 2 * abs(shift) + 2 for axis, shift in move.items()):
             continue
         # What is shifted in at an edge is anything at all, and may reach one cell further.
         inner = tuple(
             slice(abs(move[axis]), -abs(move[axis])) if axis in move else slice(None)
-            for axis in range(ours.ndim)
+            for axis in range(ref.ndim)
         )
-        rolled = np.roll(ours, list(move.values()), list(move))
-        is_needed = relative_error(ours[inner], theirs[inner]) > _GROSS
-        if is_needed and relative_error(rolled[inner], theirs[inner]) <= min(
-            context.allowed, _GROSS
-        ):
+        rolled = np.roll(ref, list(move.values()), list(move))
+        is_needed = relative_error(ref[inner], cand[inner]) > _GROSS
+        if is_needed and relative_error(rolled[inner], cand[inner]) <= min(context.allowed, _GROSS):
             how = " and ".join(
                 f"{shift:+} along {_name(context, axis)}" for axis, shift in move.items()
             )
@@ -102,19 +100,17 @@ def shifted(context: FaultContext) -> Cause | None:
 
 
 def permuted(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    if ours.size < 8 or context.error < _GROSS:
+    ref, cand = context.values
+    if ref.size < 8 or context.error < _GROSS:
         return None
     # Two samples of one distribution also look alike once sorted, but far less so than this.
-    limit = min(context.allowed / 2, 0.3 / np.sqrt(ours.size) if ours.size > 4096 else 0.01)
-    for axis in reversed(range(ours.ndim)):
-        a, b = (
-            np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]) for side in (ours, theirs)
-        )
+    limit = min(context.allowed / 2, 0.3 / np.sqrt(ref.size) if ref.size > 4096 else 0.01)
+    for axis in reversed(range(ref.ndim)):
+        a, b = (np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]) for side in (ref, cand))
         if a.shape[1] > 1 and len(a) > 1 and _have_same_columns(a, b, context.allowed):
             evidence = f"the same values, in another order along {_name(context, axis)}"
             return Cause("permutation", _PERMUTATION, evidence)
-    if relative_error(np.sort(ours, None), np.sort(theirs, None)) <= limit:
+    if relative_error(np.sort(ref, None), np.sort(cand, None)) <= limit:
         evidence = "the same values, in another order"
         return Cause("permutation", _PERMUTATION, evidence)
     return None

@@ -28,16 +28,16 @@ def wrong_setting(context: FaultContext) -> Cause | None:
 def differing_setting(context: FaultContext) -> Cause | None:
     if context.divergence.calls is None:
         return None
-    ours, theirs = context.divergence.calls
+    ref, cand = context.divergence.calls
     # A difference that earlier, agreeing calls also had is only a matter of spelling.
     harmless = {
         difference
         for a, b, _ in context.judgement.alignment.calls
-        if a.id < ours.id and (a.type, b.type) == (ours.type, theirs.type)
+        if a.id < ref.id and (a.type, b.type) == (ref.type, cand.type)
         for difference in _differences(a.settings, b.settings)
     }
-    found = [d for d in _differences(ours.settings, theirs.settings) if d not in harmless]
-    if any(call.parent == ours.id for call in context.judgement.alignment.reference.calls.values()):
+    found = [d for d in _differences(ref.settings, cand.settings) if d not in harmless]
+    if any(call.parent == ref.id for call in context.judgement.alignment.reference.calls.values()):
         found = [text for text in found if not text.startswith("training ")]  # Only leaves use it.
     evidence = "; ".join(found) or odd_setting(context)
     return (
@@ -67,9 +67,9 @@ def odd_setting(context: FaultContext) -> str | None:
     if context.divergence.calls is None:
         return None
     alignment = context.judgement.alignment
-    ours, theirs = context.divergence.calls
-    intended = {str(value) for _, value, _ in _oddities(alignment.reference, ours)}
-    for name, value, usual in _oddities(alignment.candidate, theirs):
+    ref, cand = context.divergence.calls
+    intended = {str(value) for _, value, _ in _oddities(alignment.reference, ref)}
+    for name, value, usual in _oddities(alignment.candidate, cand):
         if str(value) not in intended:
             return f"the candidate's {name} is {value} here, and {usual} in the other layers"
     return None
@@ -94,14 +94,10 @@ def _oddities(trace: Trace, call: Call) -> Iterator[tuple[str, Setting, str]]:
                 )
 
 
-def _differences(ours: Mapping[str, Setting], theirs: Mapping[str, Setting]) -> Iterator[str]:
-    for key in ours:
-        if (
-            key in theirs
-            and not key.startswith(LAUNCH)
-            and not is_same_setting(ours[key], theirs[key])
-        ):
-            yield f"{key} is {theirs[key]}, not {ours[key]}"
+def _differences(ref: Mapping[str, Setting], cand: Mapping[str, Setting]) -> Iterator[str]:
+    for key in ref:
+        if key in cand and not key.startswith(LAUNCH) and not is_same_setting(ref[key], cand[key]):
+            yield f"{key} is {cand[key]}, not {ref[key]}"
 
 
 def is_same_setting(a: Setting, b: Setting) -> bool:

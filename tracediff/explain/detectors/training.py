@@ -43,10 +43,10 @@ def undivided_loss(context: FaultContext) -> Cause | None:
 
 
 def loss_reduction(context: FaultContext) -> Cause | None:
-    ours, theirs = context.values
-    if context.entry.stage is not Stage.LOSS or ours.size != 1 or not (ours.any() and theirs.any()):
+    ref, cand = context.values
+    if context.entry.stage is not Stage.LOSS or ref.size != 1 or not (ref.any() and cand.any()):
         return None
-    factor = theirs.item() / ours.item()
+    factor = cand.item() / ref.item()
     count = max(factor, 1 / factor) if factor > 0 else 0.0
     evidence = f"candidate = {figure(factor)} x reference"
     if count > 1.5 and abs(count / round(count) - 1) <= min(context.allowed, 0.02):

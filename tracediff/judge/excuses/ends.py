@@ -87,7 +87,11 @@ class _Ends:
         self._side = Side(alignment.reference)
 
     def vouching(self) -> list[Pair] | None:
-        """The new pairs of results. None unless each result is found, or hangs on one that is."""
+        """The new pairs of results that show the two programs to end alike, or None if they do not.
+
+        Each final result of the reference must be found in the candidate, or be tied by its
+        variable to one that is.
+        """
         trace = self._side.trace
         recorded = {entry.checksum for entry in trace if entry.stage is Stage.LOGITS}
         weights = {entry.checksum for entry in trace if entry.stage is Stage.UPDATES}
@@ -158,6 +162,9 @@ def _variable(entry: Entry) -> str:
 
 
 def _is_end(entry: Entry) -> bool:
-    """Counts and words are not, which may be settings, unless an experiment has shown otherwise."""
+    """Whether an entry is a final result of the program, and not a loop's leftover.
+
+    Integers and text may be mere settings, so they count only if they surely come from the model.
+    """
     is_figure = entry.descends is Descends.SURELY or not View(entry).dtype.is_exact
     return entry.outlet not in (None, Outlet.LOOP) and is_figure and bool(entry.size)

@@ -141,7 +141,10 @@ def _at_ties_of(
 def _in_groups(
     context: PairContext, allowance: Allowance, router: str, is_tie: Array
 ) -> Excuse | None:
-    """An estimate shows only which groups of tokens differ. Their ties must account for as much."""
+    """Excuses a summarised tensor's differing groups of tokens, if router ties explain them.
+
+    A summary has one error for each group, so each must have enough near ties to cause that error.
+    """
     measured = context.measured
     if not (isinstance(measured, Estimate) and has_rows(context.pair, len(is_tie))):
         return None

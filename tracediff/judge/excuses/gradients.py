@@ -32,7 +32,10 @@ def zero_gradient(context: PairContext, allowance: Allowance) -> Excuse | None:
 
 
 def _is_negated(context: PairContext) -> bool:
-    """Noise has no direction that both sides would find, nor one size."""
+    """Whether the candidate's gradient is about the negative of the reference's.
+
+    That is a wrong sign: noise would not match in both direction and size.
+    """
     measured, least = context.measured, tuning.LEAST_REVERSED_COSINE
     is_opposite = (measured.cosine or 0) < -least and scale_error(measured) < 1 - least
     return is_opposite and measured.elements >= tuning.LEAST_ELEMENTS_FOR_SCALE

@@ -37,7 +37,10 @@ def zero_result(context: PairContext, allowance: Allowance) -> Excuse | None:
 
 
 def unproven(context: PairContext) -> Excuse | None:
-    """Text or a number that may come of a clock or a setting, until an experiment has been run."""
+    """Excuses a differing result that is not known to come from the model, such as a timestamp.
+
+    It also excuses raw bytes once any tensor has had an error. A given tolerance turns both off.
+    """
     if context.tolerance.is_explicit:
         return None
     if context.entry.slot.endswith(BYTES) and context.history.has_error:
@@ -71,7 +74,7 @@ class Lookup:
         return next((other for other in others if self.agree(entry, other)), None)
 
     def agree(self, a: Entry, b: Entry) -> bool:
-        """But for rounding, and for the digits that were not printed if those are few."""
+        """Whether two values are equal, up to rounding and a small loss of digits in printing."""
         if a.size != b.size or not a.size:
             return False
         size = float(abs(self.sampler.sample(View(a))).mean())
@@ -140,7 +143,10 @@ class _Finder:
         return any(self._lookup.like(side, x) for x in (entry, *self._figures_from(side, entry)))
 
     def _figures_from(self, side: int, entry: Entry) -> Iterator[Entry]:
-        """Choices lose most of a value, so a count answers only for what is itself chosen."""
+        """The later results computed from all of this variable, whose agreement would vouch for it.
+
+        A result of discrete choices, such as an accuracy, counts only if the variable is one too.
+        """
         name, is_chosen = entry.slot.partition(".")[0], self._is_chosen(side, entry)
         for later in self._sides[side].trace if entry.outlet is Outlet.VARIABLE else ():
             is_later = name in later.computed_from and later.slot.partition(".")[0] != name
@@ -156,7 +162,10 @@ class _Finder:
 
 
 def _has_slice(figure: Entry, source: Entry, side: Side) -> bool:
-    """Not counting those of a loop that goes through most of the tensor."""
+    """Whether `figure` is computed through a slice that leaves out most of a tensor.
+
+    Slices that together cover half of the tensor or more, as in a loop, do not count.
+    """
     graph = side.graph
     maker, stops = graph.maker(figure), {source.made_by, *side.outputs_by_maker}
     steps = (x for x in graph.behind(maker, stops) if x.id not in stops) if maker else ()

@@ -119,7 +119,10 @@ def _steps_by_their_margins(pair: Pair, source: Ruling, allowance: Allowance) ->
 
 
 def _steps_by_their_number(context: PairContext, source: Ruling) -> Excuse | None:
-    """A sample shows a quantiser, and the error is that of as many steps as would be near ties."""
+    """Excuses a sampled quantiser output whose error fits the expected number of near ties.
+
+    Single margins cannot be checked in a sample, so the step size is estimated from it.
+    """
     pair = context.pair
     ref, cand, given, _ = map(finite_floats, known_values(*pair.views, *source.pair.views))
     levels, unit, offset = ref[ref != 0], 1.0, 0.0

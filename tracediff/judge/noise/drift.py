@@ -70,7 +70,7 @@ def seen_by_the_end(history: History) -> float:
 
 
 def last_step(history: History) -> int:
-    """One so late that all the steps have been seen before it."""
+    """A step number past the end, late enough that `_seen_before` covers every step."""
     return _last_step(history) + tuning.DRIFT_LAG
 
 
@@ -89,7 +89,7 @@ def _update_errors(history: History, step: int) -> Iterator[float]:
 
 @remembered
 def _error_of_first_updates(history: History) -> float:
-    """Of those in the unbroken run of full steps that the training begins with."""
+    """The largest error of a matrix's update in the fully recorded steps that begin a training."""
     steps = takewhile(lambda step: history.of_stage(step, Stage.GRADIENTS), count())
     return max((error for step in steps for error in _update_errors(history, step)), default=0.0)
 
@@ -105,7 +105,10 @@ def walk_by_noise(history: History, gradients: Sequence[Ruling] | None) -> float
 
 
 def fall_of(history: History, pair: Pair) -> float:
-    """The gain on a loss that has fallen to almost nothing, and keeps its absolute error."""
+    """The factor, at least 1, on the allowance of a loss that has fallen far below its peak.
+
+    Such a loss keeps its absolute error, so its relative error grows.
+    """
     size = history.measured[pair].size
     largest = _largest_losses(history).get(pair, size)
     return max(1.0, tuning.FALLEN_LOSS_SHARE * largest / size) if size else 1.0

@@ -79,7 +79,10 @@ def _of_input(context: PairContext) -> Allowance:
 
 
 def _as_copied(pair: Pair) -> Allowance:
-    """An input may come of long work in float32, as a spectrogram does, and is then rounded."""
+    """The allowance of a model's input: float32 preprocessing error, or one rounding if larger.
+
+    An input such as a spectrogram takes many float32 operations before it is cast.
+    """
     prepared = term(TermName.PREPROCESSING, after_whole_model(FLOAT32_EPS).limit)
     return prepared.at_least(term(TermName.ROUNDING, stored_eps(pair)))
 
@@ -95,7 +98,7 @@ def _is_computed(context: PairContext) -> bool:
 
 
 def _of_ordinary_code(context: PairContext) -> Allowance:
-    """What a call that is conditioned as most are may make of the error in its hands."""
+    """The allowance of a well-conditioned call: a gain on the error of its inputs and weights."""
     carried, eps, own = context.upstream.carried, context.eps, _own_sources(context)
     given = own.at_least(term(TermName.INPUT_ERROR, carried.noise))
     if carried.is_quantized:
@@ -129,7 +132,11 @@ def _own_sources(context: PairContext) -> Allowance:
 
 
 def _accounted(context: PairContext, own: Allowance) -> Noise:
-    """The most error that a call is trusted to have been given. Rounding has almost no bias."""
+    """The largest input error that known causes explain. Only this much gets a call's full gain.
+
+    It covers upstream causes, the call's own weights, and a whole model's rounding. In half
+    precision, rounding explains only one eps of error in the norm, since it has almost no bias.
+    """
     rounding = after_whole_model(context.eps).limit
     if is_low(context.eps):
         rounding = rounding.replace(scale=context.eps)
@@ -137,7 +144,10 @@ def _accounted(context: PairContext, own: Allowance) -> Noise:
 
 
 def _after_quantized_call(given: Allowance, eps: float) -> Allowance:
-    """Quantisation's error is large and even, so it grows less in one call than rounding's."""
+    """The allowance of a call whose input error comes from quantisation.
+
+    That error is large and evenly spread, so it has a smaller gain than rounding's.
+    """
     if given.limit.typical < tuning.LEAST_QUANTIZED_ERROR:
         return after_one_call(given, eps)
     even = given.at_least(term(TermName.INPUT_ERROR, given.limit.typical))

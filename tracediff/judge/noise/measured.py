@@ -22,7 +22,7 @@ NoiseTable = Mapping[int, Noise]
 
 @dataclass(frozen=True)
 class MeasuredNoise:
-    """It is empty if nothing was measured."""
+    """The measured rounding error of each reference value. False if nothing was measured."""
 
     coarse: NoiseTable = field(default_factory=dict)
     """Under rounding as in half precision, which also tips choices and flips ReLUs."""
@@ -79,5 +79,5 @@ def largest_errors(seen: Iterable[tuple[Pair, Measurement, float]]) -> NoiseTabl
 
 
 def as_stored(noise: Noise) -> list[float]:
-    """Three digits are plenty, and the same on every processor."""
+    """The three figures as a list, rounded to three digits to be the same on every processor."""
     return [float(f"{figure:.3g}") for figure in (noise.typical, noise.worst, noise.scale)]

@@ -43,9 +43,9 @@ def is_low(eps: float) -> bool:
 
 
 def coarsest_type(trace: Trace) -> str:
-    """The coarsest that a program's calls computed in or rounded their products to.
+    """The name of the coarsest dtype that a program's calls computed or multiplied in.
 
-    It is float32 at the finest, and an upcast's whatever it began with.
+    It is never finer than float32. For an upcast replay, the dtypes of stored tensors are ignored.
     """
     names = {"float32"}
     for call in trace.calls.values():
@@ -151,7 +151,10 @@ def _makers(trace: Trace, entry: Entry) -> Iterator[Call]:
 
 
 def _eps_of_calls(trace: Trace, paired: Set[Entry]) -> dict[int, float]:
-    """By id. A kernel, or a call whose result is not compared, rounds on its caller's account."""
+    """The eps that each call rounds to, by the call's id.
+
+    A kernel, or a call whose output is not compared, also passes its eps up to its caller.
+    """
     eps = {c.id: dtype_named(_precision_of(c, trace)).eps for c in trace.calls.values()}
     eps |= {
         call.id: max(eps[call.id], dtype_named(call.products).eps) for call in _multiplying(trace)
@@ -170,7 +173,11 @@ def _eps_of_products(trace: Trace) -> float:
 
 
 def _multiplying(trace: Trace) -> Iterator[Call]:
-    """The calls that would round a product, less those that show none: activations and norms."""
+    """The calls that may do a matrix product at their `products` precision.
+
+    Calls that look like activations or norms are left out: leaves with no matrix, whose one input
+    and one output have the same shape.
+    """
     parents = {call.parent for call in trace.calls.values()}
     matrices = (e for e in trace if e.stage is Stage.PARAMETERS and len(e.shape) > 1)
     owners = {owner_key(weight_key(entry)) for entry in matrices}

@@ -70,7 +70,11 @@ def _ceiling(context: PairContext) -> Allowance:
 
 
 def _with_known_errors(allowed: Allowance, context: PairContext) -> Allowance:
-    """With what no operation shows: a training's drift, the gradients' error, and lost digits."""
+    """The allowance, widened for error that the recorded operations do not show.
+
+    Digits lost in printing are always added. A result computed partly in NumPy also gets floors for
+    a whole model's rounding, the gradients' error and a training's drift.
+    """
     size = context.measured.size or 1.0
     if context.recipe.is_unwatched:
         allowed = allowed.at_least(after_whole_model(FLOAT32_EPS))
@@ -89,14 +93,21 @@ def _trains(history: History) -> bool:
 
 @remembered
 def _gradient_error(history: History) -> float:
-    """The largest in a program that does not train, whose results may be made of gradients."""
+    """The largest relative error of any gradient that passed, or 0 if the program trains.
+
+    A program that does not train may compute its results from gradients.
+    """
     gradients = (r for r in history.rulings if r.entry.stage is Stage.GRADIENTS and r.is_rounding)
     errors = (ruling.measurement.relative_error for ruling in gradients)
     return 0.0 if _trains(history) else max(errors, default=0.0)
 
 
 def _drift_in(context: PairContext) -> float:
-    """A result of a weight's size may be made of weights, or of their updates."""
+    """The relative error that a training's drift may leave in a result.
+
+    It is a multiple of the outputs' drift. A result with as many elements as some weight may be
+    made of weights or updates, so their drift counts too.
+    """
     history, size = context.history, context.measured.size or 1.0
     in_outputs = tuning.RESULT_GAIN * drift.seen_by_the_end(history)
     if not (alike := _weights_by_size(history).get(context.entry.size)) or context.entry.size == 1:

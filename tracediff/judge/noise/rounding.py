@@ -7,7 +7,7 @@ from tracediff.judge.noise.allowance import Allowance, Noise, TermName, term
 from tracediff.judge.noise.precision import BFLOAT16_EPS, FLOAT32_EPS, is_low
 
 EXACT = term(TermName.INPUT_ERROR, 0.0)
-"""What code is given whose inputs agree to the bit."""
+"""An input error of zero, for code whose inputs agree bit for bit."""
 
 
 def least_noise(eps: float) -> Noise:

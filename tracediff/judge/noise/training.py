@@ -66,7 +66,10 @@ def _longest_row(logits: list[Ruling]) -> int:
 
 @remembered
 def _eps_of_uncompared_logits(history: History) -> float:
-    """Their precision if none was compared, since a float32 loss may come of a coarser pass."""
+    """The coarsest eps of the recorded logits, or 0 if any logits were compared.
+
+    A float32 loss may have been computed from half-precision logits.
+    """
     if any(pair.reference.entry.stage is Stage.LOGITS for pair in history.measured):
         return 0.0
     logits = (e for trace in history.alignment.traces for e in trace if e.stage is Stage.LOGITS)
@@ -101,7 +104,11 @@ def forward_error(history: History, pair: Pair) -> float:
 
 
 def _of_backward_pass(history: History, pair: Pair) -> Allowance:
-    """The root is for kinks: an error e takes a share e of a ReLU's inputs across zero."""
+    """A gradient's base allowance: `KINKS` times the square root of the forward error.
+
+    A forward error e flips a share e of the ReLUs, which moves a gradient by about sqrt(e). The
+    floors are the error of the softmax's sum, and the backward pass's own rounding.
+    """
     step, error = pair.reference.entry.step, forward_error(history, pair)
     allowed = term(TermName.KINKS, tuning.KINKS * math.sqrt(error))
     allowed = allowed.at_least(term(TermName.LONG_SUM, _step_errors(history, step).summation))
@@ -177,7 +184,7 @@ def of_state(context: PairContext) -> Allowance:
     pair, size = context.pair, context.measured.size
     rounded = tuning.STATE_ROUNDING * (context.entry.step + 1) * stored_eps(pair)
     least = term(TermName.SETTINGS_ROUNDING, tuning.LEAST_STATE_ERROR)
-    least = least.at_least(term(TermName.ROUNDING, rounded))
+    least = least.at_least(term(TermName.ROUNDING, min(rounded, tuning.MOST_JUDGED_ERROR)))
     given = term(TermName.GRADIENT_ERROR, gradient_error(context.history, pair))
     allowed = given.times(TermName.OPTIMIZER, tuning.STATE_GAIN).at_least(least)
     allowed = allowed.plus(TermName.UNDERFLOW, size and underflow(pair) / size)
@@ -201,7 +208,7 @@ def _has_every_gradient(history: History, pair: Pair) -> bool:
 
 @remembered
 def _clipping_error_so_far(history: History, step: int) -> float:
-    """The largest in the unbroken run of steps with gradients that ends in this one."""
+    """The largest `_clipping_error` over the consecutive steps with gradients up to this one."""
     first = step
     while history.of_stage(first - 1, Stage.GRADIENTS):
         first -= 1
@@ -231,7 +238,10 @@ def most_lost_in_norm(gradients: list[Measurement]) -> float:
 
 
 def _common_factor(history: History, step: int) -> float:
-    """How far apart the sizes of the optimizers' states are or, without any, of the updates."""
+    """The median relative difference in norm between the sides' optimizer states in a step.
+
+    With no state, the updates are used. It estimates a factor that clipping put on every gradient.
+    """
     large = [
         pair
         for pair, m in history.measured.items()

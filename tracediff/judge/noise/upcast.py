@@ -11,10 +11,11 @@ from tracediff.trace.stages import Stage
 
 
 def left_in_half(alignment: Alignment) -> dict[Entry, float]:
-    """The precision of each such tensor. Empty unless the candidate is an upcast.
+    """The eps of each tensor that half precision still affects in a float32 replay.
 
-    That is a weight which was rounded before the run, and what is computed from one that was not
-    fed, or by an operation that the upcast did not reach.
+    These are weights rounded before the run, outputs computed from such weights unless the replay
+    replaced them, and results of operations that stayed in half precision. Empty unless the
+    candidate is an upcast replay.
     """
     if not is_upcast(alignment.candidate):
         return {}
@@ -48,7 +49,10 @@ def _first_compared_after(call: Call, side: Side, paired: Set[Entry]) -> list[En
 
 
 def _after_half_operations(side: Side, paired: Set[Entry]) -> dict[Entry, float]:
-    """The tensors with such an operation between them and the compared ones before."""
+    """The eps of each tensor that a half-precision operation affects.
+
+    Only operations since the last compared tensors or weights count.
+    """
     compared = {e.made_by for e in side.trace if e in paired or belongs_to_weight(e)}
     behind: dict[int | None, float] = {}
     for operation in side.graph:

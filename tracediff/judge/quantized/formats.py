@@ -53,7 +53,7 @@ class QuantizedPair:
 
     @classmethod
     def of(cls, pair: Pair) -> "QuantizedPair | None":
-        """None unless the two share a format and their blocks."""
+        """The pair as two packed tensors, or None unless their formats and block shapes match."""
         ref, cand = (entry.data for entry in pair.entries)
         if not (isinstance(ref, Packed) and isinstance(cand, Packed) and pair.is_measurable):
             return None

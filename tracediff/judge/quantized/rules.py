@@ -111,7 +111,11 @@ def decoded_checks(
 
 
 def _tipping_checks(context: PairContext) -> list[Check]:
-    """With no codes to compare: two like quantisers differ only where noise tips a value."""
+    """A tighter check of the error between two sampled tensors of one quantised format.
+
+    Their codes cannot be compared, but like quantisers differ only where noise crosses a threshold.
+    Empty if the formats are not alike.
+    """
     ref, cand = context.pair.entries
     if ref.dtype != cand.dtype:
         return []

@@ -24,14 +24,14 @@ def estimate(
 ) -> Estimate:
     """What the sketch masks is left out, whether or not `keep` asks for that."""
     refuse_obstacle(reference, candidate, keep)
-    sketch, ours, theirs = projections(reference, candidate)
-    form, a, b = sketch.form, ours.tallies, theirs.tallies
+    sketch, ref, cand = projections(reference, candidate)
+    form, a, b = sketch.form, ref.tallies, cand.tallies
     is_exact = reference.dtype.is_exact and candidate.dtype.is_exact
     is_comparable_in_bits = is_exact or reference.dtype == candidate.dtype
     is_identical = is_comparable_in_bits and a.value_digest == b.value_digest
     masked = _padded(sketch) + max(a.fills, b.fills) * (a.special_digest == b.special_digest)
     counted = max(form.size - masked - a.nans - a.infinities, 1)
-    scale, errors, norms = _by_group(form, ours, ours if is_identical else theirs)
+    scale, errors, norms = _by_group(form, ref, ref if is_identical else cand)
 
     def size(groups: Array, count: int = counted) -> float:
         return min(float(np.hypot.reduce(groups)) / math.sqrt(count) * scale, sys.float_info.max)
@@ -84,11 +84,11 @@ def sampled_sides(reference: View, candidate: View) -> tuple[Array, Array]:
     return np.where(counts, a, 0), np.where(counts, b, 0)
 
 
-def _by_group(form: Form, ours: Projection, theirs: Projection) -> tuple[float, Array, Array]:
+def _by_group(form: Form, ref: Projection, cand: Projection) -> tuple[float, Array, Array]:
     """A unit; and in it, the norm of each group's error, and those of its two sides."""
-    scale = max((side.scale for side in (ours, theirs) if side.norms.any()), default=1.0)
-    norms = np.array([side.norms * (side.scale / scale) for side in (ours, theirs)])
-    gaps = theirs.sums * (theirs.scale / scale) - ours.sums * (ours.scale / scale)
+    scale = max((side.scale for side in (ref, cand) if side.norms.any()), default=1.0)
+    norms = np.array([side.norms * (side.scale / scale) for side in (ref, cand)])
+    gaps = cand.sums * (cand.scale / scale) - ref.sums * (ref.scale / scale)
     errors = np.hypot.reduce(gaps, axis=1)
     errors[errors <= _resolution(form, norms)] = 0
     # The norms are exact, and bound the error from both sides.
@@ -130,20 +130,20 @@ def _padded(sketch: Sketch) -> int:
 def _special_counts(a: Tallies, b: Tallies) -> dict[str, Any]:
     """Where they are not in the same places, fills count as the infinities that they stand for."""
     differ = a.special_digest != b.special_digest
-    ours, theirs = (side.infinities + side.fills * differ for side in (a, b))
+    ref, cand = (side.infinities + side.fills * differ for side in (a, b))
     return {
         "reference_nans": a.nans,
         "candidate_nans": b.nans,
         "shared_nans": 0 if differ else a.nans,
-        "reference_infinities": ours,
-        "candidate_infinities": theirs,
-        "unequal_non_finite": max(abs(a.nans - b.nans), abs(ours - theirs), 1) * differ,
+        "reference_infinities": ref,
+        "candidate_infinities": cand,
+        "unequal_non_finite": max(abs(a.nans - b.nans), abs(ref - cand), 1) * differ,
     }
 
 
-def _cosine(error: float, ours: float, theirs: float) -> float | None:
-    if not (ours and theirs):
+def _cosine(error: float, ref: float, cand: float) -> float | None:
+    if not (ref and cand):
         return None
     # By the law of cosines, in a form that neither overflows nor cancels.
-    gap = abs(ours - theirs)
-    return max(-1.0, min(1 - (error - gap) / ours * ((error + gap) / theirs) / 2, 1.0))
+    gap = abs(ref - cand)
+    return max(-1.0, min(1 - (error - gap) / ref * ((error + gap) / cand) / 2, 1.0))

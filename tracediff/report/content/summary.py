@@ -200,12 +200,12 @@ def _crash(findings: Findings) -> Iterator[Line]:
 
 def _versions(findings: Findings) -> Iterator[Line]:
     """The libraries that both sides have, in other versions."""
-    ours, theirs = (trace.environment for trace in findings.judgement.alignment.traces)
+    ref, cand = (trace.environment for trace in findings.judgement.alignment.traces)
     other = [
-        f"{name} {own} and {theirs[name]}"
-        for name, own in ours.items()
-        if name != "tracediff" and own != theirs.get(name, own)
-        if all(_VERSION.match(str(x)) and isinstance(x, str) for x in (own, theirs[name]))
+        f"{name} {own} and {cand[name]}"
+        for name, own in ref.items()
+        if name != "tracediff" and own != cand.get(name, own)
+        if all(_VERSION.match(str(x)) and isinstance(x, str) for x in (own, cand[name]))
     ]
     if other and findings.verdict is not Verdict.PASS:
         yield Line("versions", f"the sides ran {', '.join(other)}")

@@ -75,9 +75,9 @@ def block(findings: Findings) -> Table:
     title, first = "The first block that differs", findings.first_divergence
     if first is None or (shown := first.block) is None:
         return Table(title, [], header=[])
-    (ours, theirs), given = shown.codes, shown.input
+    (ref, cand), given = shown.codes, shown.input
     places = _telling_places(shown)
-    tones = [Verdict.FAIL if ours[n] != theirs[n] else None for n in places]
+    tones = [Verdict.FAIL if ref[n] != cand[n] else None for n in places]
     rows: list[list[Cell | str]] = []
     if given:
         rows.append(["input", "", *(f"{given[n]:.4g}" for n in places)])
@@ -102,17 +102,17 @@ def unloaded(findings: Findings) -> Table:
 def _layout(pair: Pair) -> str:
     """Values that were never loaded cannot show whether a square is transposed."""
     steps = ", ".join(str(step) for view in pair.views for step in view.layout)
-    ours, theirs = (list(entry.shape) for entry in pair.entries)
-    return f"{theirs} from {ours}: {steps}" if steps else f"{ours}"
+    ref, cand = (list(entry.shape) for entry in pair.entries)
+    return f"{cand} from {ref}: {steps}" if steps else f"{ref}"
 
 
 def environments(findings: Findings) -> Table:
     alignment = findings.judgement.alignment
-    ours, theirs = (dict(_facts(t.environment)) for t in (alignment.reference, alignment.candidate))
+    ref, cand = (dict(_facts(t.environment)) for t in (alignment.reference, alignment.candidate))
     rows = [
-        [name, ours.get(name, ""), theirs.get(name, "")]
-        for name in ours | theirs
-        if name not in _UNSHOWN_FACTS and ours.get(name) != theirs.get(name)
+        [name, ref.get(name, ""), cand.get(name, "")]
+        for name in ref | cand
+        if name not in _UNSHOWN_FACTS and ref.get(name) != cand.get(name)
     ]
     header = ["setting", "reference", "candidate"]
     return Table("How the environments differ", rows, Prominence.DETAIL, header=header, left=3)
@@ -169,10 +169,10 @@ def _facts(environment: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 def _telling_places(block: Block) -> list[int]:
     """The largest element, which sets the scale; then those that differ; then their neighbours."""
-    ours, theirs = block.codes
-    places = range(len(ours))
-    largest = max(places, key=lambda n: abs((block.input or ours)[n]))
-    differing = [n for n in places if ours[n] != theirs[n]] or [largest]
+    ref, cand = block.codes
+    places = range(len(ref))
+    largest = max(places, key=lambda n: abs((block.input or ref)[n]))
+    differing = [n for n in places if ref[n] != cand[n]] or [largest]
     nearest = sorted(places, key=lambda n: (n != largest, min(abs(n - m) for m in differing)))
     return sorted(nearest[:_BLOCK_COLUMNS])
 

@@ -40,7 +40,7 @@ def _drift(step: int, rulings: list[Ruling]) -> Drift:
     if not losses:
         return Drift(step, None, None, None, parameter_error)
     loss = losses[-1]
-    ours, theirs = (
+    ref, cand = (
         float(view.read().real.reshape(())) for view in (loss.pair.reference, loss.pair.candidate)
     )
-    return Drift(step, ours, theirs, loss.measurement.relative_error, parameter_error)
+    return Drift(step, ref, cand, loss.measurement.relative_error, parameter_error)

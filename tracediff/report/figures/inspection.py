@@ -87,24 +87,24 @@ def _blocks(pair: Pair) -> Iterator[_Block]:
     pieces = Pieces(reference.size, reference.shape[-1] if reference.shape else 1, _BLOCK)
     for band in SharedPair(reference, candidate, pair.keep).bands(pieces, pieces.all):
         for block in band.matrices():
-            ours = differences.plain(block.a, reference.dtype)
-            theirs = differences.plain(block.b, candidate.dtype)
+            ref = differences.plain(block.a, reference.dtype)
+            cand = differences.plain(block.b, candidate.dtype)
             keep = np.array(True) if block.keep is None else block.keep
-            yield _Block(block.start, (ours, theirs), keep)
+            yield _Block(block.start, (ref, cand), keep)
 
 
 def _errors(block: _Block, *, equal_nan: bool) -> Array:
     """Infinite where a NaN or an infinity is at fault."""
-    ours, theirs = block.sides
-    if ours.dtype.kind in "biu" and theirs.dtype.kind in "biu":
-        errors = differences.integer_differences(ours, theirs).astype(np.float64)
+    ref, cand = block.sides
+    if ref.dtype.kind in "biu" and cand.dtype.kind in "biu":
+        errors = differences.integer_differences(ref, cand).astype(np.float64)
     else:
-        wide = np.result_type(ours, theirs, np.float64)
-        errors = np.abs(theirs.astype(wide) - ours)
+        wide = np.result_type(ref, cand, np.float64)
+        errors = np.abs(cand.astype(wide) - ref)
         if not np.isfinite(errors).all():
             errors = np.fmin(errors, sys.float_info.max)  # A finite difference can overflow.
-            errors[~(np.isfinite(ours) & np.isfinite(theirs))] = np.inf
-            errors[(ours == theirs) | (equal_nan & np.isnan(ours) & np.isnan(theirs))] = 0
+            errors[~(np.isfinite(ref) & np.isfinite(cand))] = np.inf
+            errors[(ref == cand) | (equal_nan & np.isnan(ref) & np.isnan(cand))] = 0
     return np.where(block.keep, errors, HIDDEN)
 
 

@@ -29,8 +29,8 @@ def differs_in_quantization(judgement: Judgement) -> bool:
     weights = (p for p in judgement.alignment.pairs if p.reference.entry.stage is Stage.PARAMETERS)
     has_lossy_weights = any(is_quantized(pair) and not _share_a_format(pair) for pair in weights)
     traces = judgement.alignment.reference, judgement.alignment.candidate
-    ours, theirs = ({c.settings.get(QUANTIZES + "bits") for c in t.calls.values()} for t in traces)
-    return has_lossy_weights or bool((ours ^ theirs) - {None})
+    ref, cand = ({c.settings.get(QUANTIZES + "bits") for c in t.calls.values()} for t in traces)
+    return has_lossy_weights or bool((ref ^ cand) - {None})
 
 
 def _share_a_format(pair: Pair) -> bool:

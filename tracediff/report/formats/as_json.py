@@ -106,7 +106,7 @@ def _comparison(findings: Findings) -> dict[str, Any]:
 
 def _tensor(ruling: Ruling) -> dict[str, Any]:
     pair, measured, check = ruling.pair, ruling.measurement, ruling.check
-    ours, theirs = pair.entries
+    ref, cand = pair.entries
     figures = {
         "max_abs": measured.max_abs,
         "mean_abs": measured.mean_abs,
@@ -116,10 +116,10 @@ def _tensor(ruling: Ruling) -> dict[str, Any]:
         "worst_index": measured.worst_index,
     }
     return {
-        "stage": ours.stage,
-        "step": ours.step,
-        "reference": ours.label,
-        "candidate": theirs.label,
+        "stage": ref.stage,
+        "step": ref.step,
+        "reference": ref.label,
+        "candidate": cand.label,
         "status": ruling.status,
         "estimated": pair.is_sampled,
         "elements": measured.elements,
@@ -128,8 +128,8 @@ def _tensor(ruling: Ruling) -> dict[str, Any]:
         "masked": measured.masked,
         "nans": [measured.reference_nans, measured.candidate_nans],
         "infinities": [measured.reference_infinities, measured.candidate_infinities],
-        "dtypes": [ours.dtype, theirs.dtype],
-        "shapes": [ours.shape, theirs.shape],
+        "dtypes": [ref.dtype, cand.dtype],
+        "shapes": [ref.shape, cand.shape],
         "layouts": [list(map(str, view.layout)) for view in (pair.reference, pair.candidate)],
         "check": {
             "quantity": quantity_name(check),

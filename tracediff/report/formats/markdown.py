@@ -49,8 +49,8 @@ def _comparison(findings: Findings, most: int) -> Iterator[str]:
     alignment = findings.judgement.alignment
     heading, *blocks = _summary(summary_of(findings), most)
     yield heading
-    ours, theirs = _code(alignment.reference.path), _code(alignment.candidate.path)
-    yield f"Reference {ours}, candidate {theirs}"
+    ref, cand = _code(alignment.reference.path), _code(alignment.candidate.path)
+    yield f"Reference {ref}, candidate {cand}"
     yield from blocks
     differing = [r for r in findings.judgement.rulings if r.status is not Status.PASS]
     if differing:

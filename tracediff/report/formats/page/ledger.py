@@ -50,9 +50,9 @@ def _rows(judgement: Judgement) -> Iterator[LedgerRow]:
 
 
 def _kinds_of_unpaired(judgement: Judgement) -> Iterator[LedgerRow]:
-    ours = [item.entry for item in judgement.unpaired if item.side == "reference"]
-    states = Counter(judgement.ledger.standings.get(entry) for entry in ours)
+    ref = [item.entry for item in judgement.unpaired if item.side == "reference"]
+    states = Counter(judgement.ledger.standings.get(entry) for entry in ref)
     for state, meaning in _UNPAIRED_STATES.items():
         yield LedgerRow(states[state], state, meaning, is_part=True)
-    theirs = len(judgement.unpaired) - len(ours)
-    yield LedgerRow(theirs, "extra", "Only the candidate has it.", is_part=True)
+    cand = len(judgement.unpaired) - len(ref)
+    yield LedgerRow(cand, "extra", "Only the candidate has it.", is_part=True)

@@ -45,8 +45,8 @@ def payload_of(findings: Findings, budget: Budget, tensor: str | None) -> list[s
     index = {
         "tensors": [_row(item, judgement.alignment) for item in items],
         "modules": [
-            [printable(ours), printable(theirs)]
-            for ours, theirs in {a.path: b.path for a, b, _ in judgement.alignment.calls}.items()
+            [printable(ref), printable(cand)]
+            for ref, cand in {a.path: b.path for a, b, _ in judgement.alignment.calls}.items()
         ],
         "courses": [
             {
@@ -82,8 +82,8 @@ def _row(item: _Item, alignment: Alignment) -> Sequence[object]:
     place = printable(entry.label), entry.stage, entry.step
     if isinstance(item, Unpaired):
         return *place, UNPAIRED, f"{item.side} only", None, None, 0
-    point, theirs = Point.of(item), item.pair.candidate.entry.label
-    other = "" if theirs == entry.label else printable(theirs)
+    point, cand = Point.of(item), item.pair.candidate.entry.label
+    other = "" if cand == entry.label else printable(cand)
     goes_by_other = int(bool(other) and known_as(item, alignment) is not entry)
     figures = _rounded(point.error), _rounded(point.allowed)
     return *place, item.status, other, *figures, goes_by_other
