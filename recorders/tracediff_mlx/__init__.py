@@ -8,6 +8,7 @@ RECORDER = Recorder(
         "mlx.nn": "tracediff_mlx.modules:install",
         "mlx.optimizers": "tracediff_mlx.optimizers:install",
     },
+    children={"mlx.nn": "tracediff_mlx.children:sign_of_a_run"},
     pretrained="tracediff_mlx.pretrained:load",
     pretrained_options=("layers", "padded", "length"),
     arrays={"mlx.core": "tracediff_mlx.arrays:MlxArrays"},

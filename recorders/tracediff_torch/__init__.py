@@ -9,6 +9,7 @@ RECORDER = Recorder(
         "torch_xla.core.xla_model": "tracediff_torch.lazy:hook_reduction",
         "triton.runtime.jit": "tracediff_torch.triton_kernels:install",
     },
+    children={"torch": "tracediff_torch.children:sign_of_a_run"},
     pretrained="tracediff_torch.pretrained:load",
     pretrained_options=("layers", "padded", "length"),
     arrays={"torch": "tracediff_torch.arrays:TorchArrays"},

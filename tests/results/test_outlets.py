@@ -4,7 +4,9 @@ import csv
 import json
 import logging
 import multiprocessing
+import os
 import pickle
+import subprocess
 import sys
 import tempfile
 import time
@@ -282,6 +284,35 @@ def test_a_model_that_runs_in_a_child_is_open(tmp_path):
     report = compared(tmp_path, [main], [main])
     assert report.verdict == "inconclusive"
     assert "runs its model in a child process" in str(report)
+
+
+CHILDREN = {
+    "torch": ("import torch; torch.nn.Linear(2, 2)(torch.ones(2))", "inconclusive"),
+    "mlx": ("import mlx.core as mx, mlx.nn as nn; nn.Linear(2, 2)(mx.ones(2))", "inconclusive"),
+    "a loader": ("import torch; torch.nn.Linear(2, 2); torch.nn.ReLU()(torch.ones(2))", "pass"),
+    "no framework": ("import sys; assert 'numpy' not in sys.modules", "pass"),
+}
+
+
+@pytest.mark.parametrize(("code", "verdict"), CHILDREN.values(), ids=CHILDREN)
+def test_a_model_that_runs_in_a_new_interpreter_is_open(tmp_path, code, verdict):
+    def main(spawns):
+        model, x = classifier()
+        model(x[:1])
+        if spawns:
+            subprocess.run([sys.executable, "-c", code], check=True)
+
+    assert compared(tmp_path, [main, False], [main, True]).verdict == verdict
+
+
+def test_a_child_still_runs_the_users_own_startup_file(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    before, (model, x) = dict(os.environ), classifier()
+    with tracediff.record(tmp_path / "trace"):
+        model(x)
+        done = subprocess.run([sys.executable, "-c", "pass"], capture_output=True, text=True)
+    assert (done.stdout, done.stderr, dict(os.environ)) == ("mine\n", "", before)
 
 
 def test_a_pass_says_that_a_sketch_keeps_no_results(tmp_path):

@@ -1,6 +1,5 @@
 """Carries tensors from a running program, traced or not, to the trace."""
 
-import mmap
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tracediff.capture.children import Children
 from tracediff.capture.hooks.guard import Guard
 from tracediff.capture.hooks.patches import Patches
 from tracediff.capture.injector import Injector, Replacements
@@ -56,10 +56,10 @@ class Channel:
         """Within `with`, this thread's operations are not the program's, and are not recorded."""
         self.paused = Nesting()
         """Within `with`, this thread records nothing, as while a model is being converted."""
+        self.children = Children()
         self._numpy = NumpyTensors()
         self._process = os.getpid()
         self._lock = threading.RLock()
-        self._shared_with_children = mmap.mmap(-1, 1)
 
     @property
     def is_open(self) -> bool:
@@ -71,14 +71,6 @@ class Channel:
     def is_forked(self) -> bool:
         """Whether this is a child's copy, as in a data loader's worker."""
         return os.getpid() != self._process
-
-    @property
-    def has_run_in_child(self) -> bool:
-        """Whether a forked child has run a model, which nothing records."""
-        return bool(self._shared_with_children[0])
-
-    def notice_run_in_child(self) -> None:
-        self._shared_with_children[0] = 1
 
     def add_framework(self, tensors: Tensors) -> None:
         self.frameworks.append(tensors)

@@ -60,7 +60,10 @@ def _start(session: Session) -> None:
     session.patches.on_undo(watcher.stop)
     if session.results.are_recorded:
         hook_outlets(session.patches, watcher, session.results)
-    for recorder in installed_recorders().values():
+    recorders = installed_recorders().values()
+    signs = {module: sign for own in recorders for module, sign in own.children.items()}
+    session.patches.on_undo(session.children.watch(signs))
+    for recorder in recorders:
         unfit: list[str] = []
         for module in recorder.hooks:
             install = partial(_install, recorder, module, unfit, session)

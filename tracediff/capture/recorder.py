@@ -28,6 +28,11 @@ class Recorder:
 
     The function takes the Session, and makes all its changes through `session.patches`.
     """
+    children: Mapping[str, str] = field(default_factory=dict)
+    """For a module, the `module:function` that says how a spawned process is seen to run a model.
+
+    It returns a class, the name of a method, and a test of that method's positional arguments.
+    """
     pretrained: str | None = None
     """The `module:function` that serves `--model`. It takes a PretrainedRun."""
     pretrained_extras: Sequence[str] = ()

@@ -56,7 +56,7 @@ class Session(Channel):
         self.deliver(partial(self.calls.log.finish, scopes), self.calls.models.weights())
         self.results.finish(scopes)
         self.deliver(self.steps.operations.flush)
-        if self.has_run_in_child:
+        if self.children.have_run_a_model:
             self.add_environment({RAN_IN_CHILD: True})
 
     def begin_step(self) -> None:

@@ -46,7 +46,7 @@ REFUSED, NOT_FINITE = "sweep.refused", "sweep.not_finite"
 """The settings of a swept case on which the kernel raised, and of one where it gave no number."""
 
 RAN_IN_CHILD = "ran_in_child"
-"""The fact that a forked process ran a model, which was not recorded."""
+"""The fact that a child process ran a model, which was not recorded."""
 
 UNSEEN_UPDATE = (
     "the weights after an update were not captured, because the program applies the "

@@ -165,7 +165,7 @@ class Calls:
     def passes_over(self, kind: Modules, module: Any) -> None:
         """Report a call that is not recorded. In a forked child, that leaves the verdict open."""
         if self._channel.is_forked and next(iter(kind.weights(module)), None):
-            self._channel.notice_run_in_child()
+            self._channel.children.notice_run()
 
     def enter(
         self,
