@@ -14,7 +14,7 @@ from tracediff.recorder import Session, Tensors, checksum, frames
 _RANDOM = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),
     *("multinomial", "bernoulli", "normal", "poisson", "gumbel_softmax", "dropout"),
-    *("bernoulli_", "normal_", "uniform_", "exponential_", "random_"),
+    *("bernoulli_", "normal_", "uniform_", "kaiming_uniform_", "exponential_", "random_"),
     *("_standard_gamma", "_sample_dirichlet", "binomial"),
 }
 FUSED_UNLESS_WATCHED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)

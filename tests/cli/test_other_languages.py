@@ -105,7 +105,7 @@ def test_a_fault_lies_between_two_dumps(in_c):
     assert text.startswith("FAIL  first divergence in blocks.1:output")
     line = 1 + PORT[: PORT.index("TRACEDIFF_DUMP_AT")].count("\n")
     assert f"layer.0 (port.c:{line}), which agrees, and layer.1 (port.c:{line})" in text
-    assert "dump your blocks.1.down:input [1, 7, 40]" in text
+    assert "dump blocks.1.down:input [1, 7, 40] (staged_port.py:" in text
 
 
 def test_a_dump_that_stops_early_is_unfinished_whatever_an_earlier_run_left(in_c, reference):
@@ -153,11 +153,10 @@ def test_any_plain_form_pairs_by_its_values(reference, save, factor, verdict):
 
 
 @pytest.mark.parametrize("garbage", [np.zeros_like, lambda x: x[::-1], lambda x: x * np.nan])
-def test_a_tensor_that_is_like_nothing_pairs_by_its_place(reference, garbage):
+def test_a_tensor_that_is_like_nothing_is_still_placed(reference, garbage):
     report = dumped(reference, np.save, lambda own: {k: garbage(own[k]) for k in ("w", "last")})
     assert report.verdict == "fail"
     assert "x, which agrees, and w" in str(report), str(report)
-    assert "by its place" in str(report)
     assert command("compare", reference, "dump", "--partial").exit_code == 1
 
 
@@ -200,10 +199,69 @@ def test_one_branch_that_agrees_does_not_clear_the_others():
     np.save("dump/values", recorded[".v:output"].read())
     np.save("dump/mixed", 1.2 * recorded[".o:input"].read())
     text = str(tracediff.compare("t5", "dump"))
-    assert "one of 4 tensors" in text  # q, k, and the position bias's input and output.
+    assert "one of 3 tensors" in text  # q, k and the position bias.
     assert "has no parameters" not in text
     np.save("dump/queries", 1.2 * recorded[".q:output"].read())
     assert tracediff.compare("t5", "dump").first_divergence.candidate == "queries"
+
+
+@pytest.fixture
+def llama():
+    """The recorded tensors of a small one, by their names within the first layer."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 40, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2))
+    model.model.embed_tokens.weight.data = model.model.embed_tokens.weight.bfloat16().float()
+    with torch.no_grad(), tracediff.record("llama"):
+        model(torch.arange(8)[None])
+    return {e.name.removeprefix("model.layers.0"): e.read() for e in tracediff.open("llama")}
+
+
+def report_on(**tensors):
+    Path("dump").mkdir(exist_ok=True)
+    for turn, (name, values) in enumerate(tensors.items()):
+        values.tofile(f"dump/{name}.f32")
+        os.utime(f"dump/{name}.f32", (turn, turn))
+    return str(tracediff.compare("llama", "dump"))
+
+
+def test_values_from_a_half_precision_file_are_no_sign_of_the_dumps_type(llama):
+    assert "bfloat16" not in report_on(emb=llama["model.embed_tokens:output"])
+
+
+@pytest.mark.parametrize("right_tokens", [0, 1])
+def test_a_layer_that_is_grossly_wrong_blames_no_module_inside_it(llama, right_tokens):
+    wrong = llama[":output"] * np.where(np.arange(8) < right_tokens, 1, -1)[:, None].astype("f4")
+    text = report_on(emb=llama["model.embed_tokens:output"], res=wrong)
+    assert text.startswith("FAIL  first divergence in model.layers.0:output"), text
+    assert ("unsure" in text) == (not right_tokens)
+    assert "rotary_emb" not in text
+
+
+def test_the_advice_leads_to_a_wrong_rotation_and_then_to_its_code(llama):
+    keys = llama[".self_attn.k_proj:output"]
+    turned = np.concatenate([keys[:, :1], keys[:, 1:] + keys[:, 1:, ::-1] / 2], 1)
+    given = {"emb": llama["model.embed_tokens:output"]}
+    asked = "model.layers.0.self_attn.k_proj:output"
+    assert f"dump {asked} [1, 8, 32]" in report_on(**given, k=turned)
+    text = report_on(**given, **{asked: keys}, k=turned)
+    assert f"{asked}, which agrees, and k" in text, text
+    assert "read the code between them" in text
+
+
+def test_a_tensor_under_the_references_name_is_that_one_however_wrong(llama):
+    name = "model.layers.0.self_attn.q_proj:output"
+    wrong = {name: -llama[".self_attn.q_proj:output"], "res": -llama[":output"]}
+    text = report_on(emb=llama["model.embed_tokens:output"], **wrong)
+    assert text.startswith(f"FAIL  first divergence in {name}"), text
+    assert "unsure" not in text
+
+
+def test_a_place_in_the_last_row_is_given_in_the_whole_output(llama):
+    last = llama["logits"][0, -1] * np.where(np.arange(40) == 9, 1.5, 1).astype("f4")
+    assert "[0, 7, 9]" in report_on(scores=last)
 
 
 def test_a_wrong_output_after_right_layers_fails_even_in_part(reference):

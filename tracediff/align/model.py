@@ -29,7 +29,7 @@ class PairKind(Enum):
     OTHER_ROW_ORDER = auto()
     """Two results of one name, each with its rows in the order of its own batches."""
     BY_PLACE = auto()
-    """A dumped tensor that is like nothing, and the value that comes next in the reference."""
+    """A wrong tensor of a dump, and the last of the values that it could be."""
     REORDERED_CHANNELS = auto()
     """Two weights, one with its channels in another order within an axis."""
 

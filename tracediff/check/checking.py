@@ -335,7 +335,7 @@ def _guessed_at_fault(first: Findings, replayed: Judgement) -> str:
     within = {module_key(call) for call in reference.subtree(calls[:1] if calls else ())}
     groups = interchangeable(first.unloaded, reference)
     pairs = next((x for x in groups if owner_of(x[0].reference.entry) in within), ())
-    return listed(pair.candidate.entry.name for pair in pairs)
+    return listed(dict.fromkeys(pair.candidate.entry.name for pair in pairs))
 
 
 def _right_in_float32(replayed: Judgement, is_followed: bool) -> set[ValueKey]:

@@ -38,13 +38,13 @@ class NeutralWeights:
         weights = [e for e in alignment.reference if e.stage is Stage.PARAMETERS and not e.step]
         neutral = [e for e in weights if _is_neutral(View(e), sampler)]
         has_lines = bool(alignment.reference.operation_blocks)
-        used = dict.fromkeys(e for e in neutral if _is_read(e, ref) or not has_lines)
+        used = dict.fromkeys(e for e in neutral if ref.first_use(e) is not None or not has_lines)
         pairs = [p for p in alignment.weights if p.reference.entry in used and can_be_fed(p)]
         paired = {pair.reference.entry for pair in alignment.weights if can_be_fed(pair)}
         # A module that the candidate leaves out whole is another matter, and is reported as such.
         left_out = {_owner(e) for e in set(weights) - paired - set(neutral) if e.data is not None}
         return cls(
-            [pair for pair in pairs if not _is_read(pair.candidate.entry, cand)],
+            [pair for pair in pairs if cand.first_use(pair.candidate.entry) is None],
             [entry for entry in used if entry not in paired and _owner(entry) not in left_out],
         )
 
@@ -69,8 +69,3 @@ def _is_neutral(weight: View, sampler: Sampler) -> bool:
 
 def _owner(weight: Entry) -> tuple[str, str]:
     return weight.root, weight.path.rpartition(".")[0]
-
-
-def _is_read(weight: Entry, graph: Graph) -> bool:
-    maker = graph.maker(weight)
-    return maker is not None and bool(graph.readers(maker))

@@ -55,7 +55,6 @@ class Needs(IntEnum):
 _DETECTORS: Sequence[tuple[Detector, Needs]] = (
     (inputs.other_shape, Needs.NOTHING),
     (given.unloaded_weight, Needs.NOTHING),
-    (given.unloaded_lone_weight, Needs.NOTHING),
     (given.wrong_shape, Needs.NOTHING),
     (operations.sampling, Needs.NOTHING),
     (precision.non_finite, Needs.NOTHING),

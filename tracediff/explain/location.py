@@ -6,6 +6,7 @@ import numpy as np
 
 from tracediff.explain.axes import Axis
 from tracediff.explain.context import FaultContext
+from tracediff.measure.layouts import Slice
 from tracediff.measure.measurement import Estimate
 from tracediff.text import counted, listed
 from tracediff.trace.dtypes import Array
@@ -20,18 +21,27 @@ def locate(context: FaultContext) -> str | None:
     if isinstance(measured, Estimate):
         return None if measured.unequal_non_finite else _rows_that_differ(measured, context.allowed)
     if measured.unequal_non_finite:
-        return f"the first NaN or infinity is at {list(measured.worst_index or ())}"
+        return f"the first NaN or infinity is at {_worst_place(context)}"
     if measured.elements < 2 or not context.error:
         return None
     ref, cand = context.values
     errors = np.abs(cand - ref)
     large = int(np.count_nonzero(errors > errors.max() / 100))
-    worst = f"the worst is at {list(measured.worst_index or ())}"
+    worst = f"the worst is at {_worst_place(context)}"
     if large <= _FEW_ELEMENTS and errors.size > 4 * large:
         return f"{counted(large, 'element')} of {measured.elements:,}; {worst}"
     if width := border_width(context):
         return f"only the border of the image, {counted(width, 'cell')} wide"
     return "; ".join(_along_axes(context)) or f"all over the tensor; {worst}"
+
+
+def _worst_place(context: FaultContext) -> list[int]:
+    """Its index in the reference's tensor, if only a part of that was compared."""
+    place = list(context.ruling.measurement.worst_index or ())
+    cuts = [step for step in context.ruling.pair.reference.layout if isinstance(step, Slice)]
+    for cut in cuts if place and cuts == list(context.ruling.pair.reference.layout) else ():
+        place[cut.axis] += cut.start
+    return place
 
 
 def differing(context: FaultContext, axis: Axis) -> Array | None:

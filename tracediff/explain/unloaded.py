@@ -8,9 +8,8 @@ from tracediff.align.sampling import UNRELATED, Sampler
 from tracediff.align.side import Side, owner_of
 from tracediff.grouping import grouped
 from tracediff.judge.model import Judgement, Ruling, Status
-from tracediff.trace.model import Entry, Role
-from tracediff.trace.operation_names import CALL, GIVEN
-from tracediff.trace.operations import DRAW, Graph
+from tracediff.trace.model import Role
+from tracediff.trace.operations import Graph
 from tracediff.trace.stages import Stage
 
 
@@ -27,7 +26,7 @@ def unloaded_weights(judgement: Judgement) -> list[Ruling]:
     drawn = {
         ruling
         for ruling in differing
-        if is_drawn(ruling.pair.candidate.entry, graph)
+        if graph.is_drawn(ruling.pair.candidate.entry)
         if sampler.nearest(*ruling.pair.views) > UNRELATED
     }
     filled = {
@@ -52,12 +51,3 @@ def interchangeable(unloaded: Sequence[Ruling], reference: Side) -> Iterator[lis
         owners = ([owner_of(pair.entries[side])[1] for pair in pairs] for side in (0, 1))
         if len(pairs) > 1 and order_by_stems(*owners) != list(range(len(pairs))):
             yield pairs
-
-
-def is_drawn(weight: Entry, graph: Graph) -> bool:
-    """Whether random numbers made it, and nothing that came from elsewhere."""
-    maker = graph.maker(weight)
-    if maker is None:
-        return False
-    draws = {x.id for x in graph.behind(maker, ()) if DRAW in x.scalars}
-    return bool(draws) and all(x.name not in (GIVEN, CALL) for x in graph.behind(maker, draws))

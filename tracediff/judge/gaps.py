@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tracediff.align.model import SIDES, Alignment, Pair, PairKind, Unpaired, weight_key
-from tracediff.align.side import Side, belongs_to_weight, module_key
+from tracediff.align.side import Side, belongs_to_weight, module_key, owner_of
 from tracediff.config.settings import Config
 from tracediff.config.tolerances import tolerance_for
 from tracediff.grouping import grouped
@@ -19,6 +19,7 @@ from tracediff.judge.model import (
     Verdict,
 )
 from tracediff.trace.model import CHANGED, RAN_IN_CHILD, Call, Descends, Entry, Outlet, Role, Trace
+from tracediff.trace.operations import Graph
 from tracediff.trace.stages import FORWARD, Stage
 
 SANITY_RULES = ("finite", "nonzero")
@@ -249,7 +250,11 @@ def first_unported(alignment: Alignment, reference: Side) -> Iterator[Call]:
     calls, paired = list(reference.trace.calls.values()), {own for own, _, _ in alignment.calls}
     firsts = {module_key(call): call for call in reversed(calls) if call.parent is not None}
     owners = [call for key, call in firsts.items() if key in reference.owned]
-    last = max((call.id for call in owners if call in paired), default=None)
+    graph = Graph(alignment.candidate)  # A module that was ported inline has no call to pair.
+    used = (x for x in alignment.weights if graph.first_use(x.candidate.entry) is not None)
+    inline = {owner_of(pair.reference.entry) for pair in used}
+    ported = (call for call in owners if call in paired or module_key(call) in inline)
+    last = max((call.id for call in ported), default=None)
     later = [call.id for call in owners if last is not None and call.id > last]
     for call in reference.trace.lineage(min(later, default=None)):
         if last is not None and call.id > last:

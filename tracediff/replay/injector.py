@@ -59,7 +59,9 @@ class PlannedInjector(Injector):
         return result
 
     def given(self, weights: Sequence[Weight]) -> Replacements:
-        return self._given(weights, self._session.steps.step.number)
+        # Each gets its node first, so that what stands in for it is known as the same weight.
+        traced = self._session.operations.traced(weights)
+        return self._given(traced, self._session.steps.step.number)
 
     def replacements(
         self, entries: Sequence[Entry], items: Sequence[Leaf | Weight]

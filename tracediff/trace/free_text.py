@@ -77,14 +77,15 @@ def concealed_settings(settings: Settings) -> Settings:
 def _setting(value: Setting) -> Setting:
     if isinstance(value, list):
         return list(map(_setting, value))
-    if not isinstance(value, str) or not value or _is_safe(value):
+    if not isinstance(value, str) or not value or is_safe(value):
         return value
     # Enough to tell two texts apart, and far too little to work one out from.
     digest = blake2b(value.lower().encode(errors="surrogatepass"), digest_size=2)
     return f"<text {digest.hexdigest()}>"
 
 
-def _is_safe(text: str) -> bool:
+def is_safe(text: str) -> bool:
+    """Whether a text is a word of the field, such as `bicubic`, and so no secret."""
     is_word = _VOCABULARY.fullmatch(text) or _DIGEST.fullmatch(text)
     return bool(is_word) or dtype_named(text).kind != "opaque"
 

@@ -12,6 +12,7 @@ import numpy as np
 from tracediff.errors import DamagedTraceError
 from tracediff.trace.dtypes import Array, HostTensor, as_values, dtype_named
 from tracediff.trace.model import Entry, Settings, SourceLine, Trace
+from tracediff.trace.operation_names import CALL, GIVEN
 
 Shape = tuple[int, ...]
 
@@ -120,6 +121,18 @@ class Graph:
     def readers(self, operation: Operation) -> Sequence[Operation]:
         """The operations that take its value as an operand."""
         return self._readers.get(operation.id, ())
+
+    def first_use(self, weight: Entry) -> int | None:
+        """The id of the first operation that reads a weight. None if none does."""
+        maker = self.maker(weight)
+        return next((x.id for x in self.readers(maker)), None) if maker else None
+
+    def is_drawn(self, weight: Entry) -> bool:
+        """Whether random numbers made it, and nothing that came from elsewhere."""
+        if (maker := self.maker(weight)) is None:
+            return False
+        draws = {x.id for x in self.behind(maker, ()) if DRAW in x.scalars}
+        return bool(draws) and all(x.name not in (GIVEN, CALL) for x in self.behind(maker, draws))
 
     def is_cut(self, operation: Operation) -> bool:
         return len(self.operands(operation)) < len(operation.operands)

@@ -9,6 +9,7 @@ from tracediff.align.names import Prefixes, attribute, words
 from tracediff.align.sampling import SAME_WEIGHT
 from tracediff.align.side import Side, owner_of
 from tracediff.align.weights.by_structure import link_by_enclosure, link_by_position, link_siblings
+from tracediff.align.weights.by_use import link_by_use
 from tracediff.align.weights.by_value import link_equal_weights, link_fused_parts
 from tracediff.align.weights.links import Links
 from tracediff.config.settings import Config
@@ -58,9 +59,11 @@ def link_weights(
     if trust_names:
         _link_namesakes(links, namesakes.others, same_size=True)
         link_siblings(links)
+    link_by_use(links, only_regrouped=True)
     link_by_position(links)
     link_by_enclosure(links)
     link_siblings(links)
+    link_by_use(links, only_regrouped=False)
     if trust_names:
         _link_namesakes(links, namesakes.others, same_size=False)
 

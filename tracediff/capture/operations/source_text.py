@@ -1,6 +1,6 @@
 """The text of a program's statements, for a machine that lacks its source.
 
-Any string or comment may hold a secret, so only the code around them is kept.
+Any string or comment may hold a secret, so only common words and the code around them are kept.
 """
 
 import ast
@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from tracediff.text import clipped
+from tracediff.trace.free_text import is_safe
 from tracediff.trace.model import BLANK
 
 _LONGEST = 240
@@ -48,7 +49,11 @@ class SourceFile:
         # Another statement may share the first line or the last, with strings of its own.
         code = b"".join(rows)[: offset(end)]
         for literal in sorted(filter(_is_text, parts), key=_start, reverse=True):
-            code = code[: offset(_start(literal))] + BLANK.encode() + code[offset(_end(literal)) :]
+            code = (
+                code[: offset(_start(literal))]
+                + _shown(literal).encode()
+                + code[offset(_end(literal)) :]
+            )
         plain = _COMMENT.sub(b"", code[node.col_offset :]).decode(errors="replace")
         return clipped(re.sub(r"(?<=[(\[]) |,? (?=[)\]])", "", " ".join(plain.split())), _LONGEST)
 
@@ -121,6 +126,11 @@ def _head(node: ast.AST) -> Iterator[Any]:
 def _is_text(node: ast.AST) -> bool:
     is_constant = isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)
     return is_constant or type(node).__name__ in ("JoinedStr", "TemplateStr")
+
+
+def _shown(literal: ast.AST) -> str:
+    text = getattr(literal, "value", None)
+    return f'"{text}"' if isinstance(text, str) and is_safe(text) else BLANK
 
 
 def _name(node: ast.AST) -> str:

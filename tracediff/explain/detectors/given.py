@@ -8,7 +8,7 @@ import numpy as np
 from tracediff.align.model import UnpairedKind, weight_key
 from tracediff.align.side import belongs_to_weight, owner_key
 from tracediff.explain.context import Cause, FaultContext, relative_error
-from tracediff.explain.unloaded import is_drawn, unloaded_weights
+from tracediff.explain.unloaded import unloaded_weights
 from tracediff.explain.wording import check_text
 from tracediff.judge.model import Quantity
 from tracediff.judge.noise.allowance import scale_error
@@ -16,7 +16,6 @@ from tracediff.measure.values import known_values
 from tracediff.measure.view import View
 from tracediff.text import counted, listed
 from tracediff.trace.model import Entry, Role
-from tracediff.trace.operations import Graph
 from tracediff.trace.stages import Stage
 
 _UNRELATED = 0.2
@@ -29,22 +28,6 @@ def unloaded_weight(context: FaultContext) -> Cause | None:
     if context.ruling not in (unloaded := unloaded_weights(context.judgement)):
         return None
     evidence = f"the candidate still has the initial values of {counted(len(unloaded), 'weight')}"
-    return Cause("weights", _NOT_LOADED, evidence)
-
-
-def unloaded_lone_weight(context: FaultContext) -> Cause | None:
-    """Random weights with no partner, where as many of the reference's elements have none."""
-    lone, graph = context.lone_weights, Graph(context.judgement.alignment.candidate)
-    wanted = [entry for entry in lone[0] if entry.role is Role.PARAMETER]
-    own = [entry for entry in lone[1] if entry.role is Role.PARAMETER]
-    if sum(entry.size for entry in own) != sum(entry.size for entry in wanted):
-        return None
-    if not (drawn := listed(entry.name for entry in own if is_drawn(entry, graph))):
-        return None
-    evidence = (
-        f"the candidate still has the initial values of {drawn}, "
-        f"and lacks the reference's {listed(entry.name for entry in wanted)}"
-    )
     return Cause("weights", _NOT_LOADED, evidence)
 
 

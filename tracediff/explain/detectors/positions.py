@@ -1,5 +1,7 @@
 """Causes that show in which positions, batch rows or image cells differ."""
 
+import re
+
 import numpy as np
 
 from tracediff.explain.axes import Axis
@@ -7,7 +9,11 @@ from tracediff.explain.context import Cause, FaultContext
 from tracediff.explain.detectors.operations import other_operations
 from tracediff.explain.location import border_width, differing
 from tracediff.trace.model import Role, Trace
+from tracediff.trace.operation_names import CALL
+from tracediff.trace.operations import Graph
 from tracediff.trace.stages import COMPUTED
+
+_OF_ATTENTION = re.compile(f"attention|attn|soft_?max|rope|rotary|^(sin|cos|polar|{CALL})$", re.I)
 
 
 def unwritten_rows(context: FaultContext) -> Cause | None:
@@ -65,7 +71,7 @@ def mask_or_position(context: FaultContext) -> Cause | None:
     if first and _is_rotary(context):
         evidence = f"the rotation's inputs agree, and its results differ from position {first} on"
         return Cause("position", "position handling (RoPE pairing, base or precision)", evidence)
-    if first == 0 or bad[first:].mean() < 0.7:
+    if first == 0 or bad[first:].mean() < 0.7 or not _may_come_of_attention(context):
         return None
     if first == 1 or _grows_gradually(context, first):
         evidence = "position 0, which is not rotated and sees only itself, agrees"
@@ -75,6 +81,13 @@ def mask_or_position(context: FaultContext) -> Cause | None:
     return Cause(
         "mask", f"a mask or sliding window that takes effect at position {first}", evidence
     )
+
+
+def _may_come_of_attention(context: FaultContext) -> bool:
+    """Whether the reference has attended or rotated on its way to the tensor, or may have."""
+    graph = Graph(context.judgement.alignment.reference)
+    maker = graph.maker(context.entry)
+    return maker is None or any(_OF_ATTENTION.search(x.name) for x in graph.behind(maker, ()))
 
 
 def _is_rotary(context: FaultContext) -> bool:

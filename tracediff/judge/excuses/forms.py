@@ -73,7 +73,8 @@ def weight_in_other_form(context: PairContext, allowance: Allowance) -> Excuse |
             reason = Reason.OTHER_FORM
     # What is computed from it is still judged, so a fault cannot pass this way.
     elif _has_wrong_input(results[0], history) and _has_lone_neighbours(pair, history.alignment):
-        reason = Reason.FORM_AFTER_DIFFERENCE
+        has_wrong_weight = any(r.entry.stage is Stage.PARAMETERS for r in history.differences)
+        reason = None if has_wrong_weight else Reason.FORM_AFTER_DIFFERENCE
     return Excuse.of_whole(reason, context.entry) if reason else None
 
 

@@ -5,7 +5,7 @@ A precision is given as `eps`, the spacing of numbers near 1.
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
-from itertools import islice
+from itertools import islice, permutations
 
 import numpy as np
 
@@ -77,7 +77,8 @@ class Precisions:
         self._left_in_half = left_in_half
         losses = (eps for entry, eps in self._left_in_half.items() if entry.role is Role.LOSS)
         self._outside_calls = max([self._outside_calls, *losses])
-        self._narrower = [_narrower_type(trace) for trace in self._traces]
+        partners = {a: b for pair in alignment.pairs for a, b in permutations(pair.entries)}
+        self._narrower = [_narrower_type(trace, partners) for trace in self._traces]
         self._known: dict[Hashable, float] = {}
         self.coarsest_call = max((e for own in self._of_calls for e in own.values()), default=0.0)
         """The precision that a backward pass may have, since it goes through every call."""
@@ -194,12 +195,20 @@ def _is_logged(entry: Entry) -> bool:
     return entry.role is Role.NAMED and entry.stage in _COMPUTED_OR_BACKWARD
 
 
-def _narrower_type(trace: Trace) -> str | None:
+def _narrower_type(trace: Trace, partners: Mapping[Entry, Entry]) -> str | None:
     """The half-precision type of most of a trace's logged tensors, which NumPy had to widen."""
     wide = [e for e in trace if _is_logged(e) and e.dtype in ("float32", "float64")]
     spread = wide[:: len(wide) // tuning.MOST_TENSORS_FOR_TYPE + 1]
-    votes = Counter(filter(None, map(type_shown, spread)))
+    telling = (entry for entry in spread if not _is_narrow_by_nature(partners.get(entry)))
+    votes = Counter(filter(None, map(type_shown, telling)))
     return next((name for name in _HALF_TYPES if 2 * votes[name] > votes.total()), None)
+
+
+def _is_narrow_by_nature(entry: Entry | None) -> bool:
+    """Whether a float32 call gave half-precision values, as an embedding from such a file does."""
+    if entry is None or entry.role not in (Role.INPUT, Role.OUTPUT):
+        return False
+    return entry.dtype == "float32" and type_shown(entry) in _HALF_TYPES
 
 
 def type_shown(entry: Entry) -> str | None:

@@ -89,7 +89,7 @@ def _isolation(judgement: Judgement, *options: str) -> str | None:
     has_ranks = reference.ranks > 1 or candidate.ranks > 1
     if not isinstance(program, list) or has_ranks or candidate.runs_graphs:
         return None
-    output = "-o", f"{candidate.path}-replay"
+    output = "--force", "-o", f"{candidate.path}-replay"
     return _with_program(
         _command("replay", reference.path, "--isolate", *options, *output), program
     )
@@ -106,7 +106,9 @@ def _experiment(judgement: Judgement) -> str | None:
 def _noise(reference: Trace) -> str:
     if not isinstance(program := reference.environment.get("program"), list):
         return "record the reference again with: tracediff record --noise ..."
-    return _with_program(_command("record", "--noise", "-o", f"{reference.path}-noise"), program)
+    return _with_program(
+        _command("record", "--noise", "--force", "-o", f"{reference.path}-noise"), program
+    )
 
 
 def _with_program(command: str, program: Sequence[object]) -> str:

@@ -185,7 +185,7 @@ def lead_lines(findings: Findings) -> Iterator[Line]:
         yield from dumps.bracket(judgement)
     elif command := findings.next_command:
         yield Line("next", command, is_code=command.startswith("tracediff "))
-    if findings.again and findings.verdict is not Verdict.PASS:
+    if findings.again and (findings.unfinished or findings.verdict is not Verdict.PASS):
         yield Line("again", findings.again, is_code=True)
 
 
