@@ -59,9 +59,7 @@ class PlannedInjector(Injector):
         return result
 
     def given(self, weights: Sequence[Weight]) -> Replacements:
-        # Each gets its node first, so that what stands in for it is known as the same weight.
-        traced = self._session.operations.traced(weights)
-        return self._given(traced, self._session.steps.step.number)
+        return self._given(weights, self._session.steps.step.number)
 
     def replacements(
         self, entries: Sequence[Entry], items: Sequence[Leaf | Weight]
@@ -175,6 +173,8 @@ class PlannedInjector(Injector):
         return snapshot.checksum if snapshot else None
 
     def _given(self, weights: Iterable[Weight], step: int) -> Replacements:
+        if self._mode.weights:  # With a node of its own, a weight is known by it after it is fed.
+            weights = self._session.operations.traced(weights)
         keys = ((w.value, Key(step, Stage.PARAMETERS, w.role, w.root, w.name)) for w in weights)
         return self._substitutes(keys)
 
