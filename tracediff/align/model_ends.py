@@ -31,6 +31,8 @@ def with_end_of(trace: Trace, other: Trace) -> Trace:
     size = sum(entry.size for entry in own)
     if not 1 < size == sum(entry.size for entry in others) <= LARGEST_READ:
         return trace
+    if any(entry.fed for entry in own):
+        return trace  # Its script went on with the other side's output.
     wanted = _joined(others)
     if sample_distance(np.sort(_joined(own)), np.sort(wanted)) <= _GROSS:
         return trace

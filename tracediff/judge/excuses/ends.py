@@ -38,6 +38,8 @@ def by_their_ends(alignment: Alignment) -> tuple[Alignment, dict[Pair, Excuse]]:
     outputs = [p for p in edges if p.reference.entry.role is Role.OUTPUT and is_given_alike]
     if any(_call_of(pair, alignment).is_kernel for pair in edges) or any(map(_is_scaled, outputs)):
         return alignment, {}
+    if any(pair.candidate.entry.fed for pair in gross):
+        return alignment, {}  # The ends were computed from the reference's values.
     if (vouching := _Ends(alignment, outputs).vouching()) is None:
         return alignment, {}
     unlike = {_model_of(pair, alignment) for pair in misfits}
