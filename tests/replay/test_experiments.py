@@ -109,6 +109,21 @@ class TestMagnifiedRounding:
         assert "bfloat16" in str(report)
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.5, "fail")])
+def test_a_float32_gradient_that_mostly_cancels_is_measured(tmp_path, factor, verdict):
+    def backward(order=slice(None), factor=1):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(64, 64, bias=False)), torch.randn(2048, 64)
+        model[0].weight.register_hook(lambda gradient: factor * gradient)
+        outputs = model(torch.cat([x, (1e-5 - 1) * x]))
+        outputs.register_hook(lambda gradient: gradient * (1 + 1e-7 * torch.randn(4096, 64)[order]))
+        (outputs * torch.randn(2048, 64).repeat(2, 1)).sum().backward()
+
+    other = torch.arange(4096).flip(0)
+    assert compared(tmp_path, backward, order=other).verdict == "fail"
+    assert check(tmp_path, backward, order=other, factor=factor).verdict == verdict
+
+
 class Mean(nn.Module):
     def __init__(self, is_looped):
         super().__init__()

@@ -1,5 +1,6 @@
 """Decides which experiments a comparison needs, and whether they can run."""
 
+from tracediff.judge import tuning
 from tracediff.judge.context import GIVEN
 from tracediff.judge.model import Judgement, Problem, Quantity, Ruling, Status, Verdict
 from tracediff.judge.noise.allowance import TermName
@@ -41,7 +42,7 @@ def needs_text_test(findings: Findings) -> bool:
 def needs_noise(findings: Findings) -> bool:
     """Whether measured noise could account for a difference, or must vouch for an estimated gain.
 
-    In float32 that is only a small difference, of which no cause is known.
+    In float32 that is only a small difference, or one that a training may have magnified.
     """
     judgement = findings.judgement
     if judgement.is_noise_measured:
@@ -56,10 +57,13 @@ def needs_noise(findings: Findings) -> bool:
         return False
     if is_low(precision_of(judgement)):
         return not any(d.ruling.measurement.unequal_non_finite for d in judgement.divergences)
-    return all(
-        found.cause is None and place.ruling.measurement.typical_row < BFLOAT16_EPS**2
-        for place, found in findings.faults
-    )
+    return all(_may_be_float32_rounding(x.ruling, found.cause) for x, found in findings.faults)
+
+
+def _may_be_float32_rounding(ruling: Ruling, cause: str | None) -> bool:
+    if ruling.entry.step or ruling.entry.stage is Stage.GRADIENTS:
+        return cause is None or ruling.check.share <= tuning.SAME_LOGIC_GAIN
+    return cause is None and ruling.measurement.typical_row < BFLOAT16_EPS**2
 
 
 def _is_open_for_an_estimate(judgement: Judgement) -> bool:

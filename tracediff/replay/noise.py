@@ -38,7 +38,7 @@ _FINE = Rounding(mantissa_bits=20, seed=0)
 _COARSE_RUNS = 3
 """One run alone can show a third of the real error."""
 _MOST_UNREPEATED = 0.1
-"""The most of a value's noise that the fine run may show too. More comes of a draw with no seed."""
+"""The most of a value's noise that a plain repeat may show too. More comes of a random draw."""
 
 
 def record_with_noise(
@@ -112,6 +112,7 @@ class _Runs:
         mode = Mode(weights=(is_drawn or is_half) and self._can_be_fed, upcast=is_half)
         if is_drawn and mode.weights:
             repeat = self._errors(None if is_half else _FINE, Mode(weights=True))
+        drawn = self._unrepeated(repeat, Mode(weights=is_drawn and mode.weights), is_plain=is_half)
         errors: dict[int, Noise] = {}
         for number, rounding in enumerate(roundings, 2):
             warn(f"measuring the noise: run {number} of {1 + len(roundings)}")
@@ -120,14 +121,26 @@ class _Runs:
         coarse = {
             id: error * 2.0**bits
             for id, error in errors.items()
-            if repeat.get(id, Noise()).typical <= _MOST_UNREPEATED * error.typical
+            if drawn.get(id, Noise()).typical <= _MOST_UNREPEATED * error.typical
         }
-        fine = {
-            id: error * (1 / _FINE.eps)
-            for id, error in repeat.items()
-            if not is_half and error.typical <= _MOST_UNREPEATED * BFLOAT16_EPS
-        }
+        fine = {id: x * (1 / _FINE.eps) for id, x in repeat.items() if not (is_half or id in drawn)}
         return {"noise": coarse, "fine_noise": fine}
+
+    def _unrepeated(self, errors: NoiseTable, mode: Mode, *, is_plain: bool) -> NoiseTable:
+        """Of a run's errors, those that rounding did not cause. A plain run tells, if any is large.
+
+        `is_plain` says that the run was one.
+        """
+        large = [id for id, x in errors.items() if x.typical > _MOST_UNREPEATED * BFLOAT16_EPS]
+        if is_plain or not large:
+            return errors if is_plain else {}
+        warn("measuring the noise: one more run, to tell magnified rounding from a random draw")
+        plain = self._errors(None, mode)
+        return {
+            id: error
+            for id, error in plain.items()
+            if error.typical > _MOST_UNREPEATED * errors.get(id, Noise()).typical
+        }
 
     @property
     def _can_be_fed(self) -> bool:
