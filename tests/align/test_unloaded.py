@@ -1,4 +1,4 @@
-"""A port that groups its weights otherwise, and has not loaded all of them."""
+"""A port that groups its weights otherwise, and has not loaded all of them or is not finished."""
 
 import pytest
 import torch
@@ -6,6 +6,9 @@ from torch import nn
 
 import tracediff
 from benchmarks.ports.in_process import checked
+from benchmarks.ports.port import Port
+from benchmarks.ports.replaying import replayed
+from tests.toys import run
 from tracediff.report.report import Report
 from tracediff.report.result import Result
 
@@ -67,12 +70,12 @@ def layers():
 
 
 def check(folder, port):
-    def run(build):
+    def call(build):
         model = build()
         with torch.no_grad():
             model(X)
 
-    return Report(Result([checked(lambda: run(layers), lambda: run(port), folder)]))
+    return Report(Result([checked(lambda: call(layers), lambda: call(port), folder)]))
 
 
 def test_fused_and_inline_weights_are_named_and_the_logic_is_checked(tmp_path):
@@ -100,3 +103,35 @@ def test_a_module_that_was_ported_inline_is_not_next(tmp_path):
         with tracediff.record(tmp_path / name), torch.no_grad():
             model(X)
     assert "next      1 (Layer)" in str(tracediff.compare(tmp_path / "a", tmp_path / "b"))
+
+
+class Stem(nn.Module):
+    def __init__(self, is_whole, activation=torch.tanh):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.activation = nn.Linear(16, 16), activation
+        self.last = nn.Linear(16, 16) if is_whole else None
+
+    def forward(self, x):
+        x = self.activation(self.first(x))
+        return self.last(x + 1) if self.last else x
+
+
+@pytest.mark.parametrize(("activation", "is_right"), [(torch.tanh, True), (torch.relu, False)])
+def test_a_port_may_stop_after_a_function_between_two_modules(tmp_path, activation, is_right):
+    traces = run(tmp_path / "a", Stem(True), X), run(tmp_path / "b", Stem(False, activation), X)
+    assert (tracediff.compare(*traces).first_divergence.kind == "unfinished") == is_right
+
+
+def test_a_replay_is_not_judged_by_the_output_that_it_was_fed(tmp_path):
+    def port():
+        model = Stem(False)
+
+        def main():
+            _output = model(X)
+
+        return Port(model, main)
+
+    reference = run(tmp_path / "a", Stem(True), X)
+    replay = replayed(reference, port, tmp_path / "b", isolate=True)
+    assert tracediff.compare(reference, replay).verdict == "fail"

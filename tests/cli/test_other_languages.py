@@ -290,3 +290,41 @@ def test_a_shape_that_does_not_fit_is_named():
     np.zeros(5, "f4").tofile("x.2x3.f32")
     with pytest.raises(tracediff.TracediffError, match="5 values, not the 2x3"):
         tracediff.open("x.2x3.f32")
+
+
+class Scorer(torch.nn.Module):
+    """Its body hands back its layer's output only after the pooler has run."""
+
+    class Body(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.pooler = torch.nn.Linear(8, 8), torch.nn.Linear(8, 4)
+
+        def forward(self, x):
+            x = self.layer(x)
+            return x, self.pooler(x[0])
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = self.Body(), torch.nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x)[1])
+
+
+@pytest.mark.parametrize(
+    ("factor", "said"),
+    [(None, "next      body.pooler"), (1, "PASS  no difference"), (-3, "divergence in output")],
+)
+def test_an_output_of_one_number_pairs_under_any_name(factor, said):
+    torch.manual_seed(0)
+    model, x = Scorer(), torch.randn(5, 8)
+    with torch.no_grad():
+        with tracediff.record("scorer"):
+            score = model(x)
+        Path("dump").mkdir()
+        np.save("dump/hidden", model.body.layer(x).numpy())
+        os.utime("dump/hidden.npy", (0, 0))
+    if factor:
+        np.save("dump/score", factor * score.numpy())
+    assert said in str(tracediff.compare("scorer", "dump"))

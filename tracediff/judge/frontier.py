@@ -52,14 +52,16 @@ def unfinished_at(judgement: Judgement) -> Frontier | None:
         return None
     waiting = (call for first in unported for call in reference.calls_of[module_key(first)])
     inputs = [entry for call in waiting for entry in reference.tensors(call, Role.INPUT)]
+    candidate = Side(alignment.candidate)
     handed_on = [
         *(divergence.ruling.pair.candidate.entry for divergence in judgement.divergences),
-        *(entry for entry in Side(alignment.candidate).model_outputs if not entry.optional),
+        *(entry for entry in candidate.model_outputs if not entry.optional),
     ]
     agreeing = {r.pair.candidate.entry.checksum for r in judgement.rulings if r.status.agrees}
     eps = max(map(coarsest_eps, alignment.traces))
     for entry in (entry for entry in handed_on if entry.checksum not in agreeing):
-        if not any(_agree(own, entry, eps) for own in inputs):
+        is_given_next = any(_agree(own, entry, eps) for own in inputs)
+        if not (is_given_next or _is_made_on_the_way(entry, reference, candidate, eps)):
             return None
     return _frontier(reference, unported[-1])
 
@@ -132,6 +134,13 @@ def _agree(own: Entry, other: Entry, eps: float) -> bool:
         x.typical_row <= limit.typical and x.worst_row <= limit.worst and not x.unequal_non_finite
         for x in measured
     )
+
+
+def _is_made_on_the_way(entry: Entry, reference: Side, candidate: Side, eps: float) -> bool:
+    """Whether some operation of the reference has its value, as a function between modules may."""
+    made, limit = candidate.graph.maker(entry), after_whole_model(eps).limit.typical
+    alike = (x for x in reference.graph if made and x.shape == made.shape)
+    return made is not None and any(made.gap_to(operation) <= limit for operation in alike)
 
 
 def _frontier(reference: Side, next_call: Call) -> Frontier:

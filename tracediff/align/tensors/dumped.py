@@ -22,7 +22,7 @@ from tracediff.measure.view import View
 from tracediff.trace.model import Entry, Role, Trace
 from tracediff.trace.operation_names import COPIES
 from tracediff.trace.operations import Graph
-from tracediff.trace.stages import FORWARD
+from tracediff.trace.stages import FORWARD, Stage
 
 _RIGHT = 0.05
 """So near, two tensors are the same quantity, be the difference rounding or a fault."""
@@ -192,12 +192,22 @@ def _turns(dump: Trace) -> dict[str, int]:
 
 
 def distinct_values(ref: Side) -> list[Entry]:
-    """Each value of the forward pass once, as the output of the outermost call that has it."""
-    forward = (e for e in ref.trace if e.stage in FORWARD and e.call is not None and e.size > 1)
-    whole = (e for e in forward if not (e.absent or e.cached or e.fingerprint_of))
-    alike = grouped(whole, lambda entry: (entry.step, entry.checksum)).values()
-    outputs = ([e for e in own if e.role is Role.OUTPUT][-1:] or own[:1] for own in alike)
-    return sorted((entry for own in outputs for entry in own), key=lambda entry: entry.id)
+    """Each value of the forward pass once, as the output of the outermost call that ends with it.
+
+    A lone number is too easily met by chance, unless it is the model's output.
+    """
+    forward = [e for e in ref.trace if e.stage in FORWARD and e.call is not None and not e.cached]
+    kept = (e for e in forward if e.size > 1 or (e.size and e.stage is Stage.LOGITS))
+    whole = (entry for entry in kept if not (entry.absent or entry.fingerprint_of))
+    values: dict[Hashable, Entry] = {}
+    latest = None
+    for entry in whole:
+        key = entry.step, entry.checksum
+        latest = latest if key in values else key
+        is_handed_back = key == latest and entry.role is Role.OUTPUT
+        if key not in values or is_handed_back or entry.stage is Stage.LOGITS:
+            values[key] = entry
+    return sorted(values.values(), key=lambda entry: entry.id)
 
 
 def _views(ref: Side, entries: Sequence[Entry]) -> Iterator[View]:

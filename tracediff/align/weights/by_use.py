@@ -19,13 +19,15 @@ from tracediff.trace.model import Entry, Role
 _Match = tuple[View, View]
 
 
-def link_by_use(links: Links, *, only_regrouped: bool) -> None:
+def link_by_use(links: Links, *, only_regrouped: bool) -> bool:
     """Link each run of initial values to the reference's free weights at that place, if they fit.
 
     With `only_regrouped`, a run whose modules match one to one is left to be paired by those.
+    Returns whether any weight was linked.
     """
     if not any(links.free(links.reference)) or not any(links.free(links.candidate)):
-        return
+        return False
+    before = len(links.all)
     runs, last = _free_runs(links, links.reference), _in_order_of_use(links.candidate)[-1:]
     for place, cand in _free_runs(links, links.candidate).items():
         if not _have_initial_values(links, cand):
@@ -37,12 +39,15 @@ def link_by_use(links: Links, *, only_regrouped: bool) -> None:
         if not only_regrouped or _is_regrouped(links, matches):
             for reference, candidate in matches:
                 links.add(reference, candidate, "read at the same point")
+    return len(links.all) > before
 
 
 def _in_order_of_use(side: Side) -> list[Entry]:
-    parameters = (entry for entry in side.weights.values() if entry.role is Role.PARAMETER)
+    """Without biases. They are paired with their modules, and a fused one may have spare parts."""
+    weights = (entry for entry in side.weights.values() if attribute(entry.path) != "bias")
+    parameters = (entry for entry in weights if entry.role is Role.PARAMETER)
     uses = {e: use for e in parameters if (use := side.graph.first_use(e)) is not None}
-    return sorted(uses, key=lambda entry: (uses[entry], _is_bias(entry)))
+    return sorted(uses, key=uses.__getitem__)
 
 
 def _free_runs(links: Links, side: Side) -> dict[Hashable, list[View]]:
@@ -65,7 +70,7 @@ def _have_initial_values(links: Links, weights: Sequence[View]) -> bool:
 
 
 def _matches(ref: Sequence[View], cand: Sequence[View]) -> list[_Match]:
-    """Empty unless all of the candidate's fit. A bias may be read before or after its matrix."""
+    """Empty unless all of the candidate's fit. Vectors and matrices each keep their order."""
     queues = [
         grouped(side, lambda view: view.size > max(view.shape, default=1)) for side in (ref, cand)
     ]
@@ -76,7 +81,7 @@ def _matches(ref: Sequence[View], cand: Sequence[View]) -> list[_Match]:
             if not own or not (matches := list(_take(own, others))):
                 return []
             found += matches
-    return found if all(_is_bias(a.entry) == _is_bias(b.entry) for a, b in found) else []
+    return found
 
 
 def _take(ref: deque[View], cand: deque[View]) -> Iterator[_Match]:
@@ -104,7 +109,3 @@ def _is_regrouped(links: Links, matches: Sequence[_Match]) -> bool:
 
 def _is_parent(side: Side, module: ModuleKey) -> bool:
     return any(call.id in side.children for call in side.calls_of.get(module, ())[:1])
-
-
-def _is_bias(entry: Entry) -> bool:
-    return attribute(entry.path) == "bias"

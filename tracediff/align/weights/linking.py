@@ -63,7 +63,8 @@ def link_weights(
     link_by_position(links)
     link_by_enclosure(links)
     link_siblings(links)
-    link_by_use(links, only_regrouped=False)
+    if link_by_use(links, only_regrouped=False):
+        link_siblings(links)
     if trust_names:
         _link_namesakes(links, namesakes.others, same_size=False)
 

@@ -75,6 +75,8 @@ def rounded_operands(context: FaultContext) -> Cause | None:
     is_forward = context.entry.stage in (Stage.ACTIVATIONS, Stage.LOGITS)
     if not is_forward or is_low(stored_eps(context.ruling.pair)) or ref.size < 256:
         return None
+    if context.judgement.alignment.candidate.dumped_at:
+        return None  # Any small fault looks so, once the code up to the next dump has mixed it.
     errors, measured = (cand - ref).reshape(-1), context.ruling.measurement
     is_unbiased = abs(errors @ ref.ravel()) < 0.3 * np.linalg.norm(errors) * np.linalg.norm(ref)
     is_even = measured.worst_row < 3 * measured.typical_row

@@ -105,12 +105,13 @@ def permuted(context: FaultContext) -> Cause | None:
         return None
     # Two samples of one distribution also look alike once sorted, but far less so than this.
     limit = min(context.allowed / 2, 0.3 / np.sqrt(ref.size) if ref.size > 4096 else 0.01)
-    for axis in reversed(range(ref.ndim)):
+    once_sorted = relative_error(np.sort(ref, None), np.sort(cand, None))
+    for axis in reversed(range(ref.ndim)) if once_sorted <= context.allowed else ():
         a, b = (np.moveaxis(side, axis, -1).reshape(-1, side.shape[axis]) for side in (ref, cand))
         if a.shape[1] > 1 and len(a) > 1 and _have_same_columns(a, b, context.allowed):
             evidence = f"the same values, in another order along {_name(context, axis)}"
             return Cause("permutation", _PERMUTATION, evidence)
-    if relative_error(np.sort(ref, None), np.sort(cand, None)) <= limit:
+    if once_sorted <= limit:
         evidence = "the same values, in another order"
         return Cause("permutation", _PERMUTATION, evidence)
     return None

@@ -69,12 +69,11 @@ def weight_in_other_form(context: PairContext, allowance: Allowance) -> Excuse |
         if is_gross and _hides_all_logits(history) and _is_monotonic(pair):
             reason = Reason.UNSEEN_FORM
     elif all(_owes_nothing_to_weight(result, error, history) for result in results):
-        if (is_gross and _is_monotonic(pair)) or _has_lone_neighbours(pair, history.alignment):
+        if (is_gross and _is_monotonic(pair)) or _may_hold_another(pair, history):
             reason = Reason.OTHER_FORM
     # What is computed from it is still judged, so a fault cannot pass this way.
-    elif _has_wrong_input(results[0], history) and _has_lone_neighbours(pair, history.alignment):
-        has_wrong_weight = any(r.entry.stage is Stage.PARAMETERS for r in history.differences)
-        reason = None if has_wrong_weight else Reason.FORM_AFTER_DIFFERENCE
+    elif _has_wrong_input(results[0], history) and _may_hold_another(pair, history):
+        reason = Reason.FORM_AFTER_DIFFERENCE
     return Excuse.of_whole(reason, context.entry) if reason else None
 
 
@@ -130,8 +129,14 @@ def _hides_all_logits(history: History) -> bool:
     return are_hidden and Stage.ACTIVATIONS in stages
 
 
-def _has_lone_neighbours(pair: Pair, alignment: Alignment) -> bool:
-    """Whether a weight nearby lacks a partner, even in part, and so may be folded into this one."""
+def _may_hold_another(pair: Pair, history: History) -> bool:
+    """Whether a weight nearby lacks a partner, even in part, and so may be folded into this one.
+
+    Not once a weight is known to be wrong, since this one is then more likely not loaded either.
+    """
+    if any(ruling.entry.stage is Stage.PARAMETERS for ruling in history.differences[:1]):
+        return False
+    alignment = history.alignment
     owners = list(map(owner_of, pair.entries))
     around = {side: owner_key(owner)[1] for side, owner in zip(SIDES, owners, strict=True)}
     covered: Counter[Entry] = Counter()
