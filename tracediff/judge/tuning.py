@@ -453,8 +453,12 @@ MOST_JUDGED_LOSS_DRIFT = 0.25
 """Trainings whose mean losses are further apart cannot be judged.
 Control: judge/test_allowances.py
 ::test_losses_that_have_slowly_drifted_far_apart_cannot_be_judged"""
-LEAST_UPDATE_DRIFT = 1e-3
-"""What an update may drift by while all have been equal, for code that first runs in a later step.
+LEAST_UPDATE_DRIFT = 1e-2
+"""What an update may drift by, once any value has differed.
+Control: replay/test_experiments.py
+::TestAReplayOfATraining::test_targets_that_were_rounded_before_the_run_are_not_held_to_float32"""
+LEAST_UPDATE_DRIFT_IF_EQUAL = 1e-3
+"""The same while all have been equal to the bit, for code that first runs in a later step.
 Control: judge/controls/test_training.py::test_clipping_that_begins_late_may_have_another_eps"""
 MOST_DRIFT_OF_ONE_KINK = 0.2
 """What one ReLU that crosses zero may do to the update of a small net.

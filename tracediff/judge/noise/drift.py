@@ -55,6 +55,8 @@ def allowed_in_updates(history: History, step: int) -> float:
     An error e in the outputs takes a share e of the ReLUs across zero, which moves a gradient by
     its root.
     """
+    if not history.has_error:
+        return tuning.LEAST_UPDATE_DRIFT_IF_EQUAL
     seen = max(seen_in_updates(history, step), math.sqrt(seen_in_outputs(history, step)))
     return max(tuning.DRIFT_GROWTH_GAIN * seen, tuning.LEAST_UPDATE_DRIFT)
 
