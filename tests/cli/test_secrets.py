@@ -95,7 +95,7 @@ def test_a_text_that_differs_still_shows_and_a_common_word_is_kept(folder):
 
 def test_next_names_the_script_and_cannot_be_run_without_its_arguments(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    command = "tracediff replay a --isolate -o b-replay train.py <its arguments>"
+    command = "tracediff replay a --isolate --force -o b-replay train.py <its arguments>"
     assert command in run("compare", "a", "b", status=1)
     assert subprocess.run(["sh", "-nc", command], capture_output=True).returncode
 

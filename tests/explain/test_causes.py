@@ -43,13 +43,27 @@ def from_position(first):
         (lambda y: y * torch.tensor([1, 0])[:, None, None], "unwritten", "batch rows are zeros"),
         (lambda y: y.index_fill(1, torch.tensor([4]), torch.inf), "overflow", "infinities"),
         (lambda y: y.index_fill(1, torch.tensor([4]), torch.nan), "nan", "NaN begins here"),
-        (from_position(4), "mask", "takes effect at position 4"),
     ],
 )
 def test_a_cause_comes_with_its_evidence(tmp_path, change, kind, words, dtype):
     first = diagnosed(tmp_path, change, dtype)
     assert (first.reference, first.kind) == ("blocks.1.down", kind)
     assert words in f"{first.cause}: {first.evidence}"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("attends", "kind"), [(True, "mask"), (False, None)])
+def test_only_a_model_that_attends_can_have_a_wrong_mask(tmp_path, attends, kind, dtype):
+    model = net()
+    if attends:
+        model.blocks[1].function = lambda x: (x @ x.mT / 128).softmax(-1) @ x
+    spoil = lambda y: from_position(4)(y).to(y.dtype)  # noqa: E731
+    report = compared(tmp_path, lambda port: after(port.blocks[1].down, spoil), dtype, model)
+    assert (report.first_divergence.reference, report.first_divergence.kind) == (
+        "blocks.1.down",
+        kind,
+    )
+    assert ("takes effect at position 4" in str(report)) == attends
 
 
 def test_a_value_that_went_through_a_narrower_type(tmp_path):
