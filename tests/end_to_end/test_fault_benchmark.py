@@ -40,6 +40,8 @@ QUICK = (
     "gguf-smollm2-cached/correct/Q4_K_M",
     "onnx-minilm-torchscript/[ce]*/[fi]*[68]",
 )
+OPEN = {"train-resnet-0/correct/bfloat16"}
+"""Rounding leaves its gradients more than half wrong, which would hide any fault."""
 CASES = [case for case in all_cases() if any(fnmatchcase(case.name, glob) for glob in QUICK)]
 
 
@@ -51,7 +53,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_verdict_the_place_and_the_cause(folder, case):
     outcome = run(case, folder)
-    assert outcome.passed == (case.fault is None), line(outcome)
+    assert outcome.passed == (case.fault is None and case.name not in OPEN), line(outcome)
+    assert outcome.is_inconclusive or case.name not in OPEN, line(outcome)
     if case.fault:
         assert outcome.is_located, line(outcome)
         assert outcome.has_right_cause, line(outcome)
