@@ -132,9 +132,10 @@ def _hides_all_logits(history: History) -> bool:
 def _may_hold_another(pair: Pair, history: History) -> bool:
     """Whether a weight nearby lacks a partner, even in part, and so may be folded into this one.
 
-    Not once a weight is known to be wrong, since this one is then more likely not loaded either.
+    Not after a weight that is still random, since this one may then not be loaded either.
     """
-    if any(ruling.entry.stage is Stage.PARAMETERS for ruling in history.differences[:1]):
+    wrong = (r.pair for r in history.differences if r.entry.stage is Stage.PARAMETERS)
+    if any(history.sides[1].graph.is_drawn(weight.candidate.entry) for weight in wrong):
         return False
     alignment = history.alignment
     owners = list(map(owner_of, pair.entries))
