@@ -89,6 +89,11 @@ def test_a_power_multiplies_a_results_error(tmp_path, power):
     assert of_results(tmp_path, twice, twice, HALF) == "pass"
 
 
+@pytest.mark.parametrize("fault", [lambda y: 1.5 * y, leaking(0.5)], ids=["scaled", "mixed"])
+def test_a_fault_after_a_power_does_not_pass(tmp_path, fault):
+    assert of_results(tmp_path, lambda y: y**16, lambda y: fault(y**16), HALF) != "pass"
+
+
 def test_a_result_may_round_at_each_of_its_sums(tmp_path):
     looped = lambda y: sum(y.abs().flatten(1)[:, :160].unbind(1))  # noqa: E731
     assert of_results(tmp_path, looped, looped, HALF) == "pass"
