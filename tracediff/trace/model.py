@@ -246,7 +246,7 @@ class SourceLine:
     file: str
     line: int
     text: str = ""
-    """Its statement, with the strings blanked."""
+    """Its statement, with the strings blanked but for common words."""
     reads: tuple[int, ...] = field(default=(), compare=False)
     """The ids of the lines that assign what it reads."""
 
