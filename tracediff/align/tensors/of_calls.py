@@ -122,7 +122,7 @@ class TensorPairer:
         def unfitting(a: Entry, b: Entry) -> bool:
             is_same = a.slot == b.slot or places.get(a, -1) == places.get(b)
             is_named = is_root and role is Role.OUTPUT and is_same and not a.cached
-            if self._is_overwritten(a, b) or a.optional != b.optional:
+            if _is_overwritten(self._traces, a, b) or a.optional != b.optional:
                 return False
             return calls.window.is_whole and not draft(a, b).fits and ((a, b) == main or is_named)
 
@@ -149,9 +149,6 @@ class TensorPairer:
                     ref.remove(a)
                     cand.remove(b)
                     yield draft(a, b)
-
-    def _is_overwritten(self, ref: Entry, cand: Entry) -> bool:
-        return any(map(Trace.is_overwritten, self._traces, (ref, cand)))
 
     def _main(self, calls: CallPair, role: Role) -> tuple[Entry | None, Entry | None]:
         ref, cand = self._sides
@@ -200,8 +197,11 @@ class TensorPairer:
 
 def may_be_junk(traces: Sequence[Trace], *entries: Entry) -> bool:
     """Whether two inputs may be mere buffers: a kernel overwrites one, and no call made both."""
-    is_overwritten = any(map(Trace.is_overwritten, traces, entries))
-    return is_overwritten and any(entry.origin is None for entry in entries)
+    return _is_overwritten(traces, *entries) and any(entry.origin is None for entry in entries)
+
+
+def _is_overwritten(traces: Sequence[Trace], *entries: Entry) -> bool:
+    return any(map(Trace.is_overwritten, traces, entries))
 
 
 def _as_unpacked(

@@ -70,14 +70,13 @@ class Precisions:
 
     def __init__(self, alignment: Alignment, left_in_half: Mapping[Entry, float]) -> None:
         self._traces = alignment.traces
-        paired = {entry for pair in alignment.pairs for entry in pair.entries}
-        self._of_calls = [_eps_of_calls(trace, paired) for trace in self._traces]
+        partners = {a: b for pair in alignment.pairs for a, b in permutations(pair.entries)}
+        self._of_calls = [_eps_of_calls(trace, partners.keys()) for trace in self._traces]
         # What is made in no call, such as a gradient, may round wherever the calls were free to.
         self._outside_calls = max(map(_eps_of_products, self._traces))
         self._left_in_half = left_in_half
         losses = (eps for entry, eps in self._left_in_half.items() if entry.role is Role.LOSS)
         self._outside_calls = max([self._outside_calls, *losses])
-        partners = {a: b for pair in alignment.pairs for a, b in permutations(pair.entries)}
         self._narrower = [_narrower_type(trace, partners) for trace in self._traces]
         self._known: dict[Hashable, float] = {}
         self.coarsest_call = max((e for own in self._of_calls for e in own.values()), default=0.0)

@@ -1,12 +1,12 @@
 """Says between which two tensors of a dump a fault lies, and what to dump next."""
 
 from collections.abc import Iterator
-from pathlib import PureWindowsPath
 
 from tracediff.align.model import PairKind
 from tracediff.align.side import Side
 from tracediff.align.tensors.dumped import suspects, worth_dumping
 from tracediff.judge.model import Judgement, Ruling
+from tracediff.report.content.names import place_of
 from tracediff.report.content.pieces import Line
 from tracediff.text import listed
 from tracediff.trace.model import Entry, Role, Trace
@@ -46,8 +46,7 @@ def bracket(judgement: Judgement) -> Iterator[Line]:
 def _described(entry: Entry, reference: Side) -> str:
     """Its name and shape, and the line that makes it, since a name such as `Func` says little."""
     maker = reference.graph.maker(entry)
-    line = maker.lines[0] if maker and maker.lines else None
-    place = f" ({PureWindowsPath(line.file).name}:{line.line})" if line else ""
+    place = f" ({place_of(maker.lines[0])})" if maker and maker.lines else ""
     return f"{entry.label} {list(entry.shape)}{place} under that name"
 
 

@@ -1,8 +1,16 @@
-"""What a report calls a pair of tensors, which has a name on each side."""
+"""What a report calls a line of code, and a pair of tensors, which has a name on each side."""
+
+from pathlib import PureWindowsPath
 
 from tracediff.align.model import Alignment
+from tracediff.explain.lines import BlamedLine
 from tracediff.judge.model import Divergence, Ruling
-from tracediff.trace.model import Entry, Role
+from tracediff.trace.model import Entry, Role, SourceLine
+
+
+def place_of(line: BlamedLine | SourceLine) -> str:
+    """The file's name and the line's number, as in `model.py:12`."""
+    return f"{PureWindowsPath(line.file).name}:{line.line}"  # It takes either kind of slash.
 
 
 def known_as(ruling: Ruling, alignment: Alignment) -> Entry:

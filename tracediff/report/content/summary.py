@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import PureWindowsPath
 
 from tracediff.align.model import SIDES, Alignment
-from tracediff.explain.lines import BlamedLine, BlamedLines
+from tracediff.explain.lines import BlamedLines
 from tracediff.explain.wording import check_text
 from tracediff.grouping import grouped
 from tracediff.judge.frontier import crashed_in
 from tracediff.judge.gaps import unshown_stages
 from tracediff.judge.model import Divergence, Problem, Verdict
 from tracediff.report.content import dumps, tables, text_plots
-from tracediff.report.content.names import known_as, short_name
+from tracediff.report.content.names import known_as, place_of, short_name
 from tracediff.report.content.pieces import Line, Lines, Plot, Prominence, Summary
 from tracediff.report.content.progress import how_far, name_of, what_is_next
 from tracediff.report.content.wording import DOUBTS, drop_text, gap_text
@@ -105,17 +104,13 @@ def _source_lines(lines: BlamedLines) -> Iterator[Line]:
     if lines.reference[:1] == lines.candidate[:1]:
         sides = {"both": lines.candidate[:1]}
     width = max(
-        (len(_place(line)) for line in (*lines.reference[:1], *lines.candidate[:3])), default=0
+        (len(place_of(line)) for line in (*lines.reference[:1], *lines.candidate[:3])), default=0
     )
     for side, first in sides.items():
         for line in first:
-            yield Line(side, f"{_place(line):{width}}  {line.text}".rstrip(), is_code=True)
+            yield Line(side, f"{place_of(line):{width}}  {line.text}".rstrip(), is_code=True)
     for line in lines.candidate[1:3]:
-        yield Line("or", f"{_place(line):{width}}  {line.text}".rstrip(), is_code=True)
-
-
-def _place(line: BlamedLine) -> str:
-    return f"{PureWindowsPath(line.file).name}:{line.line}"  # It takes either kind of slash.
+        yield Line("or", f"{place_of(line):{width}}  {line.text}".rstrip(), is_code=True)
 
 
 def _reach(findings: Findings) -> Iterator[Line]:
